@@ -1,6 +1,6 @@
 #!/bin/bash
 # The first process of a test host: real sshd, and with `docker`, a Docker engine and RDMA devices.
-# Arguments: the lab's folder, the host's name, its address, and `docker`, `plain` or `instance`.
+# Arguments: the lab's folder, the host's name, its address, and `docker`, `plain`, `musl` or `instance`.
 # An instance has a system of its own to change, and runs the user data in its folder.
 set -euo pipefail
 lab=$1 name=$2 address=$3 kind=$4
@@ -43,12 +43,26 @@ if [[ $kind == docker ]]; then
     bash "$lab/scripts/dockerd.sh" "$lab" "$folder" trainer
 fi
 
+confinement=()
+if [[ $kind == musl ]]; then
+    # Logins see only BusyBox and musl.
+    mkdir -p /run/musl/{lib,proc,dev,home/jumper}
+    tar -C /run/musl -xf "$lab/../busybox.tar"
+    cp -L /lib/ld-musl-* /run/musl/lib/
+    chown jumper /run/musl/home/jumper
+    chmod 755 /run /run/musl
+    chmod 1777 /run/musl/tmp
+    mount --rbind /dev /run/musl/dev
+    mount --bind /proc /run/musl/proc
+    confinement=(-o 'ChrootDirectory /run/musl')
+fi
+
 [[ -e host-key ]] || ssh-keygen -q -t ed25519 -N '' -f host-key
 cp "$lab/user-key.pub" keys/trainer
 cp "$lab/jump-key.pub" keys/jumper
 mkdir /run/sshd
 /usr/sbin/sshd -f /dev/null -E "$folder/sshd.log" -h "$folder/host-key" -o "AuthorizedKeysFile $folder/keys/%u .ssh/authorized_keys" \
-    -o 'StrictModes no' -o 'PasswordAuthentication no' -o 'KbdInteractiveAuthentication no' -o 'PidFile none'
+    -o 'StrictModes no' -o 'PasswordAuthentication no' -o 'KbdInteractiveAuthentication no' -o 'PidFile none' "${confinement[@]}"
 if [[ $kind == instance ]]; then bash "$folder/user-data" & fi
 touch ready
 # As the first process, this also reaps orphans.

@@ -3,6 +3,8 @@
 pub mod clouds;
 pub mod images;
 pub mod processes;
+pub mod reference;
+pub mod team;
 pub mod user;
 
 use std::time::{Duration, Instant};

@@ -1,6 +1,7 @@
 //! Development tasks: test hosts, end-to-end tests, benchmarks and generated files. Not shipped.
 
 mod bench;
+mod dist;
 mod e2e;
 mod lab;
 
@@ -31,7 +32,9 @@ enum Task {
         #[arg(allow_hyphen_values = true)]
         command: Vec<String>,
     },
-    /// Write the JSON Schemas and the page of the doctor's rules
+    /// Build the release archive for this machine, in target/dist
+    Dist(dist::Options),
+    /// Write the schemas and the reference pages
     Generate,
 }
 
@@ -48,10 +51,18 @@ fn run(command: &mut Command) -> Result<()> {
 
 /// With these arguments it is the build of `cargo test --workspace`, so the SDKs are compiled once.
 fn build_for_tests() -> Result<PathBuf> {
-    build(&["--workspace", "--all-targets"], "debug")
+    run(cargo().args(["build", "--locked", "--workspace", "--all-targets"]))?;
+    Ok(target_folder().join("debug/fabrun"))
 }
 
-fn build(arguments: &[&str], folder: &str) -> Result<PathBuf> {
+/// Static on Linux, as it is released.
+fn build_for_benchmarks() -> Result<PathBuf> {
+    run(cargo().args(["build", "--locked", "--release", "--package", "simulator"]))?;
+    dist::build("fabrun-agent", &[])?;
+    dist::build("fabrun", &[])
+}
+
+fn cargo() -> Command {
     let mut cargo = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()));
     // What `cargo run` set for this program would make build scripts run again.
     for (name, _) in std::env::vars()
@@ -59,19 +70,19 @@ fn build(arguments: &[&str], folder: &str) -> Result<PathBuf> {
     {
         cargo.env_remove(name);
     }
-    run(cargo.args(["build", "--locked"]).args(arguments).current_dir(repository()))?;
-    let target = std::env::var_os("CARGO_TARGET_DIR").map_or(repository().join("target"), PathBuf::from);
-    Ok(target.join(folder).join("fabrun"))
+    cargo.current_dir(repository());
+    cargo
+}
+
+fn target_folder() -> PathBuf {
+    std::env::var_os("CARGO_TARGET_DIR").map_or(repository().join("target"), PathBuf::from)
 }
 
 fn generate() -> Result<()> {
-    let binary = build_for_tests()?;
-    for kind in ["configuration", "profiles", "server"] {
-        let file = std::fs::File::create(repository().join(format!("schemas/{kind}.json")))?;
-        run(Command::new(&binary).args(["schema", kind]).stdout(file))?;
+    for (path, text) in xtask::reference::files(&build_for_tests()?) {
+        std::fs::write(repository().join(path), text)?;
     }
-    let page = std::fs::File::create(repository().join("docs/doctor-rules.md"))?;
-    run(Command::new(&binary).args(["doctor", "--explain", "all"]).stdout(page))
+    Ok(())
 }
 
 fn main() -> ExitCode {
@@ -87,8 +98,9 @@ fn main() -> ExitCode {
 fn perform() -> Result<()> {
     match (Task::parse(), Lab::inside()?) {
         (Task::Generate, _) => generate(),
+        (Task::Dist(options), _) => dist::make(options),
         (Task::E2e { .. } | Task::Lab { .. }, None) => lab::run_again_inside(build_for_tests, "e2e"),
-        (Task::Bench { .. }, None) => lab::run_again_inside(|| build(&["--release"], "release"), "bench"),
+        (Task::Bench { .. }, None) => lab::run_again_inside(build_for_benchmarks, "bench"),
         (Task::E2e { arguments }, Some(lab)) => e2e::run(lab, arguments),
         (Task::Bench { parts }, Some(lab)) => bench::run(&lab, &parts),
         (Task::Lab { command }, Some(lab)) => lab.explore(&command),

@@ -6,6 +6,7 @@
 //! work/<job>/run        a plain process's working folder
 //! venvs/<key>-<slot>    cached virtual environments
 //! busy                  on a rented node, locked by every supervisor
+//! epochs/<server>       the newest of a database's servers that has been here
 //! placed/               which files outside a working folder were put there by `files`
 //! ```
 //!

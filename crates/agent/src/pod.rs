@@ -141,7 +141,7 @@ fn hand_over(job: &JobFolder, status: SupervisorStatus) -> Result<()> {
     let (mut offset, mut tail) = (0, Vec::new());
     if let Ok(mut file) = File::open(job.spool()) {
         if status.spool_bytes > HANDOVER_BYTES {
-            offset = spool::record_across(&mut file, status.spool_bytes - HANDOVER_BYTES)?.end;
+            offset = spool::record_across(&mut file, 0, status.spool_bytes - HANDOVER_BYTES)?.end;
         }
         file.seek(SeekFrom::Start(offset))?;
         file.read_to_end(&mut tail)?;

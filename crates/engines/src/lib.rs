@@ -6,6 +6,7 @@
 mod agents;
 mod logs;
 pub mod schedulers;
+mod tenure;
 
 use std::net::IpAddr;
 use std::path::PathBuf;
@@ -15,10 +16,11 @@ pub use agents::{AgentEngine, Hearing};
 use fabrun_protocol::allocation::AllocationId;
 use fabrun_protocol::hardware::Metrics;
 use fabrun_protocol::inventory::Inventory;
-use fabrun_protocol::job::{JobId, JobSpec, JobState, Start};
+use fabrun_protocol::job::{JobId, JobSpec, JobState, Order, Start};
 use fabrun_protocol::placement::HostId;
 use fabrun_providers::{Dialer, Failure};
-pub use logs::LogFolder;
+pub use logs::{LogFolder, Records};
+pub use tenure::{Deadline, Tenure};
 use tokio::sync::mpsc;
 
 /// What every engine works with.
@@ -27,6 +29,7 @@ pub struct Context {
     pub logs: Arc<LogFolder>,
     /// Holds each input's archive under its upload id.
     pub uploads: PathBuf,
+    pub tenure: Arc<Tenure>,
     pub events: mpsc::UnboundedSender<Event>,
 }
 
@@ -43,11 +46,21 @@ pub enum Want {
     Prepared(Arc<JobSpec>),
     /// Only watch it. It has been ready before, so a host without it has lost it.
     Watched,
-    Started(Arc<Start>),
+    Started(StartOrder),
     Inspected,
     Warned,
     Stopped,
     Killed,
+}
+
+/// It lists every peer and is the same for each of them, so it is encoded once.
+#[derive(Clone)]
+pub struct StartOrder(Arc<serde_json::value::RawValue>);
+
+impl From<Start> for StartOrder {
+    fn from(start: Start) -> Self {
+        Self(serde_json::value::to_raw_value(&Order::Start(start)).expect("it has only text keys").into())
+    }
 }
 
 pub enum Event {

@@ -5,6 +5,7 @@ mod attach;
 mod client;
 mod commands;
 mod inputs;
+mod static_libc;
 mod terminal;
 
 use anyhow::Result;
@@ -20,6 +21,7 @@ const BAD_INPUT: i32 = 2;
 const INTERRUPTED: i32 = 130;
 
 fn main() {
+    static_libc::keep_to_built_in_name_services();
     let code = run(Arguments::parse()).unwrap_or_else(|error| report(&error));
     // Does not wait for a thread that is blocked on standard input.
     std::process::exit(code);

@@ -40,6 +40,16 @@ pub enum ToAgent {
     Peers(Vec<IpAddr>),
     /// Answered with `Metrics`, after about a second.
     Measure,
+    /// Comes first, and only from a server that may have a standby.
+    Claim(Claim),
+}
+
+/// An agent that has seen a higher `epoch` of the same `server` refuses this one.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Claim {
+    /// The same for all servers on one database.
+    pub server: uuid::Uuid,
+    pub epoch: i64,
 }
 
 /// When a rented node ends itself, with or without its server.

@@ -4,9 +4,11 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use fabrun_spec::{Backend, Fleet, PortMapping, Runtime, Selection, Task};
 use jiff::Timestamp;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -25,10 +27,14 @@ pub const PREFIX: &str = "/api/v1";
 pub const ENDED_BY_FABRUN: i32 = 125;
 /// The most that one entry of `files` or `repos` may come to.
 pub const MAX_UPLOAD_BYTES: u64 = 1 << 30;
+/// The most that any other request's body may come to.
+pub const MAX_JSON_BYTES: usize = 16 << 20;
+/// Marks the answer of a server that is not the active one.
+pub const STANDBY_HEADER: &str = "fabrun-standby";
 /// Carries the caller's `SSH_AUTH_SOCK`, because a server outlives the login that started it.
 pub const SSH_AGENT_HEADER: &str = "fabrun-ssh-agent";
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct ErrorBody {
     pub error: String,
     pub fix: Option<String>,
@@ -36,19 +42,29 @@ pub struct ErrorBody {
     pub key: Option<String>,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct ServerInfo {
     pub version: String,
     /// When its binary was written, which orders two builds of one version.
+    #[schemars(with = "crate::TimeSchema")]
     pub built_at: Timestamp,
     pub pid: u32,
+    /// Where it can be reached over TCP.
+    #[serde(default)]
+    pub url: Option<String>,
+    #[serde(default)]
+    pub project: Option<String>,
+    /// Whether it was started by `fabrun server`, and so gives way to no other.
+    #[serde(default)]
+    pub is_lasting: bool,
 }
 
 /// A task to run. It holds the values of `env`, so it is stored encrypted and never sent back.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Submission {
     /// Becomes the run's id. A caller that got no answer submits it again, and gets the same run.
     #[serde(default = "Uuid::new_v4")]
+    #[schemars(skip_serializing_if = "crate::always")]
     pub id: Uuid,
     pub task: Task,
     /// What `${{ run.args }}` stands for.
@@ -79,7 +95,7 @@ pub struct Submission {
 }
 
 /// The caller's own settings for `kubectl` and `sbatch`, which a server that started earlier may not share.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct SchedulerEnv {
     /// `KUBECONFIG`, as absolute paths.
@@ -110,13 +126,13 @@ impl Submission {
     }
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Upload {
     pub id: Uuid,
 }
 
 /// What submitting a task now would do.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct RunPlan {
     pub name: String,
     pub backend: String,
@@ -142,7 +158,7 @@ pub struct RunPlan {
     pub purchase: PurchasePlan,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct SchedulerPlan {
     /// Slurm's cluster, or the context of Kubernetes.
     pub cluster: String,
@@ -156,7 +172,7 @@ pub struct SchedulerPlan {
 }
 
 /// A run's job in its scheduler.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct SchedulerJob {
     pub cluster: String,
     pub namespace: Option<String>,
@@ -165,7 +181,7 @@ pub struct SchedulerJob {
 }
 
 /// What would be rented.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct PurchasePlan {
     /// How many instances are bought now.
@@ -179,7 +195,7 @@ pub struct PurchasePlan {
     pub warnings: Vec<String>,
 }
 
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct OfferRequest {
     pub selection: Selection,
@@ -190,7 +206,7 @@ pub struct OfferRequest {
     pub offline: bool,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct OfferList {
     pub offers: Vec<Offer>,
     pub warnings: Vec<String>,
@@ -198,7 +214,7 @@ pub struct OfferList {
 
 macro_rules! statuses {
     ($name:ident { $($variant:ident),* }) => {
-        #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
         #[serde(rename_all = "lowercase")]
         pub enum $name { $($variant),* }
 
@@ -231,10 +247,13 @@ impl RunStatus {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct RunView {
     pub id: Uuid,
     pub name: String,
+    /// Who submitted it.
+    #[serde(default = "crate::team::first_user")]
+    pub user: String,
     pub status: RunStatus,
     /// Why it waits, or why it ended.
     pub reason: Option<String>,
@@ -275,13 +294,30 @@ pub struct RunView {
     pub tags: BTreeMap<String, String>,
     /// Whether several processes of one node write to its log.
     pub per_gpu: bool,
+    #[schemars(with = "crate::TimeSchema")]
     pub submitted_at: Timestamp,
+    #[schemars(with = "Option<crate::TimeSchema>")]
     pub started_at: Option<Timestamp>,
+    #[schemars(with = "Option<crate::TimeSchema>")]
     pub finished_at: Option<Timestamp>,
     pub jobs: Vec<JobView>,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+impl RunView {
+    /// An estimate in US dollars, up to its end or `now`; `None` unless every attempt's price is known.
+    /// Between two attempts, the fleet goes on paying for the nodes.
+    pub fn cost(&self, now: Timestamp) -> Option<f64> {
+        let ends =
+            self.history.iter().skip(1).map(|next| next.placed_at).chain([self.finished_at.unwrap_or(now)]);
+        let costs = self.history.iter().zip(ends).map(|(attempt, end)| {
+            let held = (end.as_millisecond() - attempt.placed_at.as_millisecond()).max(0);
+            Some(attempt.price? * held as f64 / 3_600_000.0)
+        });
+        costs.sum::<Option<f64>>().filter(|_| !self.history.is_empty())
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct JobView {
     pub rank: u32,
     pub node: Option<String>,
@@ -298,13 +334,13 @@ pub struct JobView {
     pub warnings: Vec<String>,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct RunMetrics {
     pub name: String,
     pub nodes: Vec<NodeMetrics>,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct NodeMetrics {
     pub rank: u32,
     pub node: String,
@@ -314,12 +350,53 @@ pub struct NodeMetrics {
     pub metrics: Metrics,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct RunList {
-    pub runs: Vec<RunView>,
+/// A run's nodes taken together, at one moment.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct UsageSample {
+    #[schemars(with = "crate::TimeSchema")]
+    pub at: Timestamp,
+    pub attempt: u32,
+    /// How many nodes answered.
+    pub nodes: u32,
+    /// The mean over the run's GPUs.
+    pub gpu_percent: Option<f64>,
+    /// The least busy GPU, which is the one that the others wait for or that has dropped out.
+    pub lowest_gpu_percent: Option<f64>,
+    pub cpu_percent: Option<f64>,
+    /// What a node's RDMA ports send, as the mean over the nodes.
+    pub rdma_gbps: Option<f64>,
+    /// The same for the interface that reaches its peers over TCP.
+    pub tcp_gbps: Option<f64>,
 }
 
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct RunUsage {
+    /// The oldest first. In a long run, each is the mean of several.
+    pub samples: Vec<UsageSample>,
+}
+
+/// One line of output as text, without its colours.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct LogLine {
+    pub attempt: u32,
+    pub rank: u32,
+    /// Under `launch: gpu`, the process that wrote it.
+    pub local_rank: Option<u16>,
+    pub text: String,
+    /// Whether this is fabrun's own note that output is missing.
+    pub is_notice: bool,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct RunList {
+    pub runs: Vec<Arc<RunView>>,
+    /// The `cursor` of the next page, if there is one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub next: Option<String>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 pub struct StopRequest {
     /// Kills at once, and gives up on hosts that are out of reach.
     #[serde(default)]
@@ -327,13 +404,14 @@ pub struct StopRequest {
 }
 
 /// Which of a run's output to stream.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct LogRequest {
     /// The spool offset to read each wanted rank from; 0 is its start. Empty gives only the run's state.
     pub offsets: BTreeMap<u32, u64>,
     /// Keeps the stream open until the run has finished.
     pub follow: bool,
+    #[schemars(with = "Option<crate::TimeSchema>")]
     pub since: Option<Timestamp>,
     /// Gives NCCL's whole log, as the guard read it, in place of the output.
     pub backstage: bool,
@@ -344,7 +422,7 @@ pub struct LogRequest {
 }
 
 /// A frame of a log stream.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum LogEvent {
     Run(Box<RunView>),
@@ -361,7 +439,7 @@ pub enum LogEvent {
     Error(String),
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
 pub struct FleetRequest {
     pub fleet: Fleet,
     /// The path of the fleet's file, by which a nameless fleet is found again.
@@ -373,7 +451,7 @@ pub struct FleetRequest {
     pub offline: bool,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum FleetAction {
     Create,
@@ -381,7 +459,7 @@ pub enum FleetAction {
     None,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct FleetPlan {
     pub name: String,
     pub action: FleetAction,
@@ -397,14 +475,18 @@ pub struct FleetPlan {
     pub purchase: PurchasePlan,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct FleetView {
     pub name: String,
+    /// Who created it.
+    #[serde(default = "crate::team::first_user")]
+    pub user: String,
     pub status: FleetStatus,
     pub backend: String,
     pub cluster: bool,
     pub runtime: Option<Runtime>,
     pub origin: Option<String>,
+    #[schemars(with = "crate::TimeSchema")]
     pub created_at: Timestamp,
     pub nodes: Vec<HostView>,
     /// What is being bought or given back now.
@@ -424,6 +506,7 @@ pub struct FleetView {
     pub spent: Option<f64>,
     /// When its `ttl` runs out.
     #[serde(default)]
+    #[schemars(with = "Option<crate::TimeSchema>")]
     pub ends_at: Option<Timestamp>,
 }
 
@@ -433,7 +516,7 @@ impl FleetView {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct HostView {
     pub instance: u32,
     pub hostname: String,
@@ -441,7 +524,7 @@ pub struct HostView {
     pub error: Option<String>,
     /// The run that has it.
     pub run: Option<String>,
-    pub inventory: Option<Inventory>,
+    pub inventory: Option<Arc<Inventory>>,
     /// The cloud's own name for it.
     #[serde(default)]
     pub instance_id: Option<String>,
@@ -457,7 +540,7 @@ pub struct HostView {
 }
 
 /// Cloud resources with fabrun's tags that no record of this server explains.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Stray {
     /// The name of the fleet that they were made for.
     pub fleet: String,
@@ -473,7 +556,7 @@ pub struct Stray {
     pub resources: Vec<Resource>,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct StrayRemoval {
     pub stray: Stray,
     /// Allows it even though another server made it.
@@ -481,19 +564,22 @@ pub struct StrayRemoval {
     pub lost: bool,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct StrayList {
     pub strays: Vec<Stray>,
     /// Where it was not possible to look.
     pub warnings: Vec<String>,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct FleetList {
     pub fleets: Vec<FleetView>,
+    /// The `cursor` of the next page, if there is one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub next: Option<String>,
 }
 
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct FleetDeletion {
     pub force: bool,
@@ -501,18 +587,22 @@ pub struct FleetDeletion {
     pub instances: Vec<u32>,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
 pub struct SecretValue {
     pub value: String,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct SecretView {
     pub name: String,
+    /// Who first set it.
+    #[serde(default = "crate::team::first_user")]
+    pub user: String,
+    #[schemars(with = "crate::TimeSchema")]
     pub updated_at: Timestamp,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct SecretList {
     pub secrets: Vec<SecretView>,
 }

@@ -1,8 +1,9 @@
 //! The results of a collective benchmark. Bandwidths are in GB/s, and out-of-place where both were measured.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct BenchResult {
     /// nccl-tests' name for it, such as `all_reduce`; `tcp` for a plain stream; or `unknown`.
@@ -20,7 +21,7 @@ pub struct BenchResult {
     pub rows: Vec<BenchRow>,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct BenchRow {
     pub bytes: u64,
     pub microseconds: f64,
@@ -30,7 +31,7 @@ pub struct BenchRow {
 }
 
 /// A measurement beside the published one for the same machine, node count and size.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Share {
     pub bytes: u64,
     pub busbw: f64,

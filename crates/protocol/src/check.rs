@@ -4,6 +4,7 @@ use std::fmt;
 
 use fabrun_spec::Task;
 use jiff::Timestamp;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -13,7 +14,7 @@ use crate::evidence::{Diagnosis, Finding, Verdict};
 use crate::inventory::Inventory;
 
 /// What the all-reduce runs with, best first.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Method {
     /// It comes first because it loads the NCCL that training will.
@@ -44,10 +45,11 @@ impl fmt::Display for Method {
     }
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
 pub struct CheckRequest {
     /// A caller that got no answer asks again, and gets the same check.
     #[serde(default = "Uuid::new_v4")]
+    #[schemars(skip_serializing_if = "crate::always")]
     pub id: Uuid,
     /// Gives the image, `env`, `python`, `volumes` and user. Its commands are not run.
     /// On a scheduler, it also says what to ask for.
@@ -62,7 +64,7 @@ pub struct CheckRequest {
     pub scheduler_env: SchedulerEnv,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct CheckProgress {
     pub id: Uuid,
     pub activity: String,
@@ -70,7 +72,7 @@ pub struct CheckProgress {
     pub report: Option<CheckReport>,
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct CheckReport {
     pub fleet: String,
@@ -93,10 +95,11 @@ pub struct CheckReport {
     pub untested_pairs: Vec<[String; 2]>,
     /// The middle one of the good pairs, and all the good nodes together.
     pub results: Vec<BenchResult>,
+    #[schemars(with = "crate::TimeSchema")]
     pub finished_at: Timestamp,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum NodeStatus {
     Ok,
@@ -112,7 +115,7 @@ impl fmt::Display for NodeStatus {
     }
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct CheckedNode {
     pub instance: u32,
@@ -128,7 +131,7 @@ pub struct CheckedNode {
     pub inventory: Option<Inventory>,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct PairResult {
     pub round: u32,
     pub hosts: [String; 2],
@@ -137,7 +140,7 @@ pub struct PairResult {
 }
 
 /// Keeps a host out of placement.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Cordon {
     pub reason: String,
     /// Only a cordon that a check set is lifted by a check.
@@ -145,7 +148,7 @@ pub struct Cordon {
 }
 
 /// Names hosts of a fleet, each by its instance number or its name. None means every cordoned one.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct HostChoice {
     pub hosts: Vec<String>,

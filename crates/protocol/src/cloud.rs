@@ -4,9 +4,10 @@ use std::fmt;
 
 use fabrun_spec::{Arch, Backend};
 use jiff::Timestamp;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Fabric {
     Efa,
@@ -24,7 +25,7 @@ impl fmt::Display for Fabric {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct MachineGpus {
     /// The name that files use, such as `H100`.
     pub model: String,
@@ -34,7 +35,7 @@ pub struct MachineGpus {
     pub compute_capability: Option<(u32, u32)>,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Interface {
     /// The cloud's own word, such as `efa-only` or `MRDMA`.
     #[serde(rename = "type")]
@@ -46,7 +47,7 @@ pub struct Interface {
     pub network: Option<String>,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Machine {
     pub instance_type: String,
     pub arch: Arch,
@@ -80,7 +81,7 @@ impl Machine {
 pub const FLEX_START_MAX_SECONDS: u64 = 7 * 24 * 3600;
 
 /// How an instance is paid for.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Market {
     OnDemand,
@@ -104,7 +105,7 @@ impl fmt::Display for Market {
 }
 
 /// One machine in one place, paid for in one way.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Offer {
     pub backend: Backend,
     pub region: String,
@@ -118,6 +119,7 @@ pub struct Offer {
     /// US dollars for one node for an hour, without disks, addresses and traffic.
     pub price: Option<f64>,
     /// When the cloud gave that price.
+    #[schemars(with = "Option<crate::TimeSchema>")]
     pub price_date: Option<Timestamp>,
 }
 
@@ -134,7 +136,7 @@ impl fmt::Display for Offer {
 }
 
 /// Something in a cloud that carries fabrun's tags.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 pub struct Resource {
     /// Such as `instance` or `security group`.
     pub kind: String,

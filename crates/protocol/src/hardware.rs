@@ -3,11 +3,12 @@
 
 use std::collections::BTreeMap;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::cloud::Fabric;
 
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Hardware {
     /// The firmware's name for the machine, which on EC2 is its instance type.
@@ -28,7 +29,7 @@ pub struct Hardware {
     pub xids: Option<Vec<Xid>>,
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct GpuHealth {
     pub index: u32,
@@ -53,7 +54,7 @@ pub struct GpuHealth {
     pub nvlink_peers: Option<u32>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum GpuDirect {
     Peermem,
@@ -61,7 +62,7 @@ pub enum GpuDirect {
     Missing,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct RdmaPort {
     pub device: String,
     pub port: u32,
@@ -77,7 +78,7 @@ pub struct RdmaPort {
 }
 
 /// An error that NVIDIA's driver wrote to the kernel's log.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Xid {
     pub code: u32,
     pub bus_id: String,
@@ -85,7 +86,7 @@ pub struct Xid {
 }
 
 /// What a host is doing now.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Metrics {
     pub cpu_percent: Option<f64>,
     pub memory_used_bytes: Option<u64>,
@@ -95,7 +96,7 @@ pub struct Metrics {
     pub nics: Vec<NicRate>,
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct GpuUse {
     pub index: u32,
     pub percent: Option<f64>,
@@ -106,7 +107,7 @@ pub struct GpuUse {
     pub throttling: Vec<String>,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct NicRate {
     pub name: String,
     /// `None` for an ordinary interface, whose traffic is TCP.

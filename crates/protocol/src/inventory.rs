@@ -4,11 +4,12 @@ use std::net::IpAddr;
 
 use fabrun_spec::Gigabytes;
 use ipnet::IpNet;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::hardware::Hardware;
 
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Inventory {
     pub hostname: String,
@@ -41,7 +42,7 @@ pub struct Inventory {
     pub hardware: Hardware,
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum DockerAccess {
     #[default]
@@ -51,7 +52,7 @@ pub enum DockerAccess {
     Ready,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct GpuInfo {
     pub index: u32,
     pub uuid: String,
@@ -62,10 +63,11 @@ pub struct GpuInfo {
     pub compute_capability: Option<(u32, u32)>,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct InterfaceAddress {
     pub interface: String,
     /// The address with its prefix length.
+    #[schemars(with = "String")]
     pub address: IpNet,
 }
 

@@ -20,6 +20,7 @@ pub mod node;
 pub mod placement;
 pub mod report;
 pub mod spool;
+pub mod team;
 pub mod vigil;
 
 /// Milliseconds since the Unix epoch.
@@ -27,4 +28,19 @@ pub type Millis = i64;
 
 pub fn now() -> Millis {
     jiff::Timestamp::now().as_millisecond()
+}
+
+pub fn timestamp(millis: Millis) -> jiff::Timestamp {
+    jiff::Timestamp::from_millisecond(millis).unwrap_or_default()
+}
+
+/// Describes a `jiff::Timestamp` in the OpenAPI document.
+#[derive(schemars::JsonSchema)]
+#[schemars(inline, description = "", extend("format" = "date-time"))]
+#[expect(dead_code, reason = "only its schema is used")]
+struct TimeSchema(String);
+
+/// Keeps a random default out of the OpenAPI document.
+fn always<T>(_: &T) -> bool {
+    true
 }

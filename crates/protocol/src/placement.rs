@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 
 use fabrun_spec::{Arch, Backend, FabricPolicy, Runtime};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -14,7 +15,7 @@ pub type HostId = Uuid;
 /// The server's own machine.
 pub const LOCAL_HOST: HostId = Uuid::nil();
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Placement {
     /// `None` on the server's own machine, and under a scheduler.
     pub fleet: Option<String>,
@@ -40,7 +41,7 @@ pub struct Placement {
 }
 
 /// What a scheduler has set up on every node of the gang.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Scheduled {
     pub backend: Backend,
     /// For each node.
@@ -55,7 +56,7 @@ pub struct Scheduled {
 }
 
 /// What every node of the gang has.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct CloudPlacement {
     pub backend: Backend,
     pub arch: Arch,
@@ -95,7 +96,7 @@ impl Placement {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct PlacedNode {
     pub host: HostId,
     /// The host as the fleet file names it, or `local-N`.

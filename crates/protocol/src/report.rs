@@ -1,21 +1,26 @@
 //! A run's attempts, and `fabrun report`. What `--json` prints is public.
 
 use jiff::Timestamp;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::api::RunStatus;
 
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct AttemptView {
     pub number: u32,
     /// In rank order.
     pub nodes: Vec<String>,
+    #[schemars(with = "crate::TimeSchema")]
     pub placed_at: Timestamp,
+    #[schemars(with = "Option<crate::TimeSchema>")]
     pub started_at: Option<Timestamp>,
     /// When it stopped working, which for a hang or a lost node is before that was known.
+    #[schemars(with = "Option<crate::TimeSchema>")]
     pub failed_at: Option<Timestamp>,
+    #[schemars(with = "Option<crate::TimeSchema>")]
     pub ended_at: Option<Timestamp>,
     pub cause: Option<String>,
     /// Where the failure began.
@@ -28,7 +33,7 @@ pub struct AttemptView {
 }
 
 /// Where the time went, in seconds.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Times {
     pub queued: f64,
     pub starting: f64,
@@ -42,7 +47,7 @@ impl Times {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct AttemptReport {
     #[serde(flatten)]
     pub attempt: AttemptView,
@@ -54,7 +59,7 @@ pub struct AttemptReport {
 }
 
 /// In seconds.
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct StepTimes {
     /// How many gaps between printed steps were timed.
     pub count: usize,
@@ -63,7 +68,7 @@ pub struct StepTimes {
     pub p90: f64,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct RunReport {
     pub id: Uuid,
     pub name: String,

@@ -62,9 +62,9 @@ impl<'a> Record<'a> {
 }
 
 /// Where the record that `offset` cuts in two starts and ends; empty if `offset` is between records.
-/// What the file lacks of that record's header counts as zeros.
-pub fn record_across(spool: impl Read + Seek, offset: u64) -> io::Result<std::ops::Range<u64>> {
-    let (mut spool, mut record) = (BufReader::new(spool), 0..HEADER.len() as u64);
+/// What the file lacks of that record's header counts as zeros. A record is known to start at `from`, or it is 0.
+pub fn record_across(spool: impl Read + Seek, from: u64, offset: u64) -> io::Result<std::ops::Range<u64>> {
+    let (mut spool, mut record) = (BufReader::new(spool), 0..from.max(HEADER.len() as u64));
     spool.seek(io::SeekFrom::Start(record.end))?;
     while record.end < offset {
         let mut header = [0; RECORD_HEADER_BYTES];

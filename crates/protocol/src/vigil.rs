@@ -1,6 +1,7 @@
 //! What a supervisor watches for so that its run can recover: lost peers, hangs and a cloud's notice.
 
 use fabrun_spec::Backend;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::Millis;
@@ -41,7 +42,7 @@ pub struct Activity {
 }
 
 /// What one node's processes are doing.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Inspection {
     /// Parents come before their children.
@@ -52,7 +53,7 @@ pub struct Inspection {
     pub notes: Vec<String>,
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct InspectedProcess {
     pub pid: i32,
@@ -66,7 +67,7 @@ pub struct InspectedProcess {
 }
 
 /// The inspection of a job's node, or why there is none.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct InspectedNode {
     pub node: String,
     pub error: Option<String>,

@@ -30,9 +30,16 @@ impl AgentBinary {
         "/proc/self/exe".into()
     }
 
-    /// The `fabrun-agent` beside this binary, if it was built from the same source.
+    /// The path of a file in the folder that this binary really is in.
+    pub fn beside_own(name: &str) -> Option<PathBuf> {
+        let own = std::env::current_exe().ok()?;
+        Some(own.canonicalize().unwrap_or(own).with_file_name(name))
+    }
+
+    /// The small agent beside this binary, if it was built from the same source.
     pub async fn small_twin() -> Option<Self> {
-        let path = std::env::current_exe().ok()?.with_file_name("fabrun-agent");
+        let names = [format!("fabrun-agent-linux-{}", std::env::consts::ARCH), "fabrun-agent".into()];
+        let path = names.iter().filter_map(|name| Self::beside_own(name)).find(|path| path.is_file())?;
         let twin = Self::open(&path).ok()?;
         let source = async |binary: PathBuf| {
             let output =

@@ -2,7 +2,6 @@
 //! for each version, with no root and no download.
 
 use std::os::unix::fs::FileExt;
-use std::process::Stdio;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,17 +12,17 @@ use fabrun_protocol::frame::CHUNK_BYTES;
 use fabrun_protocol::node::BOOT_STATUS;
 use kube::api::AttachedProcess;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
-use tokio::process::{Child, Command};
-use tokio::task::JoinHandle;
+use tokio::process::Command;
 
 use crate::agent_binary::AgentBinary;
+use crate::exit::Exit;
 
 /// For each step. It covers a slow login, and each piece of the binary.
 const STEP_TIMEOUT: Duration = Duration::from_secs(60);
-const EXIT_TIMEOUT: Duration = Duration::from_secs(3);
-const KEPT_STDERR_BYTES: usize = 8 * 1024;
 /// Far more than any login script prints.
 const MAX_PREAMBLE_BYTES: u64 = 1024 * 1024;
+/// Frames are larger than this, and so are read past the buffer.
+const LINE_BYTES: usize = 512;
 pub const BINARY_SETTING: &str =
     "set `agent_binaries` in the server's config.yml to a fabrun built for that host";
 
@@ -38,45 +37,6 @@ pub struct AgentProcess {
     chatter: String,
 }
 
-/// Dropping this kills the process.
-pub struct Exit {
-    carrier: Carrier,
-    stderr: JoinHandle<String>,
-}
-
-enum Carrier {
-    Child(Child),
-    /// In a mutex only so that a connection can be shared between threads.
-    Pod {
-        _shell: std::sync::Mutex<AttachedProcess>,
-    },
-}
-
-impl Exit {
-    /// Waits briefly for the process to end, and gives its last errors.
-    pub async fn last_words(&mut self) -> String {
-        // A pod's shell is given the same time to take in its last orders, while its errors are awaited.
-        if let Carrier::Child(child) = &mut self.carrier
-            && tokio::time::timeout(EXIT_TIMEOUT, child.wait()).await.is_err()
-        {
-            let _ = child.kill().await;
-        }
-        tokio::time::timeout(EXIT_TIMEOUT, &mut self.stderr)
-            .await
-            .ok()
-            .and_then(Result::ok)
-            .unwrap_or_default()
-    }
-}
-
-async fn keep_tail(mut stderr: impl AsyncRead + Unpin) -> String {
-    let mut tail = Vec::new();
-    while stderr.read_buf(&mut tail).await.is_ok_and(|length| length > 0) {
-        tail.drain(..tail.len().saturating_sub(KEPT_STDERR_BYTES));
-    }
-    String::from_utf8_lossy(&tail).into_owned()
-}
-
 /// The user's text goes to the shell only through this.
 pub fn quote(text: &str) -> String {
     format!("'{}'", text.replace('\'', r"'\''"))
@@ -84,26 +44,26 @@ pub fn quote(text: &str) -> String {
 
 impl AgentProcess {
     /// Starts `shell`, and gives what `uname` calls the host's system and architecture.
-    pub(crate) async fn open_shell(mut shell: Command) -> Result<(Self, String, String), Failure> {
-        shell.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
-        let mut child =
-            shell.spawn().map_err(|error| Failure::transient(format!("cannot start a shell: {error}")))?;
-        let pipes = child.stdin.take().zip(child.stdout.take()).zip(child.stderr.take());
-        let ((input, output), stderr) = pipes.expect("all three were piped");
-        let exit = Exit { carrier: Carrier::Child(child), stderr: tokio::spawn(keep_tail(stderr)) };
+    pub(crate) async fn open_shell(shell: Command) -> Result<(Self, String, String), Failure> {
+        let (stream, exit) = Exit::of_child(shell)
+            .map_err(|error| Failure::transient(format!("cannot start a shell: {error}")))?;
+        let (output, input) = stream.into_split();
         Self::greet(Box::new(input), Box::new(output), exit).await
     }
 
     pub(crate) async fn in_pod(mut shell: AttachedProcess) -> Result<(Self, String, String), Failure> {
         let ((input, output), stderr) =
             shell.stdin().zip(shell.stdout()).zip(shell.stderr()).expect("all three were asked for");
-        let exit =
-            Exit { carrier: Carrier::Pod { _shell: shell.into() }, stderr: tokio::spawn(keep_tail(stderr)) };
-        Self::greet(Box::new(input), Box::new(output), exit).await
+        Self::greet(Box::new(input), Box::new(output), Exit::of_pod(shell, stderr)).await
     }
 
     async fn greet(input: Input, output: Output, exit: Exit) -> Result<(Self, String, String), Failure> {
-        let mut process = Self { input, output: BufReader::new(output), exit, chatter: String::new() };
+        let mut process = Self {
+            input,
+            output: BufReader::with_capacity(LINE_BYTES, output),
+            exit,
+            chatter: String::new(),
+        };
         match process
             .ask(r#"printf '\nfabrun-host %s %s\n' "$(uname -s)" "$(uname -m)""#, "fabrun-host ")
             .await
@@ -297,7 +257,8 @@ fn explain_exec(stderr: &str) -> Failure {
     } else {
         return openssh::explain(stderr);
     };
-    Failure::lasting(format!("it cannot run this fabrun binary: {why}; {BINARY_SETTING}"))
+    let fix = "use the release archive, whose binaries are static";
+    Failure::lasting(format!("it cannot run this fabrun binary: {why}; {fix}, or {BINARY_SETTING}"))
 }
 
 #[cfg(test)]

@@ -30,6 +30,12 @@ fn own_binary_for(arch: &str) -> Result<PathBuf, Failure> {
     if cfg!(target_os = "linux") && arch == std::env::consts::ARCH {
         return Ok(AgentBinary::own_path());
     }
+    // A release archive carries an agent for each kind of Linux host.
+    let is_word = arch.chars().all(|letter| letter.is_ascii_alphanumeric() || letter == '_');
+    let carried = AgentBinary::beside_own(&format!("fabrun-agent-linux-{arch}"));
+    if let Some(path) = carried.filter(|path| is_word && path.is_file()) {
+        return Ok(path);
+    }
     let own = format!("{} {}", std::env::consts::OS, std::env::consts::ARCH);
     Err(Failure::lasting(format!(
         "it is linux {arch}, and this fabrun binary is for {own}; {BINARY_SETTING}"
@@ -135,7 +141,7 @@ impl Dialer {
             ))
         })?;
         let twin = match route {
-            Route::Pod { .. } if path == AgentBinary::own_path() => {
+            Route::Pod { .. } | Route::Ssh(_) | Route::Rented(_) if path == AgentBinary::own_path() => {
                 self.small_twin.get_or_init(AgentBinary::small_twin).await.as_ref()
             }
             _ => None,
@@ -153,6 +159,7 @@ impl Dialer {
         }
         let launcher = if let Route::Slurm { srun, .. } = route { &srun[..] } else { &[] };
         process.become_agent(launcher, role, arguments).await?;
+        process.exit.spare_descriptors();
         Ok(process)
     }
 

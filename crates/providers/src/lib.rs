@@ -5,11 +5,13 @@
 mod agent_binary;
 mod bootstrap;
 mod dialer;
+mod exit;
 pub mod kubernetes;
 mod route;
 pub mod ssh;
 
-pub use bootstrap::{AgentProcess, Exit, Input, quote};
+pub use bootstrap::{AgentProcess, Input, quote};
 pub use dialer::{Dialer, agent_path};
+pub use exit::Exit;
 pub use fabrun_host::openssh::Failure;
 pub use route::{LoginNode, Route};

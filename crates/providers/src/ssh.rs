@@ -46,7 +46,7 @@ impl ListedHost {
     }
 
     /// OpenSSH reads keys only from files, so a key that the fleet's file holds is written to `key_folder`.
-    pub fn login(&self, key_folder: &Path) -> io::Result<Login> {
+    pub fn login(&self, key_folder: &Path, is_confined: bool) -> io::Result<Login> {
         let host = &self.0;
         let jump = host.proxy_jump.as_ref().map(|jump| {
             io::Result::Ok(Box::new(Login {
@@ -54,6 +54,7 @@ impl ListedHost {
                 port: jump.port,
                 user: jump.user.clone(),
                 identity_file: key_file(&jump.identity_file, &jump.ssh_key, key_folder)?,
+                is_confined,
                 ..Login::default()
             }))
         });
@@ -64,6 +65,7 @@ impl ListedHost {
             identity_file: key_file(&host.identity_file, &host.ssh_key, key_folder)?,
             jump: jump.transpose()?,
             host_key_alias: None,
+            is_confined,
         })
     }
 }
@@ -77,6 +79,9 @@ pub fn key_file(
     // Given only a public key, OpenSSH looks for its private half in the agent.
     let content = format!("{}\n", key.private.as_ref().unwrap_or(&key.public).trim());
     let path = folder.join(&digest::of_bytes(content.as_bytes())[..16]);
+    if std::fs::read(&path).is_ok_and(|stored| stored == content.as_bytes()) {
+        return Ok(Some(path));
+    }
     private::create_folder(folder)?;
     private::write(&path, content.as_bytes())?;
     Ok(Some(path))

@@ -1,15 +1,13 @@
 //! Diagnoses a run from its stored logs, and from what fabrun saw itself.
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::{self, BufReader, Read};
 
 use fabrun_engines::LogFolder;
 use fabrun_fabric::diagnosis::{Origin, Scanner, hang};
 use fabrun_protocol::api::{RunStatus, RunView};
 use fabrun_protocol::evidence::{Diagnosis, Verdict};
 use fabrun_protocol::job::JobId;
-use fabrun_protocol::spool::{BACKSTAGE, COMMANDS, HEADER, RECORD_HEADER_BYTES, Record, Source};
+use fabrun_protocol::spool::{BACKSTAGE, COMMANDS, Source};
 use fabrun_protocol::vigil::InspectedNode;
 
 /// A run's hosts are held until it is diagnosed, so the middle of a long log is passed over. This is
@@ -17,7 +15,7 @@ use fabrun_protocol::vigil::InspectedNode;
 const BUDGET_BYTES: u64 = 1 << 30;
 const URGENT_BUDGET_BYTES: u64 = 32 << 20;
 const LEAST_BYTES_PER_JOB: u64 = 1 << 20;
-const SIGKILLED: i32 = 128 + 9;
+pub const SIGKILLED: i32 = 128 + 9;
 
 pub struct Case {
     pub run: RunView,
@@ -44,9 +42,7 @@ pub fn diagnose(logs: &LogFolder, case: &Case) -> Diagnosis {
     let mut ranks: Vec<_> = (0..run.jobs.len() as u32).collect();
     ranks.sort_by_key(|rank| Some(*rank) != run.failed_rank);
     for rank in ranks {
-        // A job that never ran has no log, and one that was cut off ends in part of a record.
-        let _ = File::open(logs.path(JobId { run: run.id, attempt: run.attempts, rank }))
-            .and_then(|spool| read(&mut scanner, spool, case, rank));
+        read(&mut scanner, logs, case, rank);
     }
     if run.per_gpu && !case.jobs.is_empty() {
         scanner.expect_ranks(case.jobs.iter().map(|job| job.process_count).sum());
@@ -122,28 +118,23 @@ impl Case {
     }
 }
 
-fn read(scanner: &mut Scanner, spool: File, case: &Case, rank: u32) -> io::Result<()> {
+fn read(scanner: &mut Scanner, folder: &LogFolder, case: &Case, rank: u32) {
+    let job = JobId { run: case.run.id, attempt: case.run.attempts, rank };
+    let Some(mut records) = folder.records(job) else { return };
     let end =
-        case.jobs.get(rank as usize).and_then(|job| job.stopped_at_offset).unwrap_or(spool.metadata()?.len());
+        case.jobs.get(rank as usize).and_then(|job| job.stopped_at_offset).unwrap_or(folder.length(job));
     let budget = if case.is_urgent { URGENT_BUDGET_BYTES } else { BUDGET_BYTES };
     let share = LEAST_BYTES_PER_JOB.max(budget / case.run.jobs.len() as u64);
     let is_read = |offset: u64| offset < end && (offset < share / 5 || end - offset < share - share / 5);
-    let (mut spool, mut offset, mut logs) = (BufReader::new(spool), HEADER.len() as u64, BTreeMap::new());
-    let (mut header, mut output) = ([0; RECORD_HEADER_BYTES], Vec::new());
-    spool.seek_relative(offset as i64)?;
-    let result = (|| loop {
-        spool.read_exact(&mut header)?;
-        let (length, source, micros) = Record::decode_header(&header)?;
-        if source == BACKSTAGE || is_read(offset) {
-            output.resize(length, 0);
-            spool.read_exact(&mut output)?;
-            let log = logs.entry(source).or_insert_with(|| scanner.open(case.origin(rank, source)));
-            scanner.read(log, &output, Some(micros / 1000));
-        } else {
-            spool.seek_relative(length as i64)?;
+    let mut logs = BTreeMap::new();
+    while let Some(record) = records.advance() {
+        if (record.source == BACKSTAGE || is_read(record.offset))
+            && let Ok(output) = records.output()
+        {
+            let log =
+                logs.entry(record.source).or_insert_with(|| scanner.open(case.origin(rank, record.source)));
+            scanner.read(log, output, Some(record.micros / 1000));
         }
-        offset += (RECORD_HEADER_BYTES + length) as u64;
-    })();
+    }
     logs.into_values().for_each(|log| scanner.close(log));
-    result
 }

@@ -65,6 +65,11 @@ impl Home {
         self.server("state.db")
     }
 
+    /// Left by a server with `FABRUN_DATABASE_URL`, so that none starts here without its records.
+    pub fn postgres_marker(&self) -> PathBuf {
+        self.server("uses-postgresql")
+    }
+
     pub(crate) fn key_file(&self) -> PathBuf {
         self.server("secrets.key")
     }

@@ -17,7 +17,8 @@ use serde::de::DeserializeOwned;
 const OWN_KEY: &str = "";
 
 /// The first key seals; each opens what it sealed.
-pub struct Keyring(Vec<(String, Key)>);
+#[derive(Clone)]
+pub struct Keyring(std::sync::Arc<[(String, Key)]>);
 
 impl Keyring {
     pub fn load(key_file: &Path, config: &ServerConfig) -> Result<Self> {
@@ -33,8 +34,7 @@ impl Keyring {
         if keys.is_empty() && !key_file.exists() {
             let mut secret = [0; 32];
             aws_lc_rs::rand::fill(&mut secret)?;
-            fabrun_host::private::write(key_file, BASE64_STANDARD.encode(secret).as_bytes())
-                .and_then(|()| std::fs::File::open(key_file)?.sync_all())
+            fabrun_host::private::write_once(key_file, BASE64_STANDARD.encode(secret).as_bytes())
                 .with_context(|| format!("cannot write {}", key_file.display()))?;
         }
         if key_file.exists() {
@@ -42,7 +42,7 @@ impl Keyring {
                 std::fs::read_to_string(key_file).map_err(Into::into).and_then(|text| decode_key(&text));
             keys.push((OWN_KEY.into(), key.with_context(|| key_file.display().to_string())?));
         }
-        Ok(Self(keys))
+        Ok(Self(keys.into()))
     }
 
     pub fn seal(&self, row: &str, value: &impl Serialize) -> Result<String> {

@@ -2,45 +2,55 @@
 //!
 //! This crate's Rust API is internal to fabrun and may change in any release.
 
+mod access;
 mod api;
 mod control;
+mod database;
 mod diagnosis;
 mod home;
 mod keyring;
+mod listener;
 mod names;
+mod pages;
 mod refusal;
 mod rental;
 mod report;
+mod retention;
 mod shopping;
 mod store;
 mod uploads;
+mod usage;
+mod webhooks;
 
-use std::fs::File;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
+pub use api::openapi;
 use fabrun_host::{private, socket};
 use fabrun_protocol::api::ServerInfo;
 pub use home::Home;
+pub use listener::Listen;
 pub use names::fleet_name;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
+use crate::access::Directory;
 use crate::control::Control;
+use crate::listener::Service;
+use crate::store::{NewEvent, Store};
 
-/// A server that is giving way to this one needs a moment to exit.
-const LOCK_PATIENCE: Duration = Duration::from_secs(3);
 /// A thread for each core of a large training host would only cost memory.
 const MAX_WORKER_THREADS: usize = 8;
 const IDLE_LIFETIME: Duration = Duration::from_secs(3600);
 const IDLE_CHECK: Duration = Duration::from_secs(5);
+/// For the change in progress, which may be waiting for a database that is down.
+const CLOSING_PATIENCE: Duration = Duration::from_secs(20);
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Lifetime {
-    UntilStopped,
-    /// For a server that a command started by itself.
-    UntilIdle,
+/// What `fabrun server` was given. A server without it was started by a command, and exits when long idle.
+pub struct Lasting {
+    pub listen: Listen,
+    pub admin_token: Option<String>,
 }
 
 /// Describes this binary, as a server or as a client that may replace one.
@@ -50,52 +60,110 @@ pub fn own_info() -> ServerInfo {
         version: env!("CARGO_PKG_VERSION").into(),
         built_at: modified.and_then(|time| time.try_into().ok()).unwrap_or_default(),
         pid: std::process::id(),
+        url: None,
+        project: None,
+        is_lasting: false,
     }
 }
 
-/// Serves `home` until told to stop. Calls `on_ready` once clients can connect.
-pub fn run(home: Home, lifetime: Lifetime, on_ready: impl FnOnce()) -> Result<()> {
-    tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).init();
-    // Each host takes three pipes, and each log that is read takes a file.
+/// Serves `home` until told to stop. Calls `on_settled` once clients can connect, or it stands by.
+pub fn run(home: Home, lasting: Option<Lasting>, on_settled: impl FnMut()) -> Result<()> {
+    // A full disk must not end the server by way of its own log.
+    tracing_subscriber::fmt()
+        .with_writer(std::io::stderr)
+        .with_target(false)
+        .log_internal_errors(false)
+        .init();
+    // Each host takes one, and so does each log that is being read.
     if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
-        let _ = setrlimit(Resource::RLIMIT_NOFILE, hard.min(65_536), hard);
+        // The last is macOS's own ceiling.
+        let _ = [65_536, 10_240]
+            .into_iter()
+            .find(|most| setrlimit(Resource::RLIMIT_NOFILE, hard.min(*most), hard).is_ok());
     }
     home.create()?;
-    let _only_server = take_lock(&home)?;
     let workers = std::thread::available_parallelism().map_or(1, usize::from).min(MAX_WORKER_THREADS);
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build()?;
-    let result = runtime.block_on(serve(home, lifetime, on_ready));
+    let result = runtime.block_on(take_turn(home, lasting, on_settled));
     runtime.shutdown_timeout(Duration::from_secs(1));
-    result
+    result.map(drop)
 }
 
-fn take_lock(home: &Home) -> Result<File> {
-    let lock = File::create(home.server_lock()).with_context(|| format!("cannot write in {home}"))?;
-    let deadline = std::time::Instant::now() + LOCK_PATIENCE;
-    while lock.try_lock().is_err() {
-        if std::time::Instant::now() > deadline {
-            bail!("another server is using {home}; stop it with `fabrun server stop`");
+/// Gives the lock on `home`, which must outlast the runtime's tasks.
+async fn take_turn(
+    home: Home,
+    lasting: Option<Lasting>,
+    mut on_settled: impl FnMut(),
+) -> Result<Option<std::fs::File>> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut signalled = Box::pin(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
         }
-        std::thread::sleep(Duration::from_millis(10));
-    }
-    Ok(lock)
+    });
+    let service = Service::default();
+    let address = match &lasting {
+        Some(lasting) => Some(lasting.listen.start(service.clone()).await?),
+        None => None,
+    };
+    let (store, lock) = tokio::select! {
+        opened = database::open(&home, address.as_deref(), &mut on_settled) => opened?,
+        () = &mut signalled => return Ok(None),
+    };
+    let store = Arc::new(store);
+    // A task of its own, so that a long start does not hold up the beat.
+    let mut tenure = tokio::spawn({
+        let store = store.clone();
+        async move { store.hold_tenure().await }
+    });
+    let served = tokio::select! {
+        superseded = &mut tenure => return Err(superseded?),
+        served = serve(&home, store.clone(), lasting, service, signalled, on_settled) => served,
+    };
+    tenure.abort();
+    let _ = tenure.await;
+    store.close().await;
+    served.map(|()| lock)
 }
 
-async fn serve(home: Home, lifetime: Lifetime, on_ready: impl FnOnce()) -> Result<()> {
+async fn serve(
+    home: &Home,
+    store: Arc<Store>,
+    lasting: Option<Lasting>,
+    service: Service,
+    signalled: impl Future<Output = ()>,
+    mut on_ready: impl FnMut(),
+) -> Result<()> {
+    store.tenure.while_held(async {}).await;
     private::create_folder(&home.uploads())?;
-    let control = Control::start(home.clone()).await?;
-    let state = Arc::new(api::Server::new(control.clone(), home.clone()));
+    let directory = Directory::load(store.clone()).await?;
+    if let Some(token) = lasting.as_ref().and_then(|lasting| lasting.admin_token.as_ref()) {
+        directory.adopt_admin_token(token).await?;
+    }
+    tokio::spawn(webhooks::dispatch(store.clone(), home.clone(), store.last_event().await?));
+    let control = Control::start(home.clone(), store.clone()).await?;
+    tokio::spawn(retention::keep(control.clone(), home.clone()));
+    let (is_lasting, has_tokens) = (lasting.is_some(), directory.has_tokens());
+    let server =
+        Arc::new(api::Server::new(control.clone(), home.clone(), directory, service.clone(), is_lasting)?);
+    service.begin(api::router(server.clone()));
     let _ = std::fs::remove_file(home.socket());
     let listener = socket::bind(&home.socket()).with_context(|| format!("cannot listen in {home}"))?;
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     tracing::info!("fabrun {} serves {home} as process {}", env!("CARGO_PKG_VERSION"), std::process::id());
+    if let Some(url) = service.url() {
+        let hint =
+            if has_tokens { "" } else { "; `fabrun ui` opens it, and `fabrun user add NAME` makes a token" };
+        tracing::info!("it is active at {url}{hint}");
+        server.note(NewEvent::new(None, "server.started", &url, env!("CARGO_PKG_VERSION"))).await;
+    }
     on_ready();
 
     let no_longer_needed = async {
         loop {
             tokio::time::sleep(IDLE_CHECK).await;
-            let is_idle = lifetime == Lifetime::UntilIdle
-                && state.idle_for() > IDLE_LIFETIME
+            let is_idle = !is_lasting
+                && server.idle_for() > IDLE_LIFETIME
                 && !control.has_runs()
                 && !control.read().await.has_cloud_business()
                 && !control.read().await.has_allocations();
@@ -106,14 +174,17 @@ async fn serve(home: Home, lifetime: Lifetime, on_ready: impl FnOnce()) -> Resul
         }
     };
     tokio::select! {
-        served = axum::serve(listener, api::router(state.clone())).into_future() => served?,
-        () = state.stop_requested() => {}
+        () = service.accept_on_socket(listener) => {}
+        () = server.stop_requested() => {}
         () = no_longer_needed => {}
-        _ = terminate.recv() => {}
-        _ = interrupt.recv() => {}
+        () = signalled => {}
     }
-    let _ = std::fs::remove_file(home.socket());
-    control.close().await;
+    service.end();
+    // Otherwise it may be the socket of a server that has taken over.
+    if store.tenure.is_held() {
+        let _ = std::fs::remove_file(home.socket());
+    }
+    let _ = tokio::time::timeout(CLOSING_PATIENCE, control.close()).await;
     tracing::info!("stopped; jobs go on");
     Ok(())
 }

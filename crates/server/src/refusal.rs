@@ -1,4 +1,4 @@
-//! Errors that are the caller's to fix. Any other error is the server's own.
+//! Errors that come with a fix. Any other error is a fault of the server.
 
 use std::fmt;
 
@@ -9,6 +9,16 @@ pub enum Kind {
     NotFound,
     /// The request is sound, but not in the present state.
     Conflict,
+    /// The request cannot be read.
+    Malformed,
+    TooLarge,
+    TooSlow,
+    WrongMethod,
+    /// There is no token that counts.
+    Unknown,
+    Forbidden,
+    /// The database or the disk is not there to be used.
+    Unavailable,
 }
 
 #[derive(Debug)]
@@ -25,10 +35,24 @@ impl fmt::Display for Refusal {
 
 impl std::error::Error for Refusal {}
 
+impl Kind {
+    pub fn because(self, message: impl Into<String>, fix: impl Into<String>) -> anyhow::Error {
+        Refusal { kind: self, problem: Problem::new(message, fix) }.into()
+    }
+}
+
 pub fn not_found(message: impl Into<String>, fix: impl Into<String>) -> anyhow::Error {
-    Refusal { kind: Kind::NotFound, problem: Problem::new(message, fix) }.into()
+    Kind::NotFound.because(message, fix)
 }
 
 pub fn conflict(message: impl Into<String>, fix: impl Into<String>) -> anyhow::Error {
-    Refusal { kind: Kind::Conflict, problem: Problem::new(message, fix) }.into()
+    Kind::Conflict.because(message, fix)
+}
+
+pub fn forbidden(message: impl Into<String>, fix: impl Into<String>) -> anyhow::Error {
+    Kind::Forbidden.because(message, fix)
+}
+
+pub fn unavailable(message: impl Into<String>, fix: impl Into<String>) -> anyhow::Error {
+    Kind::Unavailable.because(message, fix)
 }

@@ -1,16 +1,14 @@
 //! A run's report, with the steps in its stored logs.
 
 use std::cell::Cell;
-use std::fs::File;
-use std::io::{self, BufReader, Read};
 
-use fabrun_engines::LogFolder;
+use fabrun_engines::{LogFolder, Records};
 use fabrun_plan::recovery::StepReader;
 use fabrun_plan::recovery::report::{self, Steps};
 use fabrun_protocol::api::RunView;
 use fabrun_protocol::job::JobId;
 use fabrun_protocol::report::{AttemptView, RunReport};
-use fabrun_protocol::spool::{BACKSTAGE, HEADER, RECORD_HEADER_BYTES, Record};
+use fabrun_protocol::spool::BACKSTAGE;
 
 /// Blocks while it reads.
 pub fn report(logs: &LogFolder, mut run: RunView) -> RunReport {
@@ -32,9 +30,7 @@ pub fn report(logs: &LogFolder, mut run: RunView) -> RunReport {
     let has_wrapped = Cell::new(false);
     let of_rank = |attempt, rank| {
         let (mut reader, mut steps) = (StepReader::new(run.progress.as_ref()?)?, Steps::new());
-        // A job that never ran has no log, and every log ends in an error of this kind.
-        let _ = File::open(logs.path(JobId { run: run.id, attempt, rank }))
-            .and_then(|spool| read(spool, &mut reader, &mut steps, &has_wrapped));
+        read(logs.records(JobId { run: run.id, attempt, rank })?, &mut reader, &mut steps, &has_wrapped);
         (!steps.is_empty()).then_some(steps)
     };
     // One node's steps are all on one clock.
@@ -44,19 +40,13 @@ pub fn report(logs: &LogFolder, mut run: RunView) -> RunReport {
     report::report(&run, &steps, has_wrapped.get(), fabrun_protocol::now())
 }
 
-fn read(spool: File, reader: &mut StepReader, steps: &mut Steps, has_wrapped: &Cell<bool>) -> io::Result<()> {
-    let (mut spool, mut header, mut output) = (BufReader::new(spool), [0; RECORD_HEADER_BYTES], Vec::new());
-    spool.seek_relative(HEADER.len() as i64)?;
-    loop {
-        spool.read_exact(&mut header)?;
-        let (length, source, micros) = Record::decode_header(&header)?;
-        output.resize(length, 0);
-        spool.read_exact(&mut output)?;
-        if source < BACKSTAGE {
-            reader.read(source, &output, |step| {
+fn read(mut records: Records, reader: &mut StepReader, steps: &mut Steps, has_wrapped: &Cell<bool>) {
+    while let Some(record) = records.advance() {
+        if let Some(output) = records.output().ok().filter(|_| record.source < BACKSTAGE) {
+            reader.read(record.source, output, |step| {
                 let highest = steps.last().map(|(highest, _)| *highest);
                 has_wrapped.update(|known| known || StepReader::wraps(step, highest));
-                steps.extend((Some(step) > highest).then_some((step, micros / 1000)));
+                steps.extend((Some(step) > highest).then_some((step, record.micros / 1000)));
             });
         }
     }

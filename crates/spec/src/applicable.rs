@@ -255,6 +255,26 @@ impl ServerConfig {
             )
             .at("node_timeout"));
         }
+        if self.log_quota.is_some_and(|quota| quota.bytes() < 1 << 20) {
+            let fix = "write `1MB` or more, or remove it for no quota";
+            return Err(Problem::new("so small a `log_quota` would keep nothing", fix).at("log_quota"));
+        }
+        if self.log_retention.is_some_and(|retention| retention.0 == 0) {
+            let problem =
+                Problem::new("a `log_retention` of 0 would keep nothing", "remove it to keep logs for ever");
+            return Err(problem.at("log_retention"));
+        }
+        let is_url = |text: &str| {
+            let rest = text.strip_prefix("https://").or(text.strip_prefix("http://"));
+            rest.is_some_and(|rest| {
+                !rest.is_empty() && !rest.starts_with('/') && !rest.contains(char::is_whitespace)
+            })
+        };
+        if let Some(index) = self.webhooks.iter().position(|hook| !is_url(&hook.url.0)) {
+            let problem =
+                Problem::new("this is not a URL", "write one such as `https://hooks.example.com/fabrun`");
+            return Err(problem.at(format!("webhooks.{index}.url")));
+        }
         if self.projects.len() > 1 {
             let fix = "keep one, and give each other project its own FABRUN_HOME";
             return Err(Problem::new("more than one of `projects` is not supported", fix).at("projects.1"));

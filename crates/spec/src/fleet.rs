@@ -245,25 +245,23 @@ impl SshConfig {
         self.network.as_deref()?.parse::<IpNet>().ok().map(|network| network.trunc())
     }
 
-    /// Every `identity_file`, with its key in the file.
-    pub fn identity_files(&mut self) -> Vec<(String, &mut String)> {
-        let mut levels = vec![("ssh_config".to_owned(), &mut self.identity_file, &mut self.proxy_jump)];
+    /// Every place that may name a key: its path in the file, its `identity_file` and its `ssh_key`.
+    pub fn keys(&mut self) -> Vec<(String, &mut Option<String>, &mut Option<SshKey>)> {
+        let mut levels =
+            vec![("ssh_config".to_owned(), &mut self.identity_file, &mut self.ssh_key, &mut self.proxy_jump)];
         for (index, host) in self.hosts.iter_mut().enumerate() {
             if let SshHost::Fields(host) = host {
-                levels.push((
-                    format!("ssh_config.hosts.{index}"),
-                    &mut host.identity_file,
-                    &mut host.proxy_jump,
-                ));
+                let SshHostFields { identity_file, ssh_key, proxy_jump, .. } = &mut **host;
+                levels.push((format!("ssh_config.hosts.{index}"), identity_file, ssh_key, proxy_jump));
             }
         }
-        let mut files = Vec::new();
-        for (key, file, jump) in levels {
-            files.extend(file.as_mut().map(|file| (format!("{key}.identity_file"), file)));
-            let jump_file = jump.as_mut().and_then(|jump| jump.identity_file.as_mut());
-            files.extend(jump_file.map(|file| (format!("{key}.proxy_jump.identity_file"), file)));
+        let mut keys = Vec::new();
+        for (path, file, key, jump) in levels {
+            let of_jump = format!("{path}.proxy_jump");
+            keys.push((path, file, key));
+            keys.extend(jump.as_mut().map(|jump| (of_jump, &mut jump.identity_file, &mut jump.ssh_key)));
         }
-        files
+        keys
     }
 
     fn check(&self) -> Result<(), Problem> {

@@ -31,7 +31,8 @@ impl Problem {
         E::custom(format_args!("{}\0{}", self.message, self.fix))
     }
 
-    pub(crate) fn from_serde(text: &str) -> Self {
+    /// The fix is empty for an error of serde's own.
+    pub fn from_serde(text: &str) -> Self {
         let (message, fix) = text.rsplit_once('\0').unwrap_or((text, ""));
         Self::new(message, fix)
     }

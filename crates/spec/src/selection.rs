@@ -9,7 +9,7 @@ use crate::resources::Resources;
 use crate::task::Task;
 
 /// Whatever is unset allows anything.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(default)]
 pub struct Selection {
     pub backends: Option<Vec<Backend>>,

@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize, Serializer};
 
 use crate::fleet::ProxyJump;
-use crate::grammar::Duration;
+use crate::grammar::{Duration, Gigabytes};
 use crate::problem::Problem;
 use crate::profile::{Backend, Tags};
 
@@ -42,6 +42,35 @@ pub struct ServerConfig {
     pub agent_binaries: BTreeMap<String, String>,
     /// The folder on SSH hosts for the agent and its jobs, in place of `~/.fabrun/agent`.
     pub agent_dir: Option<String>,
+    /// Lets callers with a token run jobs on the server's own machine, where a job can read all that the server can.
+    pub allow_local_jobs: bool,
+    /// For how long a finished run's logs are kept. By default, for ever.
+    pub log_retention: Option<Duration>,
+    /// The disk space that all logs may take. By default, any.
+    pub log_quota: Option<Gigabytes>,
+    /// Where to post when a run ends, restarts or leaves the fabric.
+    pub webhooks: Vec<Webhook>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Webhook {
+    /// It may hold a secret of its own, so it is never printed.
+    pub url: Credential,
+    /// The key for the HMAC in each delivery's `Fabrun-Signature`.
+    pub secret: Option<Credential>,
+    /// By default, all.
+    pub events: Option<Vec<WebhookEvent>>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum WebhookEvent {
+    #[serde(rename = "run.finished")]
+    Finished,
+    #[serde(rename = "run.restarting")]
+    Restarting,
+    #[serde(rename = "run.left_fabric")]
+    LeftFabric,
 }
 
 /// What decides which default image a task gets.
@@ -95,14 +124,18 @@ impl ServerConfig {
         paths
     }
 
+    pub fn project(&self) -> &str {
+        self.projects.first().map_or("main", |project| &project.name)
+    }
+
     pub fn check_project(&self, name: &str) -> Result<(), Problem> {
-        match self.projects.first().map_or("main", |project| &project.name) {
-            own if own == name => Ok(()),
-            own => Err(Problem::new(
-                format!("there is no project `{name}`"),
-                format!("this server has only `{own}`"),
-            )),
-        }
+        Self::check_project_is(self.project(), name)
+    }
+
+    pub fn check_project_is(own: &str, name: &str) -> Result<(), Problem> {
+        let unknown =
+            || Problem::new(format!("there is no project `{name}`"), format!("this server has only `{own}`"));
+        (own == name).then_some(()).ok_or_else(unknown)
     }
 
     pub fn backends(&self) -> impl Iterator<Item = &BackendConfig> {

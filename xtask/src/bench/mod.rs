@@ -5,6 +5,7 @@ mod diagnose;
 mod doctor;
 mod peers;
 mod recovery;
+mod scale;
 mod schedulers;
 
 use std::io::{Read, Write};
@@ -41,6 +42,8 @@ impl Row {
 pub enum Part {
     Hosts,
     Recovery,
+    Connections,
+    Scale,
     Schedulers,
 }
 
@@ -52,6 +55,12 @@ pub fn run(lab: &Lab, parts: &[Part]) -> Result<()> {
     }
     if is_wanted(Part::Recovery) {
         rows.extend(recovery::measure(lab)?);
+    }
+    if is_wanted(Part::Connections) {
+        scale::measure_real_hosts(lab)?;
+    }
+    if is_wanted(Part::Scale) {
+        rows.extend(scale::measure_simulated(lab)?);
     }
     // Last, since Kubernetes keeps the cores busy from then on.
     if is_wanted(Part::Schedulers) {

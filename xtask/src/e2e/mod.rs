@@ -11,12 +11,14 @@ mod fleets;
 mod guard;
 mod images;
 mod inputs;
+mod install;
 mod moto;
 mod queue;
 mod reaching;
 mod recovery;
 mod schedulers;
 mod survival;
+mod team;
 
 use std::sync::Arc;
 
@@ -27,8 +29,9 @@ use crate::lab::Lab;
 
 type Test = (&'static str, fn(&Lab));
 
-/// Each takes minutes of both cores, and has a lighter test beside it. `--include-ignored` adds them.
-const LONG: [&str; 3] = [
+/// Each takes minutes of both cores, or a release build, and has a lighter test beside it. `--include-ignored` adds them.
+const LONG: [&str; 4] = [
+    "install::the_archive_runs_a_job_on_a_host_with_another_c_library",
     "cloud_faults::each_call_meets_every_fault",
     "recovery::grpo::in_full",
     "schedulers::one_file::sixteen_ranks_sum_to_120",
@@ -68,6 +71,10 @@ pub fn run(lab: Lab, arguments: Vec<String>) -> Result<()> {
         cloud_fleets::TESTS,
         moto::TESTS,
         cloud_faults::TESTS,
+        team::browser::TESTS,
+        team::outages::TESTS,
+        team::network::TESTS,
+        install::TESTS,
     ];
     let trials = modules.concat().into_iter().map(|(name, test)| {
         let lab = lab.clone();

@@ -4,6 +4,7 @@
 mod host;
 pub mod instances;
 pub mod kubernetes;
+pub mod postgres;
 pub mod slurm;
 
 use std::fs;
@@ -41,7 +42,8 @@ pub fn run_again_inside(build: fn() -> Result<PathBuf>, part: &str) -> Result<()
     let mut copy = Command::new("cp");
     run(copy
         .arg("-r")
-        .args([binary, &binary.with_file_name("fabrun-agent"), &own.join("scripts"), &own.join("fixtures")])
+        .args(["fabrun", "fabrun-agent", "simulator"].map(|name| binary.with_file_name(name)))
+        .args([own.join("scripts"), own.join("fixtures")])
         .arg(folder.path()))?;
     // They are copied to every host and pod, and symbols are a third of them.
     run(Command::new("strip").args(["fabrun", "fabrun-agent"]).current_dir(folder.path()))?;
@@ -51,6 +53,9 @@ pub fn run_again_inside(build: fn() -> Result<PathBuf>, part: &str) -> Result<()
     // bash stays as the first process, to reap the servers that tests start.
     head.args(["bash", "-c", r#""$@"; exit"#, "head"]).arg(own_program).args(std::env::args().skip(1));
     head.env_clear().env("PATH", "/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin").env(INSIDE, folder.path());
+    head.envs(
+        std::env::vars().filter(|(name, _)| ["FABRUN_EXAMPLES", "CARGO_TARGET_DIR"].contains(&name.as_str())),
+    );
     head.envs(std::env::var_os(CORPUS).map(std::path::absolute).transpose()?.map(|folder| (CORPUS, folder)));
     let result =
         run(head.envs(std::env::var_os("TERM").map(|kind| ("TERM", kind))).current_dir(folder.path()));

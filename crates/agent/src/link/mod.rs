@@ -1,6 +1,7 @@
 //! The agent: passes the server's orders to supervisors, and their state and output back. All that it
 //! knows is on disk or in a supervisor, so it can be killed and replaced at any moment.
 
+mod fence;
 mod follow;
 mod launch;
 
@@ -17,6 +18,7 @@ use fabrun_protocol::job::{JobId, JobState, Order};
 use tokio::io::AsyncWriteExt;
 use tokio::sync::{mpsc, watch};
 
+use self::fence::Fence;
 pub use self::follow::watch_supervisor;
 pub use self::launch::start_supervisor;
 use crate::folders::{HostFolder, JobFolder};
@@ -63,13 +65,17 @@ pub async fn serve(host: HostFolder) -> Result<()> {
     tokio::spawn(keep_house(host.clone(), peers.subscribe(), outbox.clone()));
 
     let mut agent = Agent { host, peers, outbox: outbox.clone(), jobs: HashMap::new() };
-    let mut messages = frame::Reader::new(tokio::io::stdin());
+    let (mut messages, mut fence) = (frame::Reader::new(tokio::io::stdin()), None);
     loop {
         let next = tokio::select! {
             next = messages.next() => next?,
             () = outbox.0.closed() => None,
         };
         let Some((message, payload)) = next else { return Ok(()) };
+        if let ToAgent::Claim(claim) = message {
+            fence = Some(Fence::raise(&agent.host.root, claim)?);
+        }
+        fence.iter().try_for_each(Fence::check)?;
         let is_upload = matches!(message, ToAgent::Upload { .. });
         agent.handle(message, &payload).await;
         let has_job = is_upload || !agent.jobs.is_empty();
@@ -120,6 +126,7 @@ impl Agent {
             ToAgent::ReadClock => {
                 return self.outbox.send(&FromAgent::Clock(fabrun_protocol::now()), &[]).await;
             }
+            ToAgent::Claim(_) => return,
             ToAgent::Refresh => return self.peers.send_modify(|_| ()),
             ToAgent::Peers(peers) => return drop(self.peers.send_replace(peers)),
             ToAgent::Measure => {

@@ -127,7 +127,9 @@ impl Link {
         loop {
             let Some(route) = self.route() else { return };
             let started = Instant::now();
-            let failure = match self.context.dialer.dial(&route, "serve", &[self.host.to_string()]).await {
+            // On the heap, so that a lasting connection does not keep room for all the steps of a login.
+            let dialled = Box::pin(self.context.dialer.dial(&route, "serve", &[self.host.to_string()])).await;
+            let failure = match dialled {
                 Ok(process) => {
                     let failure = self.serve(process).await;
                     if started.elapsed() > SLOWEST_RETRY {
@@ -167,6 +169,9 @@ impl Link {
                 let (FromAgent::Hello { inventory, jobs }, _) = frames.next().await.ok()?? else {
                     return None;
                 };
+                if let Some(claim) = self.context.tenure.claim {
+                    frame::write(&mut input, &ToAgent::Claim(claim), &[]).await.ok()?;
+                }
                 Some((inventory, jobs, clock_offset(&mut input, &mut frames).await?))
             };
             let Ok(Some((inventory, jobs, clock_offset))) =

@@ -1,15 +1,12 @@
 //! What comes from an agent.
 
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
-use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use fabrun_protocol::agent::{FromAgent, HEARTBEAT_SECONDS};
 use fabrun_protocol::frame;
-use fabrun_protocol::job::{JobId, Phase};
+use fabrun_protocol::job::Phase;
 use tokio::io::AsyncRead;
 
 use super::link::Link;
@@ -25,7 +22,6 @@ pub async fn receive(
     clock_offset: i64,
 ) -> Result<()> {
     let (context, host) = (&link.context, link.host);
-    let mut logs: HashMap<JobId, File> = HashMap::new();
     loop {
         let next = tokio::time::timeout(SILENCE_LIMIT, frames.next())
             .await
@@ -46,10 +42,8 @@ pub async fn receive(
             // The server may be ending that log from another source.
             FromAgent::Spool { .. } if link.state().closing => {}
             FromAgent::Spool { job, offset } => {
-                let log = match logs.entry(job) {
-                    Entry::Occupied(entry) => Ok(entry.into_mut()),
-                    Entry::Vacant(entry) => context.logs.open_for_writing(job).map(|file| entry.insert(file)),
-                };
+                // It is not kept open, since a server may have more jobs than file descriptors.
+                let log = context.logs.open_for_writing(job);
                 log.and_then(|log| log.write_all_at(&payload, offset)).with_context(|| {
                     format!("the server cannot write {}", context.logs.path(job).display())
                 })?;
@@ -57,7 +51,6 @@ pub async fn receive(
             }
             FromAgent::State { job, mut state } => {
                 if state.phase == Phase::Ended {
-                    logs.remove(&job);
                     link.update(|link| link.jobs.get_mut(&job).map(|job| job.ended = true));
                 }
                 state.shift_clock(clock_offset);

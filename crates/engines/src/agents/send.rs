@@ -15,6 +15,13 @@ use tokio::io::AsyncReadExt;
 use super::link::{Job, Link};
 use crate::{Event, Want};
 
+/// As [`ToAgent`], for an order that is JSON already.
+#[derive(serde::Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Encoded<'a> {
+    Order { job: JobId, order: &'a serde_json::value::RawValue },
+}
+
 pub struct Sender<'a> {
     link: &'a Link,
     input: Input,
@@ -136,7 +143,9 @@ impl<'a> Sender<'a> {
         let order = match want {
             Want::Watched => return Ok(()),
             Want::Prepared(spec) => Order::Prepare(Box::new((**spec).clone())),
-            Want::Started(start) => Order::Start((**start).clone()),
+            Want::Started(start) => {
+                return frame::write(&mut self.input, &Encoded::Order { job, order: &start.0 }, &[]).await;
+            }
             Want::Inspected => Order::Inspect,
             Want::Warned => Order::Warn,
             Want::Stopped => Order::Stop,

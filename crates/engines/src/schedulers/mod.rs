@@ -14,6 +14,7 @@ use fabrun_protocol::allocation::{AllocationId, Eviction, Handover};
 use fabrun_protocol::api::SchedulerJob;
 use fabrun_protocol::placement::{Placement, Scheduled};
 use fabrun_providers::{Failure, Route};
+use futures_util::FutureExt;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
@@ -180,12 +181,15 @@ impl SchedulerEngine {
                 wishes,
                 failures: None,
             };
-            match request.clone() {
+            let tend = match request.clone() {
                 Request::Slurm(request) => {
-                    tokio::spawn(slurm::tend(errand, self.desks.at(&request.from), *request))
+                    slurm::tend(errand, self.desks.at(&request.from), *request).boxed()
                 }
-                Request::Kubernetes(request) => tokio::spawn(kubernetes::tend(errand, *request)),
+                Request::Kubernetes(request) => kubernetes::tend(errand, *request).boxed(),
             };
+            // A scheduler cannot refuse a server that has been replaced, as an agent does.
+            let tenure = self.context.tenure.clone();
+            tokio::spawn(async move { tenure.while_held(tend).await });
             sender
         };
         self.wishes

@@ -5,6 +5,7 @@ mod doctor;
 mod export;
 mod fabric;
 mod image;
+mod team;
 
 use std::path::PathBuf;
 
@@ -16,6 +17,7 @@ pub use fabric::{Bench, BenchAction, Check, Diagnose, Metrics};
 use fabrun_spec::{Duration, Shorthand};
 pub use image::{Image, ImageFile};
 use jiff::Timestamp;
+pub use team::{Event, Server, ServerAction, Token, TokenAction, Ui, User, UserAction};
 
 /// Runs multi-node training from one YAML file.
 #[derive(Parser)]
@@ -72,9 +74,18 @@ pub enum Command {
     Delete(Delete),
     /// Keep values for `${{ secrets.NAME }}`
     Secret(Secret),
-    /// Run the server in the foreground, or stop it
+    /// Open the web pages in a browser
+    Ui(Ui),
+    /// List who did what
+    #[command(alias = "events")]
+    Event(Event),
+    /// List, add and delete the users of a team's server
+    User(User),
+    /// List, make and revoke tokens
+    Token(Token),
+    /// Run the server in the foreground, for yourself or a team; or stop it
     Server(Server),
-    /// Print a JSON Schema for editors
+    /// Print a JSON Schema for editors, or the API's OpenAPI document
     Schema {
         #[arg(value_enum, default_value_t = SchemaKind::Configuration)]
         kind: SchemaKind,
@@ -384,26 +395,6 @@ pub enum SecretAction {
     },
 }
 
-#[derive(Args)]
-pub struct Server {
-    #[command(subcommand)]
-    pub action: Option<ServerAction>,
-    /// Started by another command: report readiness on standard output, and exit when long idle
-    #[arg(long, hide = true)]
-    pub on_demand: bool,
-}
-
-#[derive(Subcommand)]
-pub enum ServerAction {
-    /// Stop the server. Jobs go on, and the next command starts a new one
-    Stop,
-    /// Show whether a server is running, without starting one
-    Status {
-        #[command(flatten)]
-        format: Format,
-    },
-}
-
 #[derive(Clone, Copy, ValueEnum)]
 pub enum SchemaKind {
     /// Tasks and fleets
@@ -412,6 +403,8 @@ pub enum SchemaKind {
     Profiles,
     /// The server's config.yml
     Server,
+    /// The HTTP API
+    Openapi,
 }
 
 #[cfg(test)]

@@ -11,6 +11,8 @@ use fabrun_protocol::spool::Source;
 use crate::client::{Client, Disconnected, LogStream};
 
 const RECONNECT_PAUSE: Duration = Duration::from_millis(200);
+/// A team's server repeats the state of a quiet run well within this.
+const TEAM_SILENCE: Duration = Duration::from_secs(40);
 const RECONNECTS_IN_A_ROW: u32 = 10;
 
 pub enum RunEvent {
@@ -60,7 +62,9 @@ impl RunEvents {
             }
             self.stream = Some(self.client.logs(&self.run, &self.request).await?);
         }
-        let Ok(Some((event, bytes))) = self.stream.as_mut().ok_or(Disconnected)?.next().await else {
+        let limit = if self.client.team_url().is_some() { TEAM_SILENCE } else { Duration::MAX };
+        let next = tokio::time::timeout(limit, self.stream.as_mut().ok_or(Disconnected)?.next()).await;
+        let Ok(Ok(Some((event, bytes)))) = next else {
             return Err(Disconnected.into());
         };
         self.failures = 0;

@@ -1,8 +1,13 @@
-//! Only `fabrun agent`, at a small part of the size. Every pod needs a copy of the agent, and a server
+//! Only `fabrun agent`, at a small part of the size. Every host and pod needs a copy of the agent, and a server
 //! that finds this beside itself sends it in its own place.
 
 #[cfg(target_os = "linux")]
+#[path = "../static_libc.rs"]
+mod static_libc;
+
+#[cfg(target_os = "linux")]
 fn main() {
+    static_libc::keep_to_built_in_name_services();
     #[derive(clap::Parser)]
     enum Command {
         /// What fabrun runs on nodes

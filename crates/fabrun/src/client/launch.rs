@@ -15,41 +15,66 @@ use crate::commands::server::READY;
 const STOP_PATIENCE: Duration = Duration::from_secs(30);
 const MAX_LOG_BYTES: u64 = 10 * 1024 * 1024;
 
-fn is_older(server: &ServerInfo, own: &ServerInfo) -> bool {
+/// For a standby on the same `FABRUN_HOME` to take over.
+const TAKEOVER_PATIENCE: Duration = Duration::from_secs(10);
+
+/// One that `fabrun server` has started may serve a team, and is left to whoever started it.
+fn is_to_be_replaced(server: &ServerInfo, own: &ServerInfo) -> bool {
     let numbers =
         |version: &str| version.split(['.', '-']).map_while(|part| part.parse().ok()).collect::<Vec<u64>>();
-    (numbers(&server.version), server.built_at) < (numbers(&own.version), own.built_at)
+    !server.is_lasting && (numbers(&server.version), server.built_at) < (numbers(&own.version), own.built_at)
 }
 
 impl Client {
-    pub async fn ensure_server(&self) -> Result<()> {
+    pub(super) async fn ensure_own_server(&self) -> Result<()> {
         let own = fabrun_server::own_info();
-        if self.server_info().await.is_some_and(|server| !is_older(&server, &own)) {
+        if self.server_info().await.is_some_and(|server| !is_to_be_replaced(&server, &own)) {
             return Ok(());
         }
         // A mistake in it is reported here, with its place, instead of as a failure to start.
         self.home.config()?;
+        let _turn = self.take_starting_turn()?;
+        match self.server_info().await {
+            Some(server) if !is_to_be_replaced(&server, &own) => return Ok(()),
+            Some(_) => self.stop_server().await?,
+            None => {}
+        }
+        let started = self.start_server();
+        if started.is_err() && self.home.postgres_marker().exists() {
+            let answered = async {
+                while self.server_info().await.is_none() {
+                    tokio::time::sleep(Duration::from_millis(100)).await;
+                }
+            };
+            return tokio::time::timeout(TAKEOVER_PATIENCE, answered).await.or(started);
+        }
+        started
+    }
+
+    /// No command starts a server while this is held.
+    pub fn take_starting_turn(&self) -> Result<File> {
         self.home.create()?;
         let turn =
             File::create(self.home.start_lock()).with_context(|| format!("cannot write in {}", self.home))?;
         turn.lock().with_context(|| {
             format!("cannot lock a file in {}; set FABRUN_HOME to a local disk", self.home)
         })?;
-        match self.server_info().await {
-            Some(server) if !is_older(&server, &own) => return Ok(()),
-            Some(_) => self.stop_server().await?,
-            None => {}
-        }
-        self.start_server()
+        Ok(turn)
     }
 
     /// Returns once the server has exited.
     pub async fn stop_server(&self) -> Result<()> {
+        let pid = self.server_info().await.map(|server| server.pid);
         // It may exit before it has answered.
         let _ = self.send_json(hyper::Method::POST, "/server/stop", &()).await;
         let lock = File::open(self.home.server_lock())?;
         let released = async {
-            while lock.try_lock_shared().is_err() {
+            // A standby may take the lock before it is seen to be free.
+            let is_replaced = async || {
+                self.home.postgres_marker().exists()
+                    && self.server_info().await.is_some_and(|own| Some(own.pid) != pid)
+            };
+            while lock.try_lock_shared().is_err() && !is_replaced().await {
                 tokio::time::sleep(Duration::from_millis(5)).await;
             }
         };

@@ -1,32 +1,36 @@
 //! Talks to the server, and starts one when there is none.
 
 mod launch;
+mod team;
 
 use std::fmt;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
 use bytes::Bytes;
 use fabrun_host::job_shell::JobShell;
 use fabrun_host::socket;
 use fabrun_protocol::api::{
-    ErrorBody, LogEvent, LogRequest, PREFIX, RunView, SSH_AGENT_HEADER, ServerInfo, Upload,
+    ErrorBody, LogEvent, LogRequest, PREFIX, RunView, SSH_AGENT_HEADER, STANDBY_HEADER, ServerInfo, Upload,
 };
 use fabrun_protocol::frame;
 use fabrun_server::Home;
-use fabrun_spec::Problem;
+use fabrun_spec::{Problem, ServerConfig};
 use futures_util::TryStreamExt;
 use http_body_util::combinators::BoxBody;
 use http_body_util::{BodyExt, Full, StreamBody};
 use hyper::body::{Frame, Incoming};
-use hyper::header::{CONNECTION, CONTENT_TYPE, HOST, HeaderValue, UPGRADE};
+use hyper::header::{AUTHORIZATION, CONNECTION, CONTENT_TYPE, HOST, HeaderValue, UPGRADE};
 use hyper::upgrade::Upgraded;
-use hyper::{Method, Request, Response};
+use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncSeekExt};
 use tokio_util::io::{ReaderStream, StreamReader};
+
+use self::team::{Stream, Team};
 
 const TRIES: usize = 4;
 
@@ -45,6 +49,18 @@ impl fmt::Display for Disconnected {
 
 impl std::error::Error for Disconnected {}
 
+/// Why a server that answers counts as [`Disconnected`].
+#[derive(Debug)]
+struct Standby;
+
+impl fmt::Display for Standby {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("it stands by")
+    }
+}
+
+impl std::error::Error for Standby {}
+
 /// A name as one part of a path.
 pub fn segment(name: &str) -> impl fmt::Display {
     utf8_percent_encode(if name.is_empty() { " " } else { name }, NON_ALPHANUMERIC)
@@ -53,23 +69,28 @@ pub fn segment(name: &str) -> impl fmt::Display {
 #[derive(Clone)]
 pub struct Client {
     pub home: Home,
+    /// Unset for this user's own server.
+    team: Option<Arc<Team>>,
 }
 
 impl Client {
     /// For a server that may not be running.
     pub fn from_env() -> Result<Self> {
-        if std::env::var_os("FABRUN_SERVER").is_some_and(|address| !address.is_empty()) {
-            return Err(Problem::new(
-                "FABRUN_SERVER is set, and team servers are not supported yet",
-                "unset it",
-            )
-            .into());
-        }
-        Ok(Self { home: Home::from_env()? })
+        Ok(Self { team: Team::from_env()?.map(Arc::new), ..Self::own()? })
+    }
+
+    /// For the server in `FABRUN_HOME`, whatever `FABRUN_SERVER` says.
+    pub fn own() -> Result<Self> {
+        Ok(Self { home: Home::from_env()?, team: None })
     }
 
     pub async fn connect(project: Option<&str>) -> Result<Self> {
         let client = Self::from_env()?;
+        if let Some(team) = &client.team {
+            let own = client.find_active(team).await?.project;
+            project.zip(own).map_or(Ok(()), |(name, own)| ServerConfig::check_project_is(&own, name))?;
+            return Ok(client);
+        }
         if let Some(project) = project {
             client.home.config()?.check_project(project)?;
         }
@@ -77,9 +98,25 @@ impl Client {
         Ok(client)
     }
 
+    /// Of the team's server that is in use.
+    pub fn team_url(&self) -> Option<&str> {
+        Some(&self.team.as_ref()?.address().url)
+    }
+
+    pub async fn ensure_server(&self) -> Result<()> {
+        match &self.team {
+            Some(team) => self.find_active(team).await.map(drop),
+            None => self.ensure_own_server().await,
+        }
+    }
+
+    async fn ask_server_info(&self) -> Result<ServerInfo> {
+        read_json(self.send(Method::GET, "/server", Body::default(), &[]).await?).await
+    }
+
     /// Starts no server.
     pub async fn server_info(&self) -> Option<ServerInfo> {
-        read_json(self.send(Method::GET, "/server", Body::default(), &[]).await.ok()?).await.ok()
+        self.ask_server_info().await.ok()
     }
 
     /// Every request can be repeated safely, so one whose server went away is sent to a new one.
@@ -122,7 +159,11 @@ impl Client {
             let body = BodyExt::boxed(StreamBody::new(
                 ReaderStream::with_capacity(file, frame::CHUNK_BYTES).map_ok(Frame::data),
             ));
-            read_json(self.send(Method::POST, "/uploads", body, &[]).await?).await
+            read_json(
+                self.send(Method::POST, "/uploads", body, &[(CONTENT_TYPE, "application/octet-stream")])
+                    .await?,
+            )
+            .await
         })
         .await
     }
@@ -163,30 +204,45 @@ impl Client {
         body: Body,
         headers: &[(hyper::header::HeaderName, &str)],
     ) -> Result<Response<Incoming>> {
-        let mut request =
-            Request::builder().method(method).uri(format!("{PREFIX}{path}")).header(HOST, "localhost");
+        let mut request = Request::builder().method(method).uri(format!("{PREFIX}{path}"));
         for (name, value) in headers {
             request = request.header(name, *value);
         }
-        let ssh_agent = std::env::var_os("SSH_AUTH_SOCK").filter(|path| std::path::Path::new(path).exists());
-        if let Some(value) = ssh_agent.and_then(|path| HeaderValue::from_bytes(path.as_encoded_bytes()).ok())
-        {
-            request = request.header(SSH_AGENT_HEADER, value);
-        }
-        let stream = socket::connect(&self.home.socket()).context(Disconnected)?;
+        let stream: Box<dyn Stream> = if let Some(team) = &self.team {
+            request =
+                request.header(HOST, &team.address().authority).header(AUTHORIZATION, &team.authorization);
+            team.connect().await?
+        } else {
+            let agent = std::env::var_os("SSH_AUTH_SOCK").filter(|path| std::path::Path::new(path).exists());
+            if let Some(value) = agent.and_then(|path| HeaderValue::from_bytes(path.as_encoded_bytes()).ok())
+            {
+                request = request.header(SSH_AGENT_HEADER, value);
+            }
+            request = request.header(HOST, "localhost");
+            Box::new(socket::connect(&self.home.socket()).context(Disconnected)?)
+        };
         let (mut sender, connection) =
             hyper::client::conn::http1::handshake(TokioIo::new(stream)).await.context(Disconnected)?;
         tokio::spawn(connection.with_upgrades());
         let response = sender.send_request(request.body(body)?).await.context(Disconnected)?;
         let status = response.status();
-        if !status.is_client_error() && !status.is_server_error() {
+        if status.is_success() || status.is_informational() {
             return Ok(response);
+        }
+        if response.headers().contains_key(STANDBY_HEADER) {
+            return Err(Standby).context(Disconnected);
         }
         let body = response.into_body().collect().await.context(Disconnected)?.to_bytes();
         Err(match serde_json::from_slice(&body) {
+            Ok(ErrorBody { error, fix: Some(fix), .. }) if status.is_server_error() => {
+                anyhow!("{error}; {fix}")
+            }
             Ok(ErrorBody { error, fix: Some(fix), key }) => Problem { message: error, fix, key }.into(),
             Ok(ErrorBody { error, .. }) => anyhow!(error),
-            Err(_) => anyhow!("the server answered {status}: {}", String::from_utf8_lossy(&body)),
+            Err(_) if (StatusCode::BAD_GATEWAY..=StatusCode::GATEWAY_TIMEOUT).contains(&status) => {
+                anyhow!("a proxy answers {status}").context(Disconnected)
+            }
+            Err(_) => anyhow!("the server answered {status}: {:.300}", String::from_utf8_lossy(&body)),
         })
     }
 }
@@ -194,5 +250,5 @@ impl Client {
 async fn read_json<T: DeserializeOwned>(response: Response<Incoming>) -> Result<T> {
     let body = response.into_body().collect().await.context(Disconnected)?.to_bytes();
     serde_json::from_slice(&body)
-        .context("the server's answer is not understood; run `fabrun server stop` and try again")
+        .context("the server's answer is not understood; it may be of another version, or not fabrun's")
 }

@@ -6,6 +6,7 @@ mod check;
 mod copy;
 pub mod diagnose;
 mod doctor;
+mod event;
 mod export;
 mod file;
 mod fleet;
@@ -21,6 +22,8 @@ mod secret;
 pub mod server;
 mod shell;
 mod stop;
+mod ui;
+mod users;
 mod validate;
 
 use std::io::{IsTerminal, Write};
@@ -60,11 +63,16 @@ pub async fn run(command: Command, project: Option<String>) -> Result<i32> {
         Command::Offer(arguments) => offer::run(*arguments, project).await,
         Command::Delete(arguments) => fleet::delete_by_file(arguments, project).await,
         Command::Secret(arguments) => secret::run(&client().await?, arguments).await,
+        Command::Ui(arguments) => ui::run(&client().await?, arguments).await,
+        Command::Event(arguments) => event::run(&client().await?, arguments).await,
+        Command::User(arguments) => users::user(&client().await?, arguments).await,
+        Command::Token(arguments) => users::token(&client().await?, arguments).await,
         Command::Server(arguments) => server::control(arguments).await,
         Command::Schema { kind } => terminal::print_json(&match kind {
             SchemaKind::Configuration => schema::configuration(),
             SchemaKind::Profiles => schema::profiles(),
             SchemaKind::Server => schema::server_config(),
+            SchemaKind::Openapi => fabrun_server::openapi(),
         })
         .map(|()| 0),
         Command::Completion { shell } => {

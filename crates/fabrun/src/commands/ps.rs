@@ -3,13 +3,15 @@
 use anyhow::Result;
 use fabrun_fabric::diagnosis::UNKNOWN;
 use fabrun_protocol::api::{JobView, RunList, RunStatus, RunView};
+use fabrun_protocol::team::FIRST_USER;
 
 use crate::arguments::Ps;
 use crate::attach::{fabric_verdict, waiting_for, warnings};
 use crate::client::Client;
 use crate::terminal::{style, table};
 
-const TITLES: [&str; 8] = ["NAME", "BACKEND", "NODES", "GPU", "FABRIC", "STATUS", "SUBMITTED", "NOTE"];
+const TITLES: [&str; 9] =
+    ["NAME", "USER", "BACKEND", "NODES", "GPU", "FABRIC", "STATUS", "SUBMITTED", "NOTE"];
 
 pub async fn run(client: &Client, arguments: Ps) -> Result<i32> {
     let Ps { all, last, listing } = arguments;
@@ -21,16 +23,17 @@ pub async fn run(client: &Client, arguments: Ps) -> Result<i32> {
         if listing.format.is_json() {
             return Ok(serde_json::to_string_pretty(&list)?);
         }
+        let is_shared = list.runs.iter().any(|run| run.user != FIRST_USER);
         let rows = list.runs.iter().flat_map(|run| {
             let jobs = run.jobs.iter().filter(|_| listing.verbose).map(job_row);
-            std::iter::once(run_row(run, listing.verbose)).chain(jobs)
+            std::iter::once(run_row(run, listing.verbose, is_shared)).chain(jobs)
         });
         Ok(table::render(&TITLES, rows.collect()))
     })
     .await
 }
 
-fn run_row(run: &RunView, verbose: bool) -> Vec<String> {
+fn run_row(run: &RunView, verbose: bool, shows_user: bool) -> Vec<String> {
     let backend =
         run.fleet.as_ref().map_or(run.backend.clone(), |fleet| format!("{} ({fleet})", run.backend));
     let code = run.failed_rank.and_then(|rank| run.jobs.get(rank as usize)?.exit_code);
@@ -50,6 +53,7 @@ fn run_row(run: &RunView, verbose: bool) -> Vec<String> {
     let note = note.into_iter().chain(evidence).collect::<Vec<_>>().join("\n");
     vec![
         run.name.clone(),
+        if shows_user { run.user.clone() } else { String::new() },
         backend,
         run.jobs.len().to_string(),
         run.jobs.first().and_then(|job| job.gpus.clone()).unwrap_or_default(),
@@ -64,6 +68,7 @@ fn job_row(job: &JobView) -> Vec<String> {
     let note = job.error.iter().chain(&job.detail).chain(&job.warnings).chain(&job.working_dir).next();
     vec![
         format!("  job={}", job.rank),
+        String::new(),
         job.node.clone().unwrap_or_default(),
         String::new(),
         job.gpus.clone().unwrap_or_default(),
@@ -76,6 +81,7 @@ fn job_row(job: &JobView) -> Vec<String> {
 
 /// One run with all its jobs.
 pub fn details(run: &RunView) -> String {
-    let rows = std::iter::once(run_row(run, true)).chain(run.jobs.iter().map(job_row));
+    let rows =
+        std::iter::once(run_row(run, true, run.user != FIRST_USER)).chain(run.jobs.iter().map(job_row));
     table::render(&TITLES, rows.collect())
 }

@@ -3,24 +3,51 @@
 use std::io::Write;
 
 use anyhow::Result;
-use fabrun_server::{Home, Lifetime};
+use fabrun_server::{Home, Lasting, Listen};
+use fabrun_spec::Problem;
 
 use crate::arguments::{Server, ServerAction};
 use crate::client::Client;
 use crate::terminal;
 
+const ANSWER_PATIENCE: std::time::Duration = std::time::Duration::from_secs(5);
+const LEAST_TOKEN_LENGTH: usize = 20;
 /// What an on-demand server prints once it listens. Any other line is why it could not start.
 pub const READY: &str = "ready";
 
 pub fn serve(arguments: Server) -> Result<i32> {
     if !arguments.on_demand {
-        return fabrun_server::run(Home::from_env()?, Lifetime::UntilStopped, || ()).map(|()| 0);
+        return serve_until_stopped(arguments).map(|()| 0);
     }
     close_inherited_files();
     let tell_starter = |line: &str| drop(writeln!(std::io::stdout(), "{line}"));
-    fabrun_server::run(Home::from_env()?, Lifetime::UntilIdle, || tell_starter(READY))
+    fabrun_server::run(Home::from_env()?, None, || tell_starter(READY))
         .inspect_err(|error| tell_starter(&format!("{error:#}").replace('\n', " ")))
         .map(|()| 0)
+}
+
+fn serve_until_stopped(
+    Server { host, port, tls_cert, tls_key, public_url, token, .. }: Server,
+) -> Result<()> {
+    if token
+        .as_ref()
+        .is_some_and(|own| own.len() < LEAST_TOKEN_LENGTH || !own.bytes().all(|byte| byte.is_ascii_graphic()))
+    {
+        let fix = "give 20 or more characters with no space, as `openssl rand -hex 32` makes";
+        return Err(Problem::new("this is too weak for an administrator's token", fix).into());
+    }
+    let client = Client::own()?;
+    client.home.config()?;
+    let mut turn = Some(client.take_starting_turn()?);
+    // One that a command has started gives way.
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+        match tokio::time::timeout(ANSWER_PATIENCE, client.server_info()).await {
+            Ok(Some(server)) if !server.is_lasting => client.stop_server().await,
+            _ => Ok(()),
+        }
+    })?;
+    let listen = Listen { host, port, tls: tls_cert.zip(tls_key), public_url };
+    fabrun_server::run(client.home, Some(Lasting { listen, admin_token: token }), || drop(turn.take()))
 }
 
 /// A pipe or a lock from whatever ran the first command would otherwise stay open for as long as
@@ -37,14 +64,26 @@ fn close_inherited_files() {
 
 pub async fn control(arguments: Server) -> Result<i32> {
     let client = Client::from_env()?;
+    if client.team_url().is_some() {
+        if let Some(ServerAction::Stop) = arguments.action {
+            let fix = "run this on the server's machine, with FABRUN_SERVER unset";
+            return Err(Problem::new("a team's server is not stopped over the network", fix).into());
+        }
+        client.ensure_server().await?;
+    }
     match (arguments.action, client.server_info().await) {
         (Some(ServerAction::Status { format }), info) => {
             match &info {
                 _ if format.is_json() => terminal::print_json(&serde_json::json!({ "server": info }))?,
-                Some(info) => terminal::print(format_args!(
-                    "fabrun {} serves {} as process {}",
-                    info.version, client.home, info.pid
-                ))?,
+                Some(info) => {
+                    let place = client.team_url().map_or_else(|| client.home.to_string(), str::to_owned);
+                    let url = info.url.as_ref().filter(|_| client.team_url().is_none());
+                    let at = url.map(|url| format!(", at {url}")).unwrap_or_default();
+                    terminal::print(format_args!(
+                        "fabrun {} serves {place} as process {}{at}",
+                        info.version, info.pid
+                    ))?
+                }
                 None => terminal::print("No server is running.")?,
             }
             return Ok(if info.is_some() { 0 } else { crate::FAILURE });

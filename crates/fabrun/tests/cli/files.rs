@@ -37,15 +37,17 @@ fn validate_reports_every_file_with_no_server() {
 }
 
 #[test]
-fn the_examples_are_valid_and_the_schemas_are_current() {
+fn the_examples_are_valid_and_the_generated_files_are_current() {
     let (user, root) = (user(), std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../.."));
     for example in ["ddp/train.dstack", "ssh/fleet.dstack", "mpi/hostnames.dstack", "image/train.image"] {
         let path = root.join(format!("examples/{example}.yml"));
         assert_eq!(user.run(&["validate", path.to_str().unwrap()]).exits(0).stderr, "");
     }
-    for kind in ["configuration", "profiles", "server"] {
-        let stored = std::fs::read_to_string(root.join(format!("schemas/{kind}.json"))).unwrap();
-        assert!(user.run(&["schema", kind]).exits(0).stdout == stored, "run `cargo xtask generate`");
+    for (path, text) in xtask::reference::files(env!("CARGO_BIN_EXE_fabrun").as_ref()) {
+        assert!(
+            std::fs::read_to_string(root.join(&path)).unwrap() == text,
+            "{path}: run `cargo xtask generate`"
+        );
     }
 }
 

@@ -15,6 +15,7 @@ mod lifecycle;
 mod restarts;
 mod secrets;
 mod server;
+mod team;
 mod terminal;
 
 use xtask::user::User;

@@ -21,6 +21,9 @@ pub struct Login {
     pub jump: Option<Box<Login>>,
     /// The name under which its key is known, for a host whose address others have had before.
     pub host_key_alias: Option<String>,
+    /// Set for a login on somebody else's behalf. It uses `identity_file` and nothing of this account's.
+    #[serde(default)]
+    pub is_confined: bool,
 }
 
 pub struct OpenSsh {
@@ -41,6 +44,14 @@ const OPTIONS: [&str; 10] = [
     "RemoteCommand=none",
     "RequestTTY=no",
     "LogLevel=ERROR",
+];
+
+const CONFINING_OPTIONS: [&str; 5] = [
+    "IdentityAgent=none",
+    "PreferredAuthentications=publickey",
+    "ControlPath=none",
+    "StrictHostKeyChecking=accept-new",
+    "UpdateHostKeys=no",
 ];
 
 impl OpenSsh {
@@ -75,6 +86,14 @@ impl OpenSsh {
         let flags =
             |options: &[String]| options.iter().flat_map(|option| ["-o".into(), option.clone()]).collect();
         let mut arguments: Vec<String> = flags(&options);
+        if login.is_confined {
+            let key = login.identity_file.as_ref().context("this host has no key of its own")?;
+            // A file of its own, so that it cannot record a false key for another fleet's host.
+            let known_hosts = format!("UserKnownHostsFile={}", quoted(&key.with_file_name("known_hosts")));
+            arguments.extend(["-F".into(), "/dev/null".into(), "-o".into(), known_hosts]);
+            arguments.extend(flags(&CONFINING_OPTIONS.map(String::from)));
+            return Ok(arguments);
+        }
         let configured = match login.host_key_alias {
             // Nobody can have known the key of a new instance, however strictly the user checks.
             Some(_) => String::new(),

@@ -31,10 +31,6 @@ pub fn report(run: &RunView, steps: &[Steps], has_wrapped: bool, now: Millis) ->
         lost: sum(|own| own.lost),
     };
     let placed_at = |index: usize| run.history.get(index).map_or(end, |own| own.placed_at.as_millisecond());
-    // Between two attempts, the fleet goes on paying for the nodes.
-    let costs = run.history.iter().enumerate().map(|(index, attempt)| {
-        Some(attempt.price? * seconds(placed_at(index), placed_at(index + 1)) / 3600.0)
-    });
     let note = match &run.progress {
         _ if has_steps || run.history.is_empty() => None,
         Some(_) if has_wrapped => Some("its step numbers start again, as with each epoch"),
@@ -54,7 +50,7 @@ pub fn report(run: &RunView, steps: &[Steps], has_wrapped: bool, now: Millis) ->
         goodput: Some(seconds(placed_at(0), end))
             .filter(|held| *held > 0.0)
             .map(|held| (total.training / held).min(1.0)),
-        cost: costs.sum::<Option<f64>>().filter(|_| !attempts.is_empty()),
+        cost: run.cost(fabrun_protocol::timestamp(end)),
         notes: note.into_iter().collect(),
         attempts,
     }

@@ -3,35 +3,37 @@
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
-use std::convert::Infallible;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
+use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
-use axum::body::Body;
+use anyhow::{Context, Result, bail, ensure};
 use bytes::{Buf, Bytes, BytesMut};
+use fabrun_engines::LogFolder;
 use fabrun_protocol::api::{LogEvent, LogRequest, RunView};
 use fabrun_protocol::frame::{self, CHUNK_BYTES};
 use fabrun_protocol::job::JobId;
-use fabrun_protocol::spool::{BACKSTAGE, HEADER, MAX_RECORD_BYTES, Record};
+use fabrun_protocol::spool::{BACKSTAGE, HEADER, MAX_RECORD_BYTES, NOTICE, RECORD_HEADER_BYTES, Record};
 use tokio::sync::mpsc;
 use uuid::Uuid;
 
 use crate::control::Control;
 
-pub fn open(control: Control, run: Uuid, request: LogRequest) -> Body {
-    let (sender, mut chunks) = mpsc::channel(2);
+/// Between two states of a quiet run, so that a caller over a network can tell it from a dead server.
+const KEEP_ALIVE: Duration = Duration::from_secs(15);
+
+/// Each chunk holds whole frames.
+pub fn open(control: Control, run: Uuid, request: LogRequest, keeps_alive: bool) -> mpsc::Receiver<Bytes> {
+    let (sender, chunks) = mpsc::channel(2);
     tokio::spawn(async move {
         let mut output = Output { batch: Vec::new(), sender };
-        let last = stream(&control, run, request, &mut output).await;
+        let last = stream(&control, run, request, keeps_alive, &mut output).await;
         output
             .push(&last.map_or_else(|error| LogEvent::Error(format!("{error:#}")), |()| LogEvent::End), &[]);
         let _ = output.flush().await;
     });
-    Body::from_stream(futures_util::stream::poll_fn(move |context| {
-        chunks.poll_recv(context).map(|chunk| chunk.map(Ok::<Bytes, Infallible>))
-    }))
+    chunks
 }
 
 struct Output {
@@ -52,10 +54,15 @@ impl Output {
     }
 }
 
-async fn stream(control: &Control, id: Uuid, request: LogRequest, output: &mut Output) -> Result<()> {
+async fn stream(
+    control: &Control,
+    id: Uuid,
+    request: LogRequest,
+    keeps_alive: bool,
+    output: &mut Output,
+) -> Result<()> {
     let mut changes = control.logs.subscribe(id);
-    let mut cursors: Vec<_> =
-        request.offsets.iter().map(|(rank, offset)| Cursor::new(*rank, *offset)).collect();
+    let mut cursors = Vec::new();
     let since = request.since.map_or(i64::MIN, |time| time.as_microsecond());
     let (mut shown, mut attempt): (Option<Arc<RunView>>, _) = (None, request.attempt);
     loop {
@@ -63,11 +70,15 @@ async fn stream(control: &Control, id: Uuid, request: LogRequest, output: &mut O
         let run = control.find_run(&id.to_string()).await?.context("the run is gone")?;
         let number = *attempt.get_or_insert(run.attempts.max(1));
         let is_past = number < run.attempts;
-        for cursor in &mut cursors {
-            let path = || control.logs.path(JobId { run: id, attempt: number, rank: cursor.rank });
-            cursor.file = cursor.file.take().or_else(|| File::open(path()).ok());
-            cursor.measure()?;
+        let cursor =
+            |rank, offset| Cursor::new(&control.logs, JobId { run: id, attempt: number, rank }, offset);
+        if cursors.is_empty() {
+            let is_first = shown.is_none();
+            cursors.extend(
+                request.offsets.iter().map(|(rank, at)| cursor(*rank, if is_first { *at } else { 0 })),
+            );
         }
+        cursors.iter_mut().try_for_each(Cursor::measure)?;
         // A finished run's state comes after its output, and any other before.
         let is_news = shown.as_ref().is_none_or(|shown| !Arc::ptr_eq(shown, &run));
         let state = || LogEvent::Run(Box::new((*run).clone()));
@@ -82,7 +93,7 @@ async fn stream(control: &Control, id: Uuid, request: LogRequest, output: &mut O
         .await?;
         if is_past && !request.only_attempt {
             output.push(&LogEvent::Attempt(number + 1), &[]);
-            cursors = cursors.iter().map(|cursor| Cursor::new(cursor.rank, 0)).collect();
+            cursors.clear();
             (shown, attempt) = (Some(run), Some(number + 1));
             continue;
         }
@@ -92,17 +103,18 @@ async fn stream(control: &Control, id: Uuid, request: LogRequest, output: &mut O
         if run.status.is_finished() || !request.follow || is_past {
             return Ok(());
         }
-        shown = Some(run);
+        shown = Some(run.clone());
         output.flush().await?;
         tokio::select! {
             changed = changes.changed() => changed?,
+            () = tokio::time::sleep(KEEP_ALIVE), if keeps_alive => output.push(&state(), &[]),
             () = output.sender.closed() => return Ok(()),
         }
     }
 }
 
 async fn merge(
-    cursors: &mut [Cursor],
+    cursors: &mut [Cursor<'_>],
     is_wanted: impl Fn(&Record<'_>) -> bool,
     output: &mut Output,
 ) -> Result<()> {
@@ -112,16 +124,13 @@ async fn merge(
     }
     while let Some(Reverse((_, index))) = earliest.pop() {
         let cursor = &mut cursors[index];
-        let (rank, offset) = (cursor.rank, cursor.offset);
+        let (rank, offset, hole_end) = (cursor.job.rank, cursor.offset, cursor.hole_end);
         let Some(record) = cursor.peek()? else { continue };
-        let length = record.encoded_len();
+        let next_offset = hole_end.unwrap_or(offset + record.encoded_len() as u64);
         if is_wanted(&record) {
-            output.push(
-                &LogEvent::Output { rank, source: record.source, next_offset: offset + length as u64 },
-                record.output,
-            );
+            output.push(&LogEvent::Output { rank, source: record.source, next_offset }, record.output);
         }
-        cursor.advance(length);
+        cursor.advance(next_offset);
         earliest.extend(cursor.peek()?.map(|record| Reverse((record.micros, index))));
         if output.batch.len() >= CHUNK_BYTES {
             output.flush().await?;
@@ -131,29 +140,41 @@ async fn merge(
 }
 
 /// A place in one rank's log.
-struct Cursor {
-    rank: u32,
+struct Cursor<'a> {
+    logs: &'a LogFolder,
+    job: JobId,
     file: Option<File>,
     /// Where `buffer` starts.
     offset: u64,
     buffer: BytesMut,
     /// The file's length at the last look. Reading stops there, so a fast job cannot keep it going.
     end: u64,
+    /// Set while `buffer` holds only a notice, which stands for all up to here.
+    hole_end: Option<u64>,
 }
 
-impl Cursor {
-    fn new(rank: u32, offset: u64) -> Self {
-        Self { rank, file: None, offset: offset.max(HEADER.len() as u64), buffer: BytesMut::new(), end: 0 }
+impl<'a> Cursor<'a> {
+    fn new(logs: &'a LogFolder, job: JobId, offset: u64) -> Self {
+        let offset = offset.max(HEADER.len() as u64);
+        Self { logs, job, file: None, offset, buffer: BytesMut::new(), end: 0, hole_end: None }
     }
 
     fn measure(&mut self) -> Result<()> {
+        if self.file.is_none() {
+            self.file = match File::open(self.logs.path(self.job)) {
+                Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(()),
+                opened => Some(
+                    opened.with_context(|| format!("the log of rank {} cannot be read", self.job.rank))?,
+                ),
+            };
+        }
         let Some(file) = &self.file else { return Ok(()) };
         let previous = std::mem::replace(&mut self.end, file.metadata()?.len());
         let mut header = [0; HEADER.len()];
         if previous < HEADER.len() as u64 && file.read_exact_at(&mut header, 0).is_ok() && header != *HEADER {
             bail!(
                 "the log of rank {} is in a format that this fabrun does not know; upgrade fabrun",
-                self.rank
+                self.job.rank
             );
         }
         Ok(())
@@ -165,12 +186,35 @@ impl Cursor {
             let Some(file) = self.file.as_ref().filter(|_| position < self.end) else { return Ok(None) };
             self.buffer.resize(held + (self.end - position).min(MAX_RECORD_BYTES as u64) as usize, 0);
             file.read_exact_at(&mut self.buffer[held..], position)?;
+            let hole = self.logs.hole(self.job);
+            if hole.contains(&self.offset) {
+                // It takes the time of what follows, so that `--since` shows it only where it matters.
+                let mut next = [0; RECORD_HEADER_BYTES];
+                file.read_exact_at(&mut next, hole.end)?;
+                let (size, micros) =
+                    (fabrun_fabric::size(hole.end - self.offset), Record::decode_header(&next)?.2);
+                let (text, mut notice) = (
+                    format!("{size} of output were removed here, to keep within the server's `log_quota`"),
+                    Vec::new(),
+                );
+                Record { source: NOTICE, micros, output: text.as_bytes() }.encode_into(&mut notice);
+                (self.buffer, self.hole_end) = (notice[..].into(), Some(hole.end));
+            } else if self.offset < hole.start {
+                self.buffer.truncate((hole.start - self.offset) as usize);
+                // Only a caller's offset that is not a record's start can leave part of one here.
+                ensure!(
+                    self.buffer.len() > held,
+                    "the log of rank {} has no record at that offset",
+                    self.job.rank
+                );
+            }
         }
         Ok(Record::decode(&self.buffer)?)
     }
 
-    fn advance(&mut self, length: usize) {
+    fn advance(&mut self, next_offset: u64) {
+        let length = self.hole_end.take().map_or((next_offset - self.offset) as usize, |_| self.buffer.len());
         self.buffer.advance(length);
-        self.offset += length as u64;
+        self.offset = next_offset;
     }
 }

@@ -1,50 +1,83 @@
 //! The HTTP API that the command line uses.
 
+mod document;
 mod error;
+mod events;
+pub mod extract;
 mod fleets;
+mod gate;
+pub mod lines;
 mod log_stream;
-mod runs;
+mod monitoring;
+mod routes;
+pub mod runs;
 mod secrets;
+mod team;
 mod uploads;
 
-use std::os::unix::ffi::OsStringExt;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use axum::extract::{DefaultBodyLimit, Request, State};
-use axum::middleware::{self, Next};
-use axum::response::Response;
-use axum::routing::{get, post, put};
-use axum::{Json, Router};
-use fabrun_protocol::api::{PREFIX, SSH_AGENT_HEADER, ServerInfo};
+use anyhow::Result;
+use axum::extract::State;
+use axum::{Json, Router, middleware};
+use fabrun_protocol::api::ServerInfo;
 use tokio::sync::Notify;
 
+pub use self::error::ApiError;
+use self::error::Reply;
+pub use self::routes::openapi;
+use crate::access::{Caller, Directory};
 use crate::control::Control;
 use crate::home::Home;
+use crate::listener::Service;
+use crate::refusal::forbidden;
+use crate::store::NewEvent;
 
-const MAX_JSON_BYTES: usize = 16 * 1024 * 1024;
 /// How long an answer waits for hosts to reconnect after the server has started.
 const RECONNECT_PATIENCE: Duration = Duration::from_secs(5);
+const NOTE_RETRY: Duration = Duration::from_secs(2);
 
 pub struct Server {
-    control: Control,
+    pub control: Control,
+    pub directory: Directory,
+    /// The same for all servers on one database.
+    pub id: uuid::Uuid,
     home: Home,
+    service: Service,
     info: ServerInfo,
+    requests: monitoring::Requests,
+    started_at: Instant,
     last_request: Mutex<Instant>,
+    /// Keeps a secret from changing hands between the look at its owner and the write.
+    secrets_turn: tokio::sync::Mutex<()>,
     stop: Notify,
 }
 
-type Shared = State<Arc<Server>>;
+pub type Shared = State<Arc<Server>>;
 
 impl Server {
-    pub fn new(control: Control, home: Home) -> Self {
-        Self {
+    pub fn new(
+        control: Control,
+        home: Home,
+        directory: Directory,
+        service: Service,
+        is_lasting: bool,
+    ) -> Result<Self> {
+        let project = Some(home.config()?.project().to_owned());
+        Ok(Self {
+            id: control.server_id(),
             control,
+            directory,
             home,
-            info: crate::own_info(),
+            service,
+            info: ServerInfo { is_lasting, project, ..crate::own_info() },
+            requests: monitoring::Requests::default(),
+            started_at: Instant::now(),
             last_request: Mutex::new(Instant::now()),
+            secrets_turn: Default::default(),
             stop: Notify::new(),
-        }
+        })
     }
 
     pub fn idle_for(&self) -> Duration {
@@ -55,56 +88,46 @@ impl Server {
         self.stop.notified().await;
     }
 
+    /// Records what has been done already, and so keeps trying if it cannot.
+    pub async fn note(&self, event: NewEvent) {
+        let store = self.control.store.clone();
+        if store.add_event(event.clone()).await.is_err() {
+            tokio::spawn(async move {
+                while store.add_event(event.clone()).await.is_err() {
+                    tokio::time::sleep(NOTE_RETRY).await;
+                }
+            });
+        }
+    }
+
     async fn let_hosts_reconnect(&self) {
         self.control.wait_until(RECONNECT_PATIENCE, |controller| !controller.is_reconnecting()).await;
     }
 }
 
 pub fn router(server: Arc<Server>) -> Router {
-    let routes = Router::new()
-        .route("/server", get(async |State(server): Shared| Json(server.info.clone())))
-        .route("/server/stop", post(stop))
-        .route("/runs", get(runs::list).post(runs::submit))
-        .route("/runs/{run}", get(runs::get))
-        .route("/runs/{run}/stop", post(runs::stop))
-        .route("/runs/{run}/logs", post(runs::logs))
-        .route("/runs/{run}/diagnosis", get(runs::diagnosis))
-        .route("/runs/{run}/report", get(runs::report))
-        .route("/runs/{run}/metrics", get(runs::metrics))
-        .route("/runs/{run}/jobs/{rank}/shell", get(runs::shell))
-        .route("/plans/run", post(runs::plan))
-        .route("/plans/fleet", post(fleets::plan))
-        .route("/fleets", get(fleets::list).post(fleets::apply))
-        .route("/fleets/{name}", get(fleets::get).delete(fleets::delete))
-        .route("/fleets/{name}/cancel", post(fleets::cancel))
-        .route(
-            "/fleets/{name}/check",
-            get(fleets::latest_check).post(fleets::check).delete(fleets::cancel_check),
-        )
-        .route("/fleets/{name}/cordon", post(fleets::cordon))
-        .route("/fleets/{name}/uncordon", post(fleets::uncordon))
-        .route("/fleets/{name}/replace", post(fleets::replace))
-        .route("/offers", post(fleets::offers))
-        .route("/strays", get(fleets::strays).delete(fleets::remove_stray))
-        .route("/secrets", get(secrets::list))
-        .route("/secrets/{name}", put(secrets::set).delete(secrets::delete))
-        .route("/uploads", post(uploads::create));
-    Router::new()
-        .nest(PREFIX, routes)
-        .layer(DefaultBodyLimit::max(MAX_JSON_BYTES))
-        .layer(middleware::from_fn_with_state(server.clone(), note_caller))
+    routes::all()
+        .into_router()
+        .merge(crate::pages::router())
+        .fallback(gate::no_route)
+        .method_not_allowed_fallback(gate::wrong_method)
+        .layer(middleware::from_fn_with_state(server.clone(), gate::admit))
+        .layer(middleware::from_fn_with_state(server.clone(), monitoring::count))
         .with_state(server)
 }
 
-async fn stop(State(server): Shared) -> Json<()> {
-    server.stop.notify_one();
-    Json(())
+async fn info(State(server): Shared) -> Reply<ServerInfo> {
+    Ok(Json(ServerInfo { url: server.service.url(), ..server.info.clone() }))
 }
 
-async fn note_caller(State(server): Shared, request: Request, next: Next) -> Response {
-    *server.last_request.lock().expect("no holder of this lock panics") = Instant::now();
-    if let Some(socket) = request.headers().get(SSH_AGENT_HEADER) {
-        server.control.dialer.use_ssh_agent(OsStringExt::from_vec(socket.as_bytes().to_vec()));
+async fn stop(State(server): Shared, caller: Caller) -> Reply<()> {
+    if !caller.is_on_socket() {
+        return Err(forbidden(
+            "a server is not stopped over the network",
+            "run `fabrun server stop` on its machine",
+        )
+        .into());
     }
-    next.run(request).await
+    server.stop.notify_one();
+    Ok(Json(()))
 }

@@ -4,32 +4,56 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use axum::Json;
 use axum::body::Body;
-use axum::extract::{Path, Query, Request, State};
+use axum::extract::{Request, State};
 use axum::http::{StatusCode, header};
-use axum::response::{IntoResponse, Response};
+use axum::response::IntoResponse;
+use axum::response::sse::Event;
 use fabrun_protocol::api::{
-    JobStatus, LogRequest, RunList, RunMetrics, RunPlan, RunView, StopRequest, Submission,
+    JobStatus, LogLine, LogRequest, RunList, RunMetrics, RunPlan, RunUsage, RunView, StopRequest, Submission,
 };
 use fabrun_protocol::evidence::Diagnosis;
 use fabrun_protocol::report::RunReport;
+use futures_util::StreamExt;
 use hyper_util::rt::TokioIo;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
+use super::document::answer;
 use super::error::{ApiError, Reply};
+use super::extract::{Path, Payload, Query, page_size};
+use super::lines::{Feed, LineQuery, Piece};
 use super::{Server, Shared, log_stream};
-use crate::refusal::{conflict, not_found};
+use crate::access::Caller;
+use crate::control::RunPage;
+use crate::refusal::{Kind, conflict, not_found};
+use crate::store::NewEvent;
 
 /// Covers an `nvidia-smi` that hangs until its own time limit.
 const LOCAL_AGENT_PATIENCE: Duration = Duration::from_secs(45);
 
 impl Server {
-    async fn run(&self, name_or_id: &str) -> Result<Arc<RunView>> {
+    pub async fn stop_run(&self, name_or_id: &str, abort: bool, caller: Caller) -> Result<Arc<RunView>> {
+        let run = self.run(name_or_id).await?;
+        caller.check_owns(&run.user, format_args!("the run {}", run.name))?;
+        let id = run.id;
+        self.control
+            .change(async move |mut controller| controller.stop_run(id, abort, &caller.user).await)
+            .await?;
+        self.run(&id.to_string()).await
+    }
+
+    pub async fn usage(&self, run: &RunView) -> Result<RunUsage> {
+        let (logs, id) = (self.control.logs.clone(), run.id);
+        Ok(RunUsage { samples: tokio::task::spawn_blocking(move || crate::usage::read(&logs, id)).await? })
+    }
+
+    pub async fn run(&self, name_or_id: &str) -> Result<Arc<RunView>> {
         let run = self.control.find_run(name_or_id).await?;
         run.ok_or_else(|| not_found(format!("there is no run `{name_or_id}`"), "`fabrun ps -a` lists them"))
     }
 }
 
-fn check_rank(run: &RunView, rank: u32) -> Result<()> {
+pub fn check_rank(run: &RunView, rank: u32) -> Result<()> {
     if rank as usize >= run.jobs.len() {
         return Err(not_found(
             format!("{} has no job {rank}", run.name),
@@ -39,7 +63,7 @@ fn check_rank(run: &RunView, rank: u32) -> Result<()> {
     Ok(())
 }
 
-fn check_attempt(run: &RunView, attempt: Option<u32>) -> Result<()> {
+pub fn check_attempt(run: &RunView, attempt: Option<u32>) -> Result<()> {
     match attempt.filter(|attempt| !(1..=run.attempts.max(1)).contains(attempt)) {
         Some(attempt) => Err(not_found(
             format!("{} has no attempt {attempt}", run.name),
@@ -49,30 +73,49 @@ fn check_attempt(run: &RunView, attempt: Option<u32>) -> Result<()> {
     }
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 pub struct ListQuery {
-    /// How many finished runs to include. By default, the latest if no run is unfinished.
+    /// Gives every unfinished run and this many finished ones, with no paging. With no parameter at all, it is 1 if no run is unfinished, and otherwise 0.
     finished: Option<u32>,
+    /// Gives a page of runs, finished or not. With `cursor`, `user`, `name` or `active` it is 100 by default.
+    #[schemars(range(min = 1, max = 1000))]
+    limit: Option<u32>,
+    /// The `next` of the page before.
+    cursor: Option<String>,
+    user: Option<String>,
+    name: Option<String>,
+    /// Only unfinished runs, or only finished ones.
+    active: Option<bool>,
 }
 
 pub async fn list(State(server): Shared, Query(query): Query<ListQuery>) -> Reply<RunList> {
-    let unfinished = server.control.unfinished_runs();
-    let mut runs = match query.finished.unwrap_or(unfinished.is_empty().into()) {
-        0 => Vec::new(),
-        limit => server.control.store.finished_runs(limit).await?,
+    let ListQuery { finished, limit, cursor, user, name, active } = query;
+    let is_paged =
+        limit.is_some() || active.is_some() || [&cursor, &user, &name].iter().any(|own| own.is_some());
+    let page = RunPage {
+        cursor: cursor.as_deref(),
+        user: user.as_deref(),
+        name: name.as_deref(),
+        is_finished: active.map(|active| !active),
+        limit: page_size(limit)?,
     };
-    // A run may have finished between the two reads.
-    let finished: std::collections::HashSet<_> = runs.iter().map(|run| run.id).collect();
-    runs.extend(unfinished.into_iter().filter(|run| !finished.contains(&run.id)).map(Arc::unwrap_or_clone));
-    runs.sort_by_key(|run| std::cmp::Reverse(run.submitted_at));
-    Ok(Json(RunList { runs }))
+    Ok(Json(match (is_paged, finished) {
+        (false, _) => server.control.current_runs(finished).await?,
+        (true, None) => server.control.page_of_runs(page).await?,
+        (true, Some(_)) => {
+            let fix = "pass `active=false` for a page of finished runs";
+            return Err(Kind::Malformed
+                .because("`finished` cannot be used with other parameters", fix)
+                .into());
+        }
+    }))
 }
 
 pub async fn get(State(server): Shared, Path(run): Path<String>) -> Reply<Arc<RunView>> {
     Ok(Json(server.run(&run).await?))
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 pub struct AttemptQuery {
     /// By default, the latest.
     attempt: Option<u32>,
@@ -83,7 +126,9 @@ pub async fn diagnosis(
     Path(run): Path<String>,
     Query(query): Query<AttemptQuery>,
 ) -> Reply<Diagnosis> {
-    server.let_hosts_reconnect().await;
+    if !server.run(&run).await?.status.is_finished() {
+        server.let_hosts_reconnect().await;
+    }
     let run = server.run(&run).await?;
     check_attempt(&run, query.attempt)?;
     let Some(number) = query.attempt.filter(|number| *number < run.attempts) else {
@@ -106,8 +151,16 @@ pub async fn metrics(State(server): Shared, Path(run): Path<String>) -> Reply<Ru
     Ok(Json(server.control.metrics(&*server.run(&run).await?).await?))
 }
 
-pub async fn plan(State(server): Shared, Json(submission): Json<Submission>) -> Reply<RunPlan> {
-    let record = server.control.read().await.admit(submission)?;
+pub async fn usage(State(server): Shared, Path(run): Path<String>) -> Reply<RunUsage> {
+    Ok(Json(server.usage(&*server.run(&run).await?).await?))
+}
+
+pub async fn plan(
+    State(server): Shared,
+    caller: Caller,
+    Payload(submission): Payload<Submission>,
+) -> Reply<RunPlan> {
+    let record = server.control.read().await.admit(submission, &caller)?;
     match record.backend {
         fabrun_spec::Backend::Local => {
             server.control.wait_until(LOCAL_AGENT_PATIENCE, |now| !now.is_starting_local_agent()).await
@@ -117,44 +170,90 @@ pub async fn plan(State(server): Shared, Json(submission): Json<Submission>) -> 
     Ok(Json(server.control.plan_run(&record).await?))
 }
 
-pub async fn submit(State(server): Shared, Json(submission): Json<Submission>) -> Reply<Arc<RunView>> {
-    let id = server.control.submit(submission).await?;
+pub async fn submit(
+    State(server): Shared,
+    caller: Caller,
+    Payload(submission): Payload<Submission>,
+) -> Reply<Arc<RunView>> {
+    let id = server.control.submit(submission, &caller).await?;
     Ok(Json(server.run(&id.to_string()).await?))
 }
 
 pub async fn stop(
     State(server): Shared,
+    caller: Caller,
     Path(run): Path<String>,
-    Json(request): Json<StopRequest>,
+    Payload(request): Payload<StopRequest>,
 ) -> Reply<Arc<RunView>> {
-    let id = server.run(&run).await?.id;
-    server.control.change(async move |mut controller| controller.stop_run(id, request.abort).await).await?;
-    Ok(Json(server.run(&id.to_string()).await?))
+    Ok(Json(server.stop_run(&run, request.abort, caller).await?))
+}
+
+answer!(Frames, |operation| {
+    let layout = "Frames of two big-endian u32 lengths, a `LogEvent` as JSON, and the output's bytes";
+    operation.answers("application/octet-stream", layout);
+    operation.mentions::<fabrun_protocol::api::LogEvent>();
+});
+answer!(Lines, |operation| {
+    let events = "`run` (a `RunView`), `line` and `partial` (a `LogLine`), and last `end` or `failure`";
+    operation.answers("text/event-stream", events);
+    operation.mentions::<LogLine>();
+});
+answer!(Upgrade, |operation| {
+    operation.json["responses"]["101"] =
+        serde_json::json!({"description": "SSH follows, given `Upgrade: ssh`"});
+});
+
+pub async fn stream(
+    State(server): Shared,
+    Path(run): Path<String>,
+    Query(query): Query<LineQuery>,
+) -> Result<Lines, ApiError> {
+    let feed = Feed::new(&server.control, &*server.run(&run).await?, &query)?;
+    let event =
+        |name, json: serde_json::Result<String>| Event::default().event(name).data(json.unwrap_or_default());
+    Ok(Lines(feed.into_events(move |piece| match piece {
+        Piece::Backlog(lines) => {
+            lines.iter().map(|line| event("line", serde_json::to_string(line))).collect()
+        }
+        Piece::Line(line) => vec![event("line", serde_json::to_string(&line))],
+        Piece::Partial(line) => vec![event("partial", serde_json::to_string(&line))],
+        Piece::Run(run) => vec![event("run", serde_json::to_string(&run))],
+    })))
 }
 
 pub async fn logs(
     State(server): Shared,
+    caller: Caller,
     Path(run): Path<String>,
-    Json(request): Json<LogRequest>,
-) -> Result<Body, ApiError> {
+    Payload(request): Payload<LogRequest>,
+) -> Result<Frames, ApiError> {
     if !request.follow && !server.run(&run).await?.status.is_finished() {
         server.let_hosts_reconnect().await;
     }
     let run = server.run(&run).await?;
     request.offsets.keys().try_for_each(|rank| check_rank(&run, *rank))?;
     check_attempt(&run, request.attempt)?;
-    Ok(log_stream::open(server.control.clone(), run.id, request))
+    let mut frames = log_stream::open(server.control.clone(), run.id, request, !caller.is_on_socket());
+    let frames = futures_util::stream::poll_fn(move |context| frames.poll_recv(context));
+    let body = Body::from_stream(frames.map(Ok::<_, std::convert::Infallible>));
+    Ok(Frames(([(header::CONTENT_TYPE, "application/octet-stream")], body).into_response()))
 }
 
 /// Turns the connection into a stream to the job's SSH server.
 pub async fn shell(
     State(server): Shared,
+    caller: Caller,
     Path((run, rank)): Path<(String, u32)>,
     request: Request,
-) -> Result<Response, ApiError> {
+) -> Result<Upgrade, ApiError> {
     server.let_hosts_reconnect().await;
     let run = server.run(&run).await?;
+    caller.check_owns(&run.user, format_args!("the run {}", run.name))?;
     check_rank(&run, rank)?;
+    if !request.headers().contains_key(header::UPGRADE) {
+        let fix = "use `fabrun ssh`; a proxy must pass on `Upgrade` and `Connection`";
+        return Err(Kind::Malformed.because("the request does not ask for an upgrade", fix).into());
+    }
     let job = &run.jobs[rank as usize];
     let node = job.node.as_deref().unwrap_or("its host");
     let opening = server.control.read().await.open_stream("relay", run.id, rank as usize);
@@ -168,16 +267,19 @@ pub async fn shell(
         return Err(conflict(format!("job {rank} of {} is {}", run.name, job.status), fix).into());
     };
     let mut process = opening.await.with_context(|| format!("cannot reach {node}"))?;
+    server.note(NewEvent::new(Some(&caller.user), "run.entered", &run.name, format!("rank {rank}"))).await;
+    let dismissal = server.directory.dismissal(caller);
     tokio::spawn(async move {
         let (mut from_client, mut to_client) =
             tokio::io::split(TokioIo::new(hyper::upgrade::on(request).await?));
         tokio::select! {
             copied = tokio::io::copy(&mut from_client, &mut process.input) => copied?,
             copied = tokio::io::copy(&mut process.output, &mut to_client) => copied?,
+            () = dismissal => 0,
         };
         drop(process);
         anyhow::Ok(())
     });
-    Ok((StatusCode::SWITCHING_PROTOCOLS, [(header::CONNECTION, "upgrade"), (header::UPGRADE, "ssh")])
-        .into_response())
+    let headers = [(header::CONNECTION, "upgrade"), (header::UPGRADE, "ssh")];
+    Ok(Upgrade((StatusCode::SWITCHING_PROTOCOLS, headers).into_response()))
 }

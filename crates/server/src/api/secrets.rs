@@ -1,30 +1,38 @@
 //! Secrets go in and never come back out, except to a job.
 
 use axum::Json;
-use axum::extract::{Path, State};
-use fabrun_protocol::api::{SecretList, SecretValue, SecretView};
+use axum::extract::State;
+use fabrun_protocol::api::{SecretList, SecretValue};
 use fabrun_spec::{Problem, interpolate};
-use jiff::Timestamp;
 
-use super::Shared;
-use super::error::Reply;
+use super::error::{Reply, finish};
+use super::extract::{Path, Payload};
+use super::{Server, Shared};
+use crate::access::Caller;
 use crate::refusal::not_found;
 
 /// Linux takes at most 128 kB in one environment variable.
 const MAX_VALUE_BYTES: usize = 100_000;
 
+impl Server {
+    /// Says whether it exists.
+    async fn check_secret_owner(&self, name: &str, caller: &Caller) -> anyhow::Result<bool> {
+        let secret = self.control.store.secrets().await?.into_iter().find(|secret| secret.name == name);
+        secret.map_or(Ok(false), |secret| {
+            caller.check_owns(&secret.user, format_args!("the secret {name}")).map(|()| true)
+        })
+    }
+}
+
 pub async fn list(State(server): Shared) -> Reply<SecretList> {
-    let view =
-        |(name, time)| SecretView { name, updated_at: Timestamp::from_millisecond(time).unwrap_or_default() };
-    Ok(Json(SecretList {
-        secrets: server.control.store.secret_names().await?.into_iter().map(view).collect(),
-    }))
+    Ok(Json(SecretList { secrets: server.control.store.secrets().await? }))
 }
 
 pub async fn set(
     State(server): Shared,
+    caller: Caller,
     Path(name): Path<String>,
-    Json(secret): Json<SecretValue>,
+    Payload(secret): Payload<SecretValue>,
 ) -> Reply<()> {
     if !interpolate::is_secret_name(&name) {
         return Err(Problem::new(
@@ -41,12 +49,21 @@ pub async fn set(
         )
         .into());
     }
-    Ok(Json(server.control.store.set_secret(&name, &secret.value).await?))
+    finish(async move {
+        let _turn = server.secrets_turn.lock().await;
+        server.check_secret_owner(&name, &caller).await?;
+        server.control.store.set_secret(&name, &secret.value, &caller.user).await
+    })
+    .await
 }
 
-pub async fn delete(State(server): Shared, Path(name): Path<String>) -> Reply<()> {
-    match server.control.store.delete_secret(&name).await? {
-        true => Ok(Json(())),
-        false => Err(not_found(format!("there is no secret `{name}`"), "`fabrun secret` lists them").into()),
-    }
+pub async fn delete(State(server): Shared, caller: Caller, Path(name): Path<String>) -> Reply<()> {
+    finish(async move {
+        let _turn = server.secrets_turn.lock().await;
+        match server.check_secret_owner(&name, &caller).await? {
+            true => server.control.store.delete_secret(&name, &caller.user).await,
+            false => Err(not_found(format!("there is no secret `{name}`"), "`fabrun secret` lists them")),
+        }
+    })
+    .await
 }

@@ -1,35 +1,51 @@
 use anyhow::Context;
 use axum::Json;
-use axum::body::Body;
-use axum::extract::State;
+use axum::extract::{FromRequest, Request, State};
 use fabrun_protocol::api::{MAX_UPLOAD_BYTES, Upload};
-use fabrun_spec::Problem;
-use futures_util::StreamExt;
 use tokio::io::AsyncWriteExt;
 use uuid::Uuid;
 
-use super::Shared;
+use super::document::{Describe, Operation};
 use super::error::Reply;
+use super::extract::Bounded;
+use super::{ApiError, Shared};
 use crate::uploads;
 
-pub async fn create(State(server): Shared, body: Body) -> Reply<Upload> {
+/// The server only keeps it and passes it on. It is unpacked on the nodes.
+pub struct Archive(Bounded);
+
+impl<S: Sync> FromRequest<S> for Archive {
+    type Rejection = ApiError;
+
+    async fn from_request(request: Request, _: &S) -> Result<Self, ApiError> {
+        Ok(Self(Bounded::new(request, MAX_UPLOAD_BYTES, "put data on the hosts, under `volumes`")?))
+    }
+}
+
+impl Describe for Archive {
+    fn describe(operation: &mut Operation<'_>) {
+        operation.json["requestBody"] = serde_json::json!({
+            "description": "Up to 1 GiB, with one file or folder named `content`",
+            "content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}},
+        });
+    }
+}
+
+pub async fn create(State(server): Shared, Archive(mut archive): Archive) -> Reply<Upload> {
     let folder = server.home.uploads();
     let cannot_write = || format!("the server cannot write in {}", folder.display());
     let (file, partial) = tempfile::NamedTempFile::new_in(&folder).with_context(cannot_write)?.into_parts();
-    let (mut file, mut chunks, mut size) = (tokio::fs::File::from_std(file), body.into_data_stream(), 0);
-    while let Some(chunk) = chunks.next().await.transpose()? {
-        size += chunk.len() as u64;
-        if size > MAX_UPLOAD_BYTES {
-            return Err(Problem::new(
-                "the upload is over the limit of 1 GiB",
-                "put data on the hosts, under `volumes`",
-            )
-            .into());
+    let (mut file, mut written) = (tokio::fs::File::from_std(file), Ok(()));
+    // All of it is read even after an error, since a caller that is still sending would not hear why.
+    while let Some(piece) = archive.next().await? {
+        if written.is_ok() {
+            written = file.write_all(&piece).await;
         }
-        file.write_all(&chunk).await.with_context(cannot_write)?;
     }
-    file.flush().await.with_context(cannot_write)?;
+    written.and(file.flush().await).and(file.sync_all().await).with_context(cannot_write)?;
     let id = Uuid::new_v4();
-    partial.persist(uploads::path(&folder, id)).with_context(cannot_write)?;
+    partial.persist(uploads::path(&folder, id)).map_err(|error| error.error).with_context(cannot_write)?;
+    // Some file systems cannot sync a folder.
+    let _ = tokio::fs::File::open(&folder).await?.sync_all().await;
     Ok(Json(Upload { id }))
 }

@@ -1,22 +1,32 @@
 //! How a fleet is shown.
 
+use std::collections::HashMap;
+
 use anyhow::Result;
 use fabrun_fabric::ports;
 use fabrun_plan::Reach;
-use fabrun_protocol::api::{FleetStatus, FleetView, HostStatus, HostView};
+use fabrun_protocol::api::{FleetList, FleetStatus, FleetView, HostStatus, HostView};
+use fabrun_protocol::placement::HostId;
+use fabrun_protocol::timestamp;
 use fabrun_spec::Backend;
 
 use super::Controller;
-use super::fleets::Member;
-use super::run_view::timestamp;
+use super::fleets::{Fleet, Member};
 
 impl Controller {
-    pub fn fleet_views(&self) -> Result<Vec<FleetView>> {
-        self.fleets.keys().map(|name| self.fleet_view(name)).collect()
+    /// Those whose names come after `cursor`.
+    pub fn fleet_views(&self, cursor: &str, limit: usize) -> FleetList {
+        let (owners, mut wanted) =
+            (self.host_owners(), self.fleets.values().filter(|fleet| *fleet.name > *cursor));
+        let fleets: Vec<_> = wanted.by_ref().take(limit).map(|fleet| self.view_of(fleet, &owners)).collect();
+        FleetList { next: wanted.next().and(fleets.last()).map(|last| last.name.clone()), fleets }
     }
 
     pub fn fleet_view(&self, name: &str) -> Result<FleetView> {
-        let (fleet, owners) = (self.fleet(name)?, self.host_owners());
+        Ok(self.view_of(self.fleet(name)?, &self.host_owners()))
+    }
+
+    fn view_of(&self, fleet: &Fleet, owners: &HashMap<HostId, &str>) -> FleetView {
         let host_view = |(member, findings): (&Member, _)| {
             let (host, run) = (&self.hosts[&member.id], owners.get(&member.id));
             let misfit = host.inventory.as_ref().and_then(|inventory| {
@@ -61,6 +71,7 @@ impl Controller {
         };
         let mut view = FleetView {
             name: fleet.name.clone(),
+            user: fleet.user.clone(),
             status,
             backend: Backend::Remote.to_string(),
             cluster: fleet.spec.is_cluster(),
@@ -68,7 +79,7 @@ impl Controller {
             origin: fleet.origin.clone(),
             created_at: timestamp(fleet.created_at),
             nodes,
-            activity: self.check_activity(name),
+            activity: self.check_activity(&fleet.name),
             error: None,
             obstacle: None,
             price: None,
@@ -78,6 +89,6 @@ impl Controller {
         if let Some(tended) = self.rental_of(fleet) {
             self.complete_view(&mut view, tended);
         }
-        Ok(view)
+        view
     }
 }

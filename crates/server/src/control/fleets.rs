@@ -1,6 +1,6 @@
 //! Creating, changing and deleting fleets.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -15,6 +15,7 @@ use uuid::Uuid;
 use super::hosts::Host;
 use super::planning::refuse_offline;
 use super::{Control, Controller, fleet_difference};
+use crate::access::{Caller, confinement};
 use crate::names::fleet_name;
 use crate::refusal::{conflict, not_found};
 use crate::rental::Rental;
@@ -25,6 +26,8 @@ const ABORT_PATIENCE: Duration = Duration::from_secs(90);
 
 pub struct Fleet {
     pub name: String,
+    pub user: String,
+    pub is_confined: bool,
     pub origin: Option<String>,
     pub spec: fabrun_spec::Fleet,
     pub created_at: Millis,
@@ -67,29 +70,34 @@ pub(super) fn listed_hosts(spec: &fabrun_spec::Fleet) -> Vec<ssh::ListedHost> {
 }
 
 impl Control {
-    pub async fn apply_fleet(&self, request: FleetRequest) -> Result<String> {
+    pub async fn apply_fleet(&self, request: FleetRequest, caller: &Caller) -> Result<String> {
         let name = fleet_name(&request.fleet, request.origin.as_deref());
         let force = request.force;
         if request.fleet.ssh_config.is_none() {
             refuse_offline(request.offline)?;
             // No node is given back for a fleet that cannot be had.
-            self.plan_fleet(&request, false).await?;
+            self.plan_fleet(&request, caller, false).await?;
         }
-        self.replace_fleet(name.clone(), force, move |controller| controller.fleet_after(&request)).await?;
+        self.replace_fleet(name.clone(), force, caller, move |controller, caller| {
+            controller.fleet_after(&request, caller)
+        })
+        .await?;
         Ok(name)
     }
 
-    pub async fn delete_fleet(&self, name: String, deletion: FleetDeletion) -> Result<()> {
-        self.replace_fleet(name.clone(), deletion.force, move |controller| {
+    pub async fn delete_fleet(&self, name: String, deletion: FleetDeletion, caller: &Caller) -> Result<()> {
+        self.replace_fleet(name.clone(), deletion.force, caller, move |controller, caller| {
+            controller.check_fleet_owner(&name, caller)?;
             controller.fleet_without(&name, &deletion.instances)
         })
         .await
     }
 
-    pub async fn replace_hosts(&self, name: String, choice: HostChoice) -> Result<()> {
+    pub async fn replace_hosts(&self, name: String, choice: HostChoice, caller: &Caller) -> Result<()> {
         let instances: Vec<_> =
             self.read().await.chosen(&name, &choice)?.iter().map(|member| member.number).collect();
-        self.replace_fleet(name.clone(), choice.force, move |controller| {
+        self.replace_fleet(name.clone(), choice.force, caller, move |controller, caller| {
+            controller.check_fleet_owner(&name, caller)?;
             Ok(Revision::Rented(vec![controller.rental_replacing(&name, &instances)?]))
         })
         .await
@@ -101,15 +109,23 @@ impl Control {
         &self,
         name: String,
         force: bool,
-        replacement: impl Fn(&mut Controller) -> Result<Revision> + Send + Sync + 'static,
+        caller: &Caller,
+        replacement: impl Fn(&mut Controller, &Caller) -> Result<Revision> + Send + Sync + 'static,
     ) -> Result<()> {
-        let control = self.clone();
+        let (control, caller) = (self.clone(), caller.clone());
         self.change(async move |mut controller| {
-            let mut revision = replacement(&mut controller)?;
+            let mut revision = replacement(&mut controller, &caller)?;
             let displaced = controller.displaced_runs(&name, &revision, force)?;
+            for record in displaced.iter().map(|run| &controller.runs[run].record) {
+                caller.check_owns(
+                    &record.user,
+                    format_args!("the run {}, which this would abort,", record.name),
+                )?;
+            }
             if !displaced.is_empty() {
+                controller.store.check_tenure()?;
                 for run in &displaced {
-                    controller.runs.entry(*run).and_modify(|run| run.stop(true));
+                    controller.runs.entry(*run).and_modify(|run| run.stop(true, &caller.user));
                 }
                 controller.unsettled_runs.extend(&displaced);
                 controller.fleets.entry(name.clone()).and_modify(|fleet| fleet.changing += 1);
@@ -123,7 +139,7 @@ impl Control {
                     .fleets
                     .entry(name.clone())
                     .and_modify(|fleet| fleet.changing = fleet.changing.saturating_sub(1));
-                revision = replacement(&mut controller)?;
+                revision = replacement(&mut controller, &caller)?;
             }
             match revision {
                 Revision::Listed(record) => {
@@ -141,12 +157,22 @@ impl Control {
 }
 
 impl Controller {
-    pub(super) fn fleet_after(&mut self, request: &FleetRequest) -> Result<Revision> {
+    /// Passes if there is no such fleet.
+    pub fn check_fleet_owner(&self, name: &str, caller: &Caller) -> Result<()> {
+        self.fleets
+            .get(name)
+            .map_or(Ok(()), |fleet| caller.check_owns(&fleet.user, format_args!("the fleet {name}")))
+    }
+
+    pub(super) fn fleet_after(&mut self, request: &FleetRequest, caller: &Caller) -> Result<Revision> {
         self.refresh_config()?;
         request.fleet.check()?;
         request.fleet.check_applicable()?;
         let (name, is_rented) =
             (fleet_name(&request.fleet, request.origin.as_deref()), request.fleet.ssh_config.is_none());
+        self.check_fleet_owner(&name, caller)?;
+        confinement::check_fleet(caller, &request.fleet)?;
+        let user = self.fleets.get(&name).map_or(&caller.user, |fleet| &fleet.user).clone();
         if self.fleets.get(&name).is_some_and(|fleet| fleet.rental.is_some() != is_rented) {
             let message = format!("the fleet {name} cannot change between SSH hosts and a cloud");
             return Err(conflict(
@@ -155,13 +181,21 @@ impl Controller {
             ));
         }
         Ok(match is_rented {
-            true => Revision::Rented(self.rentals_after(&name, request)?),
-            false => Revision::Listed(Some(self.listed_fleet_after(name, request)?.into())),
+            true => Revision::Rented(self.rentals_after(&name, request, user)?),
+            false => Revision::Listed(Some(
+                self.listed_fleet_after(name, request, user, !caller.is_admin())?.into(),
+            )),
         })
     }
 
     /// A host that stays keeps its id, and so its jobs.
-    fn listed_fleet_after(&self, name: String, request: &FleetRequest) -> Result<FleetRecord> {
+    fn listed_fleet_after(
+        &self,
+        name: String,
+        request: &FleetRequest,
+        user: String,
+        is_confined: bool,
+    ) -> Result<FleetRecord> {
         let listed = listed_hosts(&request.fleet);
         for other in self.fleets.values().filter(|other| other.name != name) {
             let taken: HashSet<_> = listed_hosts(&other.spec).iter().map(ssh::ListedHost::machine).collect();
@@ -177,11 +211,14 @@ impl Controller {
             }
         }
         let existing = self.fleets.get(&name);
+        let kept: HashMap<_, _> = existing
+            .iter()
+            .flat_map(|fleet| &fleet.members)
+            .map(|member| (&member.account, member.id))
+            .collect();
         let host_record = |(number, host): (u32, &ssh::ListedHost)| {
             let account = host.account();
-            let kept =
-                existing.and_then(|fleet| fleet.members.iter().find(|member| member.account == account));
-            self.host_record(kept.map_or_else(Uuid::new_v4, |member| member.id), number, account)
+            self.host_record(kept.get(&account).copied().unwrap_or_else(Uuid::new_v4), number, account)
         };
         Ok(FleetRecord {
             hosts: (0..).zip(&listed).map(host_record).collect(),
@@ -189,6 +226,8 @@ impl Controller {
             spec: request.fleet.clone(),
             created_at: existing.map_or_else(fabrun_protocol::now, |fleet| fleet.created_at),
             name,
+            user,
+            is_confined,
         })
     }
 
@@ -217,8 +256,8 @@ impl Controller {
             .map(|member| self.host_record(member.id, member.number, member.account.clone()))
             .collect();
         let (name, origin) = (name.to_owned(), fleet.origin.clone());
-        let created_at = fleet.created_at;
-        let record = FleetRecord { name, origin, spec, created_at, hosts };
+        let (user, is_confined, created_at) = (fleet.user.clone(), fleet.is_confined, fleet.created_at);
+        let record = FleetRecord { name, user, is_confined, origin, spec, created_at, hosts };
         Ok(Revision::Listed((!record.hosts.is_empty()).then(|| record.into())))
     }
 
@@ -267,8 +306,9 @@ impl Controller {
         }
         .context("the fleet cannot be recorded")?;
         let staying: Vec<_> = record.iter().flat_map(|record| &record.hosts).map(|host| host.id).collect();
+        let stays: HashSet<_> = staying.iter().collect();
         for member in self.fleets.remove(name).into_iter().flat_map(|fleet| fleet.members) {
-            if !staying.contains(&member.id) {
+            if !stays.contains(&member.id) {
                 self.forget_host(member.id);
             }
         }
@@ -281,13 +321,15 @@ impl Controller {
     }
 
     pub(super) fn adopt_fleet(&mut self, record: FleetRecord) -> Result<()> {
-        let FleetRecord { name, origin, spec, created_at, hosts } = record;
+        let FleetRecord { name, user, is_confined, origin, spec, created_at, hosts } = record;
         let mut members = Vec::new();
         for (HostRecord { id, number, account, inventory }, listed) in
             hosts.into_iter().zip(listed_hosts(&spec))
         {
             let route = Route::Ssh(
-                listed.login(&self.home.fleet_keys(&name)).context("cannot write the fleet's key")?,
+                listed
+                    .login(&self.home.fleet_keys(&name), is_confined)
+                    .context("cannot write the fleet's key")?,
             );
             let host = self
                 .hosts
@@ -298,7 +340,7 @@ impl Controller {
         }
         self.fleets.insert(
             name.clone(),
-            Fleet { name, origin, spec, created_at, members, changing: 0, rental: None },
+            Fleet { name, user, is_confined, origin, spec, created_at, members, changing: 0, rental: None },
         );
         Ok(())
     }

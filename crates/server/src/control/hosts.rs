@@ -1,6 +1,8 @@
 //! What the controller knows about each host.
 
+use std::collections::HashSet;
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use fabrun_plan::Reach;
@@ -29,7 +31,7 @@ pub struct Host {
     pub internal_ip: Option<IpAddr>,
     pub contact: Contact,
     /// Unset until it has joined.
-    pub inventory: Option<Inventory>,
+    pub inventory: Option<Arc<Inventory>>,
     pub applied_at: Instant,
     pub seen_at: Option<Instant>,
     /// Since when a restarted run has missed it.
@@ -130,50 +132,51 @@ impl Controller {
         self.hosts.get(&LOCAL_HOST).is_some_and(|host| matches!(host.contact, Contact::Connecting))
     }
 
-    pub(super) async fn host_seen(&mut self, id: HostId, inventory: Inventory, tried: Vec<IpAddr>) {
-        let Some(host) = self.hosts.get_mut(&id).filter(|host| !matches!(host.contact, Contact::Gone(_)))
-        else {
-            return;
-        };
+    pub(super) fn host_seen(&mut self, id: HostId, inventory: Inventory, tried: Vec<IpAddr>) {
+        let Some(host) = self.present_host(id) else { return };
         let is_back = !matches!(std::mem::replace(&mut host.contact, Contact::Connected), Contact::Connected);
         let has_moved = host.inventory.as_ref().is_none_or(|known| known.addresses != inventory.addresses);
+        // Each host sends one every minute, and the next tick is soon enough for what else it may have changed.
+        let is_awaited = is_back || has_moved || host.tried != tried;
         (host.seen_at, host.tried, host.missed_at) = (Some(Instant::now()), tried, None);
-        let inventory = host.inventory.insert(inventory);
-        self.queue_may_move = true;
-        if is_back {
-            // The stored copy only describes a host that is out of reach, so it need not be fresh.
-            if let Err(error) = self.store.save_inventory(id, inventory).await {
-                tracing::error!("the inventory of {} cannot be recorded: {error:#}", host.name);
-            }
-            self.unsettle_runs_on(id);
-        }
-        if is_back || has_moved {
-            self.introduce_peers(id);
-        }
+        host.inventory = Some(Arc::new(inventory));
+        self.queue_may_move |= is_awaited;
+        self.arrivals.extend((is_back || has_moved).then_some(id));
     }
 
-    /// Has each host of this one's cluster try the next two, unless the fleet's file names the network.
-    fn introduce_peers(&mut self, id: HostId) {
-        let fleet = self.fleets.values().find(|fleet| fleet.members.iter().any(|member| member.id == id));
+    /// Does once for all of them what takes a look at every host.
+    pub(super) async fn welcome_arrivals(&mut self) {
+        let arrivals: HashSet<_> = self.arrivals.drain(..).collect();
+        if arrivals.is_empty() {
+            return;
+        }
+        // The stored copy only describes a host that is out of reach, so it need not be fresh.
+        let inventories =
+            arrivals.iter().filter_map(|id| Some((*id, self.hosts.get(id)?.inventory.clone()?)));
+        if let Err(error) = self.store.save_inventories(&inventories.collect::<Vec<_>>()).await {
+            tracing::error!("the inventories of {} hosts cannot be recorded: {error:#}", arrivals.len());
+        }
+        self.unsettle_runs_where(|host| arrivals.contains(&host));
         let has_choice = |fleet: &&Fleet| {
             fleet.spec.is_cluster()
                 && fleet.spec.ssh_config.as_ref().is_some_and(|ssh| ssh.network().is_none())
+                && fleet.members.iter().any(|member| arrivals.contains(&member.id))
         };
-        let members = fleet
-            .filter(has_choice)
-            .into_iter()
-            .flat_map(|fleet| &fleet.members)
-            .map(|member| (member.id, &self.hosts[&member.id]));
+        for name in Vec::from_iter(self.fleets.values().filter(has_choice).map(|fleet| fleet.name.clone())) {
+            self.introduce_peers(&name);
+        }
+    }
+
+    /// Has each host of a cluster try the next two.
+    fn introduce_peers(&mut self, fleet: &str) {
+        let members = self.fleets[fleet].members.iter().map(|member| (member.id, &self.hosts[&member.id]));
         let ring: Vec<_> = members
             .filter(|(_, host)| host.is_connected())
             .filter_map(|(id, host)| Some((id, host, host.inventory.as_ref()?)))
             .collect();
         let lists = ring.iter().enumerate().map(|(position, (id, _, own))| {
-            let next = ring
-                .iter()
-                .cycle()
-                .skip(position + 1)
-                .take((ring.len() - 1).min(2))
+            let next = (1..ring.len().min(3))
+                .map(|step| &ring[(position + step) % ring.len()])
                 .filter(|(_, peer, _)| peer.internal_ip.is_none());
             (*id, next.flat_map(|(.., peer)| fabrun_plan::worth_trying(own, peer)).collect())
         });
@@ -198,9 +201,13 @@ impl Controller {
     }
 
     fn unsettle_runs_on(&mut self, host: HostId) {
-        let on_host = self.runs.values().filter(|run| run.hosts().any(|id| id == host));
+        self.unsettle_runs_where(|id| id == host);
+    }
+
+    fn unsettle_runs_where(&mut self, is_affected: impl Fn(HostId) -> bool) {
+        let on_host = self.runs.values().filter(|run| run.hosts().any(&is_affected));
         self.unsettled_runs.extend(on_host.map(|run| run.record.id));
-        let on_host = self.allocations.iter().filter(|(_, own)| own.nodes().any(|(id, _)| id == host));
+        let on_host = self.allocations.iter().filter(|(_, own)| own.nodes().any(|(id, _)| is_affected(id)));
         self.unsettled_runs.extend(on_host.map(|(owner, _)| *owner));
     }
 }

@@ -6,6 +6,7 @@ use anyhow::Result;
 use fabrun_protocol::api::{NodeMetrics, RunMetrics, RunView};
 use fabrun_protocol::hardware::Metrics;
 use fabrun_protocol::placement::{HostId, PlacedNode};
+use uuid::Uuid;
 
 use super::hosts::Host;
 use super::{Control, Controller};
@@ -17,6 +18,21 @@ const PATIENCE: Duration = Duration::from_secs(25);
 impl Controller {
     pub(super) fn host_measured(&mut self, id: HostId, metrics: Metrics) {
         self.hosts.entry(id).and_modify(|host| host.metrics = Some((Instant::now(), metrics)));
+    }
+
+    /// Starts an agent on each node of a Slurm job, which has none until somebody wants to look.
+    pub fn reach_nodes(&mut self, run: Uuid) {
+        let attempt = self.runs.get(&run).and_then(|run| run.record.attempt.as_ref());
+        let nodes = attempt.iter().flat_map(|attempt| &attempt.placement.nodes);
+        let unreached =
+            nodes.filter(|node| self.hosts.get(&node.host).is_none_or(|host| host.failure().is_some()));
+        let host = |node: &PlacedNode| {
+            Some((node.host, Host::new(&node.name, self.allocations.get(&run)?.route_to(&node.name)?)))
+        };
+        for (id, host) in Vec::from_iter(unreached.filter_map(host)) {
+            self.hosts.insert(id, host);
+            self.connect(id);
+        }
     }
 
     /// `None` while the host may still answer.
@@ -40,14 +56,8 @@ impl Control {
                 "only a run that has been placed and has not finished has metrics",
             )
         })?;
+        controller.reach_nodes(run.id);
         for node in &nodes {
-            let route = controller.allocations.get(&run.id).and_then(|own| own.route_to(&node.name));
-            if let Some(route) =
-                route.filter(|_| controller.hosts.get(&node.host).is_none_or(|host| host.failure().is_some()))
-            {
-                controller.hosts.insert(node.host, Host::new(&node.name, route));
-                controller.connect(node.host);
-            }
             if controller.hosts.contains_key(&node.host) {
                 controller.engine.measure(node.host);
             }

@@ -15,9 +15,12 @@ mod queue;
 mod recovery;
 mod rentals;
 mod run;
+pub mod run_events;
 mod run_fabric;
+mod run_list;
 mod run_view;
 mod runs;
+mod sampling;
 mod standings;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -41,9 +44,10 @@ use self::hosts::Host;
 use self::recovery::Again;
 use self::rentals::Tended;
 use self::run::Run;
+pub use self::run_list::RunPage;
+use self::sampling::Sampling;
 use crate::diagnosis::Case;
 use crate::home::Home;
-use crate::keyring::Keyring;
 use crate::shopping::Sessions;
 use crate::store::{RunRecord, Standing, Store};
 use crate::uploads;
@@ -91,6 +95,9 @@ pub struct Controller {
     /// Also the owners of allocations that are not runs, or no longer.
     unsettled_runs: BTreeSet<Uuid>,
     queue_may_move: bool,
+    /// Hosts that have come back or changed their addresses, since the last batch of events.
+    arrivals: Vec<HostId>,
+    sampling: Sampling,
 }
 
 /// The shared handle on the controller.
@@ -107,10 +114,8 @@ pub struct Control {
 }
 
 impl Control {
-    pub async fn start(home: Home) -> Result<Self> {
+    pub async fn start(home: Home, store: Arc<Store>) -> Result<Self> {
         let config = Arc::new(home.config()?);
-        let store =
-            Arc::new(Store::open_sqlite(&home.database(), Keyring::load(&home.key_file(), &config)?).await?);
         let dialer = Arc::new(Dialer::new(home.local_agent(), home.known_hosts()));
         dialer.use_config(config.clone());
         let logs = Arc::new(LogFolder::new(home.logs()));
@@ -122,6 +127,7 @@ impl Control {
             dialer: dialer.clone(),
             logs: logs.clone(),
             uploads: home.uploads(),
+            tenure: store.tenure.clone(),
             events: event_sender,
         });
         let mut controller = Controller {
@@ -145,6 +151,8 @@ impl Control {
             runs: HashMap::new(),
             unsettled_runs: BTreeSet::new(),
             queue_may_move: true,
+            arrivals: Vec::new(),
+            sampling: Sampling::default(),
         };
         controller.restore().await?;
         let control = Self {
@@ -189,7 +197,7 @@ impl Control {
             for event in batch.drain(..) {
                 match event {
                     Event::HostSeen { host, inventory, tried } => {
-                        controller.host_seen(host, *inventory, tried).await
+                        controller.host_seen(host, *inventory, tried)
                     }
                     Event::Allocation { id, news } => controller.allocation_changed(id, news).await,
                     Event::Measured { host, metrics } => controller.host_measured(host, metrics),
@@ -197,15 +205,23 @@ impl Control {
                     Event::Job { job, state } => controller.job_changed(job, *state),
                 }
             }
+            controller.welcome_arrivals().await;
+            if is_tick {
+                controller.sample_usage();
+            }
             controller.settle().await;
         }
+    }
+
+    pub fn server_id(&self) -> Uuid {
+        self.sessions.server
     }
 
     pub async fn read(&self) -> tokio::sync::MutexGuard<'_, Controller> {
         self.controller.lock().await
     }
 
-    async fn fresh_config(&self) -> Result<Arc<ServerConfig>> {
+    pub async fn fresh_config(&self) -> Result<Arc<ServerConfig>> {
         let mut controller = self.read().await;
         controller.refresh_config()?;
         Ok(controller.config.clone())
@@ -231,7 +247,7 @@ impl Control {
     }
 
     pub fn has_runs(&self) -> bool {
-        !self.unfinished_runs().is_empty()
+        !self.board.read().expect("no holder of this lock panics").is_empty()
     }
 
     /// The run with this id, or the latest with this name.
@@ -250,7 +266,6 @@ impl Control {
     /// Lets the change in progress finish, and starts no other.
     pub async fn close(&self) {
         std::mem::forget(self.controller.lock().await);
-        self.store.close().await;
     }
 }
 
@@ -273,7 +288,7 @@ impl Controller {
             self.adopt_allocation(record, true);
         }
         self.forget_old_standings().await?;
-        uploads::prune(&self.home.uploads(), self.runs.values().flat_map(Run::uploads));
+        self.prune_uploads();
         // Hosts are connected only once their jobs are wanted, since unwanted ones are killed.
         for id in std::mem::take(&mut self.unsettled_runs) {
             self.settle_run(id).await?;
@@ -285,21 +300,36 @@ impl Controller {
     }
 
     async fn settle(&mut self) {
-        let mut unrecorded = BTreeSet::new();
+        if !self.store.tenure.is_held() {
+            return self.settled.send_replace(());
+        }
+        let (mut unrecorded, mut last_error) = (BTreeSet::new(), None);
         while self.queue_may_move || !self.unsettled_runs.is_empty() || self.tend_rentals().await {
             if std::mem::take(&mut self.queue_may_move) {
                 self.move_queue();
             }
             for id in std::mem::take(&mut self.unsettled_runs) {
                 if let Err(error) = self.settle_run(id).await {
-                    tracing::error!("run {id} cannot be recorded, and will be tried again: {error:#}");
+                    last_error = Some((id, error));
                     unrecorded.insert(id);
                 }
             }
         }
+        if let Some((id, error)) = last_error {
+            let others = unrecorded.len() - 1;
+            tracing::error!(
+                "run {id} and {others} others cannot be recorded, and will be tried again: {error:#}"
+            );
+        }
         self.tend_checks();
         self.unsettled_runs = unrecorded;
         self.settled.send_replace(());
+    }
+
+    pub fn prune_uploads(&self) {
+        if self.store.tenure.is_held() {
+            uploads::prune(&self.home.uploads(), self.runs.values().flat_map(Run::uploads));
+        }
     }
 
     /// Rereads `config.yml`, so that an edit needs no restart.

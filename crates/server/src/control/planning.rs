@@ -10,6 +10,7 @@ use uuid::Uuid;
 
 use super::fleets::{Revision, listed_hosts};
 use super::{Control, Purpose, fleet_difference};
+use crate::access::Caller;
 use crate::names::fleet_name;
 use crate::rental::Rental;
 use crate::shopping::Shopper;
@@ -27,10 +28,15 @@ pub fn refuse_offline(is_offline: bool) -> Result<(), Problem> {
 
 impl Control {
     /// With `is_new`, it asks the cloud again what an earlier plan for the fleet has asked.
-    pub async fn plan_fleet(&self, request: &FleetRequest, is_new: bool) -> Result<FleetPlan> {
+    pub async fn plan_fleet(
+        &self,
+        request: &FleetRequest,
+        caller: &Caller,
+        is_new: bool,
+    ) -> Result<FleetPlan> {
         let mut controller = self.read().await;
         let (revision, name) =
-            (controller.fleet_after(request)?, fleet_name(&request.fleet, request.origin.as_deref()));
+            (controller.fleet_after(request, caller)?, fleet_name(&request.fleet, request.origin.as_deref()));
         let rental = controller
             .fleets
             .get(&name)
@@ -103,11 +109,11 @@ impl Control {
         Ok(plan)
     }
 
-    pub async fn submit(&self, submission: Submission) -> Result<Uuid> {
+    pub async fn submit(&self, submission: Submission, caller: &Caller) -> Result<Uuid> {
         if self.read().await.knows_run(submission.id).await? {
             return Ok(submission.id);
         }
-        let record = self.read().await.admit(submission)?;
+        let record = self.read().await.admit(submission, caller)?;
         let draft = match record.backend.is_scheduler() {
             true => Some(
                 self.draft(

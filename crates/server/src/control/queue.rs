@@ -48,7 +48,7 @@ impl Controller {
                 name: &host.name,
                 internal_ip: host.internal_ip,
                 reach: host.reach(),
-                inventory: host.inventory.as_ref(),
+                inventory: host.inventory.as_deref(),
                 taken_by: None,
                 rented: rented.next(),
                 cordon: self.cordon_of(member.id).map(|cordon| cordon.reason.as_str()),
@@ -83,7 +83,7 @@ impl Controller {
         }
         let local = &mut capacity.local;
         if let Some(host) = self.hosts.get(&LOCAL_HOST) {
-            (local.reach, local.inventory) = (host.reach(), host.inventory.as_ref());
+            (local.reach, local.inventory) = (host.reach(), host.inventory.as_deref());
         }
         for record in
             self.runs.values().map(|run| &run.record).filter(|record| record.backend == Backend::Local)

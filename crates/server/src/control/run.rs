@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Instant;
 
-use fabrun_engines::Want;
+use fabrun_engines::{StartOrder, Want};
 use fabrun_plan::Launcher;
 use fabrun_plan::lifecycle::{Gang, Past, Step, UserStop};
 use fabrun_plan::recovery::{self, GiveUp, Policy};
@@ -16,7 +16,7 @@ use fabrun_protocol::vigil::RollCall;
 use fabrun_spec::Problem;
 use uuid::Uuid;
 
-use crate::store::{AttemptRecord, RunChanges, RunRecord};
+use crate::store::{AttemptRecord, NewEvent, RunChanges, RunRecord};
 
 /// A step, and whether the job was ready when it was asked for.
 pub type Asked = (Step, bool);
@@ -157,7 +157,11 @@ impl Run {
         self.record.submission.inputs.iter().map(|input| input.upload)
     }
 
-    pub fn stop(&mut self, abort: bool) {
+    pub fn stop(&mut self, abort: bool, user: &str) {
+        if self.record.user_stop.is_none_or(|stop| abort && !stop.abort) {
+            let action = if abort { "run.aborted" } else { "run.stopped" };
+            self.unrecorded.events.push(NewEvent::new(Some(user), action, &self.record.name, ""));
+        }
         let stop = self.record.user_stop.get_or_insert(UserStop { abort, at: fabrun_protocol::now() });
         stop.abort |= abort;
         self.unrecorded.user_stop = true;
@@ -226,7 +230,11 @@ impl Run {
                 (Step::Start, _) => {
                     let order = || {
                         let ports: Vec<_> = attempt.jobs.iter().filter_map(|job| job.ports).collect();
-                        Arc::new(fabrun_plan::start(&self.record.submission.task, &attempt.placement, &ports))
+                        StartOrder::from(fabrun_plan::start(
+                            &self.record.submission.task,
+                            &attempt.placement,
+                            &ports,
+                        ))
                     };
                     Want::Started(start.get_or_insert_with(order).clone())
                 }

@@ -4,23 +4,18 @@ use std::collections::HashMap;
 
 use fabrun_fabric::some_of;
 use fabrun_plan::lifecycle::Ending;
-use fabrun_protocol::Millis;
 use fabrun_protocol::allocation::EvictionKind;
 use fabrun_protocol::api::{ENDED_BY_FABRUN, JobStatus, JobView, RunStatus, RunView};
 use fabrun_protocol::inventory::describe_gpus;
 use fabrun_protocol::job::{JobState, Phase, StopCause};
 use fabrun_protocol::placement::{HostId, PlacedNode};
+use fabrun_protocol::timestamp;
 use fabrun_spec::{Backend, Duration, Launch, Limit};
-use jiff::Timestamp;
 
 use super::allocations::Allocation;
 use super::hosts::Host;
 use super::run::Run;
 use crate::store::AttemptRecord;
-
-pub fn timestamp(millis: Millis) -> Timestamp {
-    Timestamp::from_millisecond(millis).unwrap_or_default()
-}
 
 /// What an ending means for the whole run.
 struct Outcome {
@@ -101,6 +96,7 @@ impl Run {
         RunView {
             id: record.id,
             name: record.name.clone(),
+            user: record.user.clone(),
             status,
             exit_code: outcome.as_ref().filter(|_| is_finished).map(|outcome| outcome.exit_code),
             reason: outcome

@@ -15,7 +15,8 @@ use uuid::Uuid;
 use super::allocations::Draft;
 use super::planning::refuse_offline;
 use super::run::{Asked, Run};
-use super::{Controller, Errand};
+use super::{Controller, Errand, run_events};
+use crate::access::{Caller, confinement};
 use crate::refusal::conflict;
 use crate::rental::{Ending, Rental};
 use crate::store::RunRecord;
@@ -23,8 +24,9 @@ use crate::{names, uploads};
 
 impl Controller {
     /// Checks a submission, decides its backend, and starts reaching the hosts that it may need.
-    pub fn admit(&mut self, submission: Submission) -> Result<RunRecord> {
+    pub fn admit(&mut self, mut submission: Submission, caller: &Caller) -> Result<RunRecord> {
         self.refresh_config()?;
+        confinement::confine_submission(caller, &mut submission);
         let task = &submission.task;
         task.check()?;
         task.check_applicable()?;
@@ -33,6 +35,7 @@ impl Controller {
             self.config.check_project(project).map_err(|problem| problem.at("fleets"))?;
         }
         let backend = self.backend_for(task);
+        confinement::check_backend(caller, &self.config, backend, task)?;
         if backend != Backend::Kubernetes {
             task.refuse_named_volumes()?;
         }
@@ -44,6 +47,7 @@ impl Controller {
         Ok(RunRecord {
             id: submission.id,
             name,
+            user: caller.user.clone(),
             backend,
             submission,
             submitted_at,
@@ -164,6 +168,10 @@ impl Controller {
         if self.knows_run(record.id).await? {
             return Ok(record.id);
         }
+        self.store.check_tenure()?;
+        if self.has_check(record.id) {
+            return Err(conflict("a check has this id", "leave `id` out, or make a new one"));
+        }
         if draft.is_none() {
             let (_, grown) = self.plan_run(&record).await?;
             refuse_offline(record.submission.offline && grown.is_some())?;
@@ -200,6 +208,7 @@ impl Controller {
         self.unsettled_runs.remove(&id);
         if let Err(error) = self.settle_run(id).await {
             self.runs.remove(&id);
+            self.board.write().expect("no holder of this lock panics").remove(&id);
             self.unsettled_runs.insert(id);
             return Err(error.context("the run cannot be recorded"));
         }
@@ -215,9 +224,10 @@ impl Controller {
         self.runs.insert(run.record.id, run);
     }
 
-    pub async fn stop_run(&mut self, id: Uuid, abort: bool) -> Result<()> {
+    pub async fn stop_run(&mut self, id: Uuid, abort: bool, user: &str) -> Result<()> {
+        self.store.check_tenure()?;
         let Some(run) = self.runs.get_mut(&id) else { return Ok(()) };
-        run.stop(abort);
+        run.stop(abort, user);
         self.schedulers.prompt();
         self.unsettled_runs.insert(id);
         self.settle_run(id).await.context("the request to stop cannot be recorded")?;
@@ -322,8 +332,11 @@ impl Controller {
         });
         let is_finished = view.status.is_finished();
 
-        self.store.save_run(&run.record, &run.unrecorded, is_finished.then_some(&view)).await?;
-        let changes = std::mem::take(&mut run.unrecorded);
+        let mut changes = run.unrecorded.clone();
+        let before = self.board.read().expect("no holder of this lock panics").get(&id).cloned();
+        changes.events.extend(run_events::between(before.as_deref(), &view, changes.submitted));
+        self.store.save_run(&run.record, &changes, is_finished.then_some(&view)).await?;
+        run.unrecorded = Default::default();
         if let Some(case) = case.filter(|_| !std::mem::replace(&mut run.is_diagnosing, true)) {
             let _ = self.errands.send(Errand::Diagnosis(Box::new(case)));
         }
@@ -347,10 +360,12 @@ impl Controller {
             for (rank, host) in hosts.into_iter().enumerate() {
                 self.engine.release(host, run.job_id(rank));
             }
-            for upload in run.uploads() {
-                let _ = std::fs::remove_file(uploads::path(&self.home.uploads(), upload));
+            // A script may have submitted one upload with several runs.
+            for upload in self.runs.remove(&id).iter().flat_map(Run::uploads) {
+                if !self.runs.values().flat_map(Run::uploads).any(|other| other == upload) {
+                    let _ = std::fs::remove_file(uploads::path(&self.home.uploads(), upload));
+                }
             }
-            self.runs.remove(&id);
             self.queue_may_move = true;
         }
         self.publish(view);

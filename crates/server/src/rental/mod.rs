@@ -25,6 +25,9 @@ const RUN_IDLE_SECONDS: u64 = 300;
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Rental {
     pub owner: Owner,
+    /// Who created it.
+    #[serde(default = "fabrun_protocol::team::first_user")]
+    pub user: String,
     pub origin: Option<String>,
     pub spec: Fleet,
     pub created_at: Millis,
@@ -69,7 +72,7 @@ pub struct Node {
     pub instance: String,
     pub reached: Option<Reached>,
     /// As of when it joined.
-    pub inventory: Option<Inventory>,
+    pub inventory: Option<std::sync::Arc<Inventory>>,
     pub idle_since: Option<Millis>,
 }
 
@@ -101,6 +104,7 @@ impl Rental {
     pub fn new(server: Uuid, name: String, origin: Option<String>, spec: Fleet) -> Self {
         let mut rental = Self {
             owner: Owner { server, fleet_id: Uuid::new_v4(), fleet: name },
+            user: fabrun_protocol::team::first_user(),
             origin,
             spec,
             created_at: fabrun_protocol::now(),

@@ -26,19 +26,20 @@ impl Store {
         let (row, id) = (row_name(record.id), record.id.to_string());
         let progress = self.keyring.seal(&row, &(&record.progress, &record.eviction))?;
         let update = sqlx::query("UPDATE allocations SET sealed_progress = $1 WHERE id = $2");
-        if update.bind(&progress).bind(&id).execute(&self.pool).await?.rows_affected() == 0 {
+        if self.write([update.bind(&progress).bind(&id)]).await? == 0 {
             let insert = sqlx::query(
                 "INSERT INTO allocations (id, sealed_request, sealed_progress) VALUES ($1, $2, $3)",
             );
             let request = self.keyring.seal(&row, &(record.owner, &record.request))?;
-            insert.bind(&id).bind(request).bind(&progress).execute(&self.pool).await?;
+            self.write([insert.bind(&id).bind(request).bind(&progress)]).await?;
         }
         Ok(())
     }
 
     pub async fn delete_allocation(&self, id: AllocationId) -> Result<()> {
-        sqlx::query("DELETE FROM allocations WHERE id = $1").bind(id.to_string()).execute(&self.pool).await?;
-        Ok(())
+        self.write([sqlx::query("DELETE FROM allocations WHERE id = $1").bind(id.to_string())])
+            .await
+            .map(drop)
     }
 
     pub async fn allocations(&self) -> Result<Vec<AllocationRecord>> {

@@ -1,5 +1,8 @@
+use std::sync::Arc;
+
 use anyhow::Result;
 use fabrun_protocol::Millis;
+use fabrun_protocol::check::CheckReport;
 use fabrun_protocol::inventory::Inventory;
 use fabrun_protocol::placement::HostId;
 use fabrun_spec::Fleet;
@@ -10,6 +13,9 @@ use super::{Store, from_json, to_json};
 #[derive(Debug, Clone, PartialEq)]
 pub struct FleetRecord {
     pub name: String,
+    pub user: String,
+    /// Whether a member applied it, so that nothing of the server's account is used to reach its hosts.
+    pub is_confined: bool,
     pub origin: Option<String>,
     pub spec: Fleet,
     pub created_at: Millis,
@@ -22,7 +28,7 @@ pub struct HostRecord {
     pub number: u32,
     pub account: String,
     /// Unset until it has joined.
-    pub inventory: Option<Inventory>,
+    pub inventory: Option<Arc<Inventory>>,
 }
 
 fn row_name(name: &str) -> String {
@@ -31,55 +37,62 @@ fn row_name(name: &str) -> String {
 
 impl Store {
     pub async fn save_fleet(&self, fleet: &FleetRecord) -> Result<()> {
-        let mut transaction = self.pool.begin().await?;
-        sqlx::query(
-            "INSERT INTO fleets (name, origin, sealed_spec, created_at) VALUES ($1, $2, $3, $4)
-             ON CONFLICT (name) DO UPDATE SET origin = excluded.origin, sealed_spec = excluded.sealed_spec",
-        )
-        .bind(&fleet.name)
-        .bind(&fleet.origin)
-        .bind(self.keyring.seal(&row_name(&fleet.name), &fleet.spec)?)
-        .bind(fleet.created_at)
-        .execute(&mut *transaction)
-        .await?;
-        sqlx::query("DELETE FROM hosts WHERE fleet = $1")
-            .bind(&fleet.name)
-            .execute(&mut *transaction)
-            .await?;
+        let upsert = "INSERT INTO fleets (name, origin, sealed_spec, created_at, user_name, is_confined) \
+                      VALUES ($1, $2, $3, $4, $5, $6) ON CONFLICT (name) DO UPDATE \
+                      SET origin = excluded.origin, sealed_spec = excluded.sealed_spec, is_confined = excluded.is_confined";
+        let spec = self.keyring.seal(&row_name(&fleet.name), &fleet.spec)?;
+        let upsert =
+            sqlx::query(upsert).bind(&fleet.name).bind(&fleet.origin).bind(spec).bind(fleet.created_at);
+        let mut statements = vec![
+            upsert.bind(&fleet.user).bind(i64::from(fleet.is_confined)),
+            sqlx::query("DELETE FROM hosts WHERE fleet = $1").bind(&fleet.name),
+        ];
         for host in &fleet.hosts {
-            sqlx::query(
-                "INSERT INTO hosts (id, fleet, number, account, inventory) VALUES ($1, $2, $3, $4, $5)",
-            )
-            .bind(host.id.to_string())
-            .bind(&fleet.name)
-            .bind(i64::from(host.number))
-            .bind(&host.account)
-            .bind(host.inventory.as_ref().map(to_json).transpose()?)
-            .execute(&mut *transaction)
-            .await?;
+            let insert =
+                "INSERT INTO hosts (id, fleet, number, account, inventory) VALUES ($1, $2, $3, $4, $5)";
+            let insert =
+                sqlx::query(insert).bind(host.id.to_string()).bind(&fleet.name).bind(i64::from(host.number));
+            statements
+                .push(insert.bind(&host.account).bind(host.inventory.as_ref().map(to_json).transpose()?));
         }
-        Ok(transaction.commit().await?)
+        self.write(statements).await.map(drop)
     }
 
-    pub async fn save_inventory(&self, host: HostId, inventory: &Inventory) -> Result<()> {
-        let update = sqlx::query("UPDATE hosts SET inventory = $1 WHERE id = $2");
-        update.bind(to_json(inventory)?).bind(host.to_string()).execute(&self.pool).await?;
-        Ok(())
+    pub async fn save_inventories(&self, inventories: &[(HostId, Arc<Inventory>)]) -> Result<()> {
+        let update = |(host, inventory): &(HostId, _)| {
+            let update = sqlx::query("UPDATE hosts SET inventory = $1 WHERE id = $2");
+            Ok(update.bind(to_json(inventory)?).bind(host.to_string()))
+        };
+        self.write(inventories.iter().map(update).collect::<Result<Vec<_>>>()?).await.map(drop)
     }
 
     pub async fn delete_fleet(&self, name: &str) -> Result<()> {
-        let mut transaction = self.pool.begin().await?;
-        for statement in ["DELETE FROM hosts WHERE fleet = $1", "DELETE FROM fleets WHERE name = $1"] {
-            sqlx::query(statement).bind(name).execute(&mut *transaction).await?;
-        }
-        Ok(transaction.commit().await?)
+        let deletions = [
+            "DELETE FROM check_reports WHERE fleet = $1",
+            "DELETE FROM hosts WHERE fleet = $1",
+            "DELETE FROM fleets WHERE name = $1",
+        ];
+        self.write(deletions.map(|sql| sqlx::query(sql).bind(name))).await.map(drop)
+    }
+
+    pub async fn save_check_report(&self, fleet: &str, report: &CheckReport) -> Result<()> {
+        let upsert = "INSERT INTO check_reports (fleet, report) VALUES ($1, $2) \
+                      ON CONFLICT (fleet) DO UPDATE SET report = excluded.report";
+        self.write([sqlx::query(upsert).bind(fleet).bind(to_json(report)?)]).await.map(drop)
+    }
+
+    /// It may be of an earlier fleet with this name.
+    pub async fn check_report(&self, fleet: &str) -> Result<Option<CheckReport>> {
+        let select = sqlx::query("SELECT report FROM check_reports WHERE fleet = $1").bind(fleet);
+        select.fetch_optional(&self.pool).await?.map(|row| from_json(&row, "report")).transpose()
     }
 
     pub async fn fleets(&self) -> Result<Vec<FleetRecord>> {
         let mut fleets = Vec::new();
-        for row in sqlx::query("SELECT name, origin, sealed_spec, created_at FROM fleets")
-            .fetch_all(&self.pool)
-            .await?
+        for row in
+            sqlx::query("SELECT name, origin, sealed_spec, created_at, user_name, is_confined FROM fleets")
+                .fetch_all(&self.pool)
+                .await?
         {
             let name: String = row.try_get("name")?;
             let hosts = sqlx::query(
@@ -94,6 +107,8 @@ impl Store {
                 })
             });
             fleets.push(FleetRecord {
+                user: row.try_get("user_name")?,
+                is_confined: row.try_get::<i64, _>("is_confined")? != 0,
                 origin: row.try_get("origin")?,
                 spec: self.keyring.open(&row_name(&name), &row.try_get::<String, _>("sealed_spec")?)?,
                 created_at: row.try_get("created_at")?,

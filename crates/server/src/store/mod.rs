@@ -1,34 +1,57 @@
 //! The database. Its SQL keeps to what SQLite and PostgreSQL both take.
 
 mod allocations;
+mod events;
 mod fleets;
+mod import;
+mod leadership;
 mod migrations;
 mod rentals;
 mod runs;
 mod secrets;
 mod standings;
+mod team;
 #[cfg(test)]
 mod tests;
 
 use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
 
 pub use allocations::AllocationRecord;
 use anyhow::{Context, Result};
+pub use events::NewEvent;
+use fabrun_engines::Tenure;
 pub use fleets::{FleetRecord, HostRecord};
+pub use leadership::{Candidacy, Rival};
 use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
-pub use runs::{AttemptRecord, Blame, PastAttempt, RunChanges, RunRecord};
-use sqlx::any::{AnyPoolOptions, AnyRow};
-use sqlx::{AnyPool, Row};
+pub use runs::{AttemptRecord, Blame, PastAttempt, RunChanges, RunFilter, RunRecord};
+use sqlx::any::{AnyArguments, AnyPoolOptions, AnyRow};
+use sqlx::{Any, AnyPool, Row};
 pub use standings::Standing;
+pub use team::TokenRecord;
+use tokio::sync::{Mutex, watch};
 
 use crate::keyring::Keyring;
+use crate::refusal::unavailable;
+
+const CONNECTION_PATIENCE: Duration = Duration::from_secs(5);
+/// Ends a write to a database that has gone silent.
+const WRITE_PATIENCE: Duration = Duration::from_secs(60);
+
+type Statement<'a> = sqlx::query::Query<'a, Any, AnyArguments>;
 
 pub struct Store {
     pool: AnyPool,
     keyring: Keyring,
+    pub tenure: Arc<Tenure>,
+    /// One write at a time, so that events are numbered in the order in which they can be read.
+    last_write: Mutex<i64>,
+    news: watch::Sender<()>,
 }
 
 impl Store {
+    /// The caller must be the only one to use it.
     pub async fn open_sqlite(path: &Path, keyring: Keyring) -> Result<Self> {
         let url = format!(
             "sqlite://{}?mode=rwc",
@@ -44,15 +67,76 @@ impl Store {
         open.await.with_context(|| format!("cannot open {}", path.display()))
     }
 
-    async fn connect(url: &str, keyring: Keyring) -> Result<Self> {
+    /// It is ready for use only after [`Store::take_over`].
+    pub async fn connect(url: &str, keyring: Keyring) -> Result<Self> {
         sqlx::any::install_default_drivers();
-        let options = AnyPoolOptions::new().max_connections(4).test_before_acquire(false);
-        Ok(Self { pool: options.connect(url).await?, keyring })
+        let options = match url.starts_with("sqlite:") {
+            true => AnyPoolOptions::new().max_connections(4).test_before_acquire(false),
+            // A server that freezes within a transaction must not keep its locks from the next.
+            false => AnyPoolOptions::new()
+                .max_connections(8)
+                .acquire_timeout(CONNECTION_PATIENCE)
+                .after_connect(|connection, _| {
+                    let settings =
+                        "SET idle_in_transaction_session_timeout = '5s'; SET client_min_messages = warning";
+                    Box::pin(async move { sqlx::raw_sql(settings).execute(connection).await.map(drop) })
+                }),
+        };
+        let (tenure, last_write, news) = Default::default();
+        Ok(Self { pool: options.connect(url).await?, keyring, tenure, last_write, news })
     }
 
-    pub async fn close(&self) {
-        self.pool.close().await;
+    pub fn check_tenure(&self) -> Result<()> {
+        let lapsed =
+            || unavailable("the server cannot reach its database", "try again once it is back; jobs go on");
+        self.tenure.is_held().then_some(()).ok_or_else(lapsed)
     }
+
+    /// Runs all the statements, or after an error none, and gives how many rows they changed.
+    async fn write<'a>(&self, statements: impl IntoIterator<Item = Statement<'a>>) -> Result<u64> {
+        let statements = Vec::from_iter(statements);
+        if statements.is_empty() {
+            return Ok(0);
+        }
+        self.check_tenure()?;
+        let mut number = self.last_write.lock().await;
+        *number += 1;
+        let prepare = async {
+            let (mut transaction, mut rows) = (self.pool.begin().await?, 0);
+            for statement in statements {
+                rows += statement.execute(&mut *transaction).await?.rows_affected();
+            }
+            self.stamp(&mut transaction, *number).await?;
+            anyhow::Ok((transaction, rows))
+        };
+        let (transaction, rows) = within(WRITE_PATIENCE, prepare).await?;
+        match within(WRITE_PATIENCE, transaction.commit()).await {
+            Err(error) if !self.has_committed(*number).await => Err(error.into()),
+            _ => Ok(rows),
+        }
+    }
+
+    pub async fn ping(&self) -> Result<()> {
+        self.check_tenure()?;
+        Ok(sqlx::query("SELECT server_id FROM identity").fetch_all(&self.pool).await.map(drop)?)
+    }
+
+    /// Lets a standby take over at once.
+    pub async fn close(&self) {
+        let close = async {
+            self.resign().await;
+            self.pool.close().await;
+        };
+        let _ = tokio::time::timeout(CONNECTION_PATIENCE, close).await;
+    }
+}
+
+async fn within<T, E: From<sqlx::Error>>(
+    patience: Duration,
+    work: impl Future<Output = Result<T, E>>,
+) -> Result<T, E> {
+    let silence = |_| sqlx::Error::Io(std::io::ErrorKind::TimedOut.into());
+    tokio::time::timeout(patience, work).await.map_err(silence)?
 }
 
 fn to_json(value: &impl serde::Serialize) -> Result<String> {

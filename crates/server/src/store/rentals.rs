@@ -19,7 +19,7 @@ impl Store {
 
     /// All of them or none. One that is over is deleted.
     pub async fn save_rentals(&self, rentals: &[Rental]) -> Result<()> {
-        let mut transaction = self.pool.begin().await?;
+        let mut statements = Vec::new();
         for rental in rentals {
             let id = rental.id().to_string();
             let statement = match rental.is_over() {
@@ -32,9 +32,9 @@ impl Store {
                 .bind(rental.name())
                 .bind(self.keyring.seal(&row_name(&id), rental)?),
             };
-            statement.execute(&mut *transaction).await?;
+            statements.push(statement);
         }
-        Ok(transaction.commit().await?)
+        self.write(statements).await.map(drop)
     }
 
     pub async fn rentals(&self) -> Result<Vec<Rental>> {

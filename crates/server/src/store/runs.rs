@@ -13,12 +13,13 @@ use serde::{Deserialize, Serialize};
 use sqlx::Row;
 use uuid::Uuid;
 
-use super::{Store, from_json, to_json};
+use super::{NewEvent, Store, from_json, to_json};
 
 #[derive(Clone)]
 pub struct RunRecord {
     pub id: Uuid,
     pub name: String,
+    pub user: String,
     pub backend: Backend,
     pub submission: Submission,
     pub submitted_at: Millis,
@@ -68,6 +69,17 @@ pub struct RunChanges {
     pub placed: bool,
     pub user_stop: bool,
     pub jobs: std::collections::BTreeSet<u32>,
+    pub events: Vec<NewEvent>,
+}
+
+/// Which finished runs to list, the newest first.
+#[derive(Default)]
+pub struct RunFilter<'a> {
+    /// Only those before this submission time and id.
+    pub before: Option<(Millis, Uuid)>,
+    pub user: Option<&'a str>,
+    pub name: Option<&'a str>,
+    pub limit: u32,
 }
 
 fn row_name(id: Uuid) -> String {
@@ -85,10 +97,11 @@ impl Store {
         let id = run.id.to_string();
         let mut statements = Vec::new();
         if changes.submitted {
-            let insert = "INSERT INTO runs (id, name, backend, sealed_submission, submitted_at) VALUES ($1, $2, $3, $4, $5)";
+            let insert = "INSERT INTO runs (id, name, backend, sealed_submission, submitted_at, user_name) \
+                          VALUES ($1, $2, $3, $4, $5, $6)";
             let submission = self.keyring.seal(&row_name(run.id), &run.submission)?;
             let insert = sqlx::query(insert).bind(&id).bind(&run.name).bind(run.backend.to_string());
-            statements.push(insert.bind(submission).bind(run.submitted_at));
+            statements.push(insert.bind(submission).bind(run.submitted_at).bind(&run.user));
         }
         if changes.user_stop {
             statements.push(
@@ -118,35 +131,25 @@ impl Store {
             let update = sqlx::query("UPDATE runs SET finished_at = $1, summary = $2 WHERE id = $3");
             statements.push(update.bind(fabrun_protocol::now()).bind(to_json(summary)?).bind(&id));
         }
-        if statements.is_empty() {
-            return Ok(());
-        }
-        let mut transaction = self.pool.begin().await?;
-        for statement in statements {
-            statement.execute(&mut *transaction).await?;
-        }
-        Ok(transaction.commit().await?)
+        self.write_with(statements, &changes.events).await
     }
 
-    pub async fn end_attempt(&self, run: Uuid, past: &PastAttempt) -> Result<()> {
+    pub async fn end_attempt(&self, run: Uuid, past: &PastAttempt, event: NewEvent) -> Result<()> {
         let update = sqlx::query("UPDATE attempts SET outcome = $1 WHERE run_id = $2 AND number = $3");
-        update
-            .bind(to_json(past)?)
-            .bind(run.to_string())
-            .bind(i64::from(past.view.number))
-            .execute(&self.pool)
-            .await?;
-        Ok(())
+        let update = update.bind(to_json(past)?).bind(run.to_string()).bind(i64::from(past.view.number));
+        self.write_with(vec![update], &[event]).await
     }
 
     pub async fn unfinished_runs(&self) -> Result<Vec<RunRecord>> {
-        let select = "SELECT id, name, backend, sealed_submission, submitted_at, user_stop FROM runs WHERE finished_at IS NULL";
+        let select = "SELECT id, name, user_name, backend, sealed_submission, submitted_at, user_stop FROM runs \
+                      WHERE finished_at IS NULL";
         let mut runs = Vec::new();
         for row in sqlx::query(select).fetch_all(&self.pool).await? {
             let id = row.try_get::<String, _>("id")?.parse()?;
             runs.push(RunRecord {
                 id,
                 name: row.try_get("name")?,
+                user: row.try_get("user_name")?,
                 backend: serde_json::from_value(row.try_get::<String, _>("backend")?.into())?,
                 submission: self
                     .keyring
@@ -188,18 +191,32 @@ impl Store {
         }))
     }
 
-    /// The newest first.
-    pub async fn finished_runs(&self, limit: u32) -> Result<Vec<RunView>> {
-        let select = sqlx::query(
-            "SELECT summary FROM runs WHERE summary IS NOT NULL ORDER BY submitted_at DESC LIMIT $1",
-        );
-        select
-            .bind(i64::from(limit))
-            .fetch_all(&self.pool)
-            .await?
-            .iter()
-            .map(|row| from_json(row, "summary"))
-            .collect()
+    pub async fn finished_runs(&self, filter: &RunFilter<'_>) -> Result<Vec<RunView>> {
+        let select = "SELECT summary FROM runs WHERE summary IS NOT NULL \
+                      AND submitted_at <= $1 AND (submitted_at < $1 OR REPLACE(id, '-', '') < $2) \
+                      AND ($3 = '' OR user_name = $3) AND ($4 = '' OR name = $4) \
+                      ORDER BY submitted_at DESC, REPLACE(id, '-', '') DESC LIMIT $5";
+        // Hex digits alone sort alike in every collation.
+        let (time, id) = filter.before.unwrap_or((Millis::MAX, Uuid::max()));
+        let select = sqlx::query(select).bind(time).bind(id.simple().to_string());
+        let select = select.bind(filter.user.unwrap_or("")).bind(filter.name.unwrap_or(""));
+        let rows = select.bind(i64::from(filter.limit)).fetch_all(&self.pool).await?;
+        rows.iter().map(|row| from_json(row, "summary")).collect()
+    }
+
+    /// A few of the runs that finished before `time` and still have their logs, the oldest first.
+    pub async fn runs_with_logs(&self, time: Millis) -> Result<Vec<RunView>> {
+        let select = "SELECT summary FROM runs WHERE logs_removed_at IS NULL AND finished_at < $1 \
+                      ORDER BY finished_at LIMIT 50";
+        let rows = sqlx::query(select).bind(time).fetch_all(&self.pool).await?;
+        rows.iter().map(|row| from_json(row, "summary")).collect()
+    }
+
+    /// `run` is to say so itself.
+    pub async fn note_logs_removed(&self, run: &RunView, event: NewEvent) -> Result<()> {
+        let update = sqlx::query("UPDATE runs SET logs_removed_at = $1, summary = $2 WHERE id = $3");
+        let update = update.bind(fabrun_protocol::now()).bind(to_json(run)?).bind(run.id.to_string());
+        self.write_with(vec![update], &[event]).await
     }
 
     /// The finished run with this id, or the latest with this name.

@@ -1,41 +1,34 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use fabrun_protocol::Millis;
+use fabrun_protocol::api::SecretView;
 
-use super::Store;
+use super::{NewEvent, Store};
 
 fn row_name(name: &str) -> String {
     format!("secret {name}")
 }
 
 impl Store {
-    pub async fn set_secret(&self, name: &str, value: &str) -> Result<()> {
-        sqlx::query(
-            "INSERT INTO secrets (name, sealed_value, updated_at) VALUES ($1, $2, $3)
-             ON CONFLICT (name) DO UPDATE SET sealed_value = excluded.sealed_value, updated_at = excluded.updated_at",
-        )
-        .bind(name)
-        .bind(self.keyring.seal(&row_name(name), &value)?)
-        .bind(fabrun_protocol::now())
-        .execute(&self.pool)
-        .await?;
-        Ok(())
+    /// It stays with the user who first set it.
+    pub async fn set_secret(&self, name: &str, value: &str, user: &str) -> Result<()> {
+        let upsert = "INSERT INTO secrets (name, sealed_value, updated_at, user_name) VALUES ($1, $2, $3, $4) \
+                      ON CONFLICT (name) DO UPDATE SET sealed_value = excluded.sealed_value, updated_at = excluded.updated_at";
+        let upsert = sqlx::query(upsert).bind(name).bind(self.keyring.seal(&row_name(name), &value)?);
+        let event = NewEvent::new(Some(user), "secret.set", name, "");
+        self.write_with(vec![upsert.bind(fabrun_protocol::now()).bind(user)], &[event]).await
     }
 
-    /// Says whether it existed.
-    pub async fn delete_secret(&self, name: &str) -> Result<bool> {
-        Ok(sqlx::query("DELETE FROM secrets WHERE name = $1")
-            .bind(name)
-            .execute(&self.pool)
-            .await?
-            .rows_affected()
-            > 0)
+    pub async fn delete_secret(&self, name: &str, user: &str) -> Result<()> {
+        let delete = sqlx::query("DELETE FROM secrets WHERE name = $1").bind(name);
+        self.write_with(vec![delete], &[NewEvent::new(Some(user), "secret.deleted", name, "")]).await
     }
 
-    /// Each name, with when it was last set.
-    pub async fn secret_names(&self) -> Result<Vec<(String, Millis)>> {
-        Ok(sqlx::query_as("SELECT name, updated_at FROM secrets ORDER BY name").fetch_all(&self.pool).await?)
+    pub async fn secrets(&self) -> Result<Vec<SecretView>> {
+        let select = sqlx::query_as("SELECT name, user_name, updated_at FROM secrets ORDER BY name");
+        let view =
+            |(name, user, time)| SecretView { name, user, updated_at: fabrun_protocol::timestamp(time) };
+        Ok(select.fetch_all(&self.pool).await?.into_iter().map(view).collect())
     }
 
     pub async fn secret_values(&self) -> Result<BTreeMap<String, String>> {

@@ -31,16 +31,16 @@ impl Standing {
 impl Store {
     /// All of them or none.
     pub async fn save_standings(&self, standings: &[(HostId, Standing)]) -> Result<()> {
-        let mut transaction = self.pool.begin().await?;
+        let mut statements = Vec::new();
         for (host, standing) in standings {
             let upsert = "INSERT INTO standings (host, state) VALUES ($1, $2) ON CONFLICT (host) DO UPDATE SET state = excluded.state";
             let statement = match *standing == Standing::default() {
                 true => sqlx::query("DELETE FROM standings WHERE host = $1").bind(host.to_string()),
                 false => sqlx::query(upsert).bind(host.to_string()).bind(to_json(standing)?),
             };
-            statement.execute(&mut *transaction).await?;
+            statements.push(statement);
         }
-        Ok(transaction.commit().await?)
+        self.write(statements).await.map(drop)
     }
 
     pub async fn standings(&self) -> Result<HashMap<HostId, Standing>> {

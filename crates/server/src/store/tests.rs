@@ -1,7 +1,10 @@
+use fabrun_engines::Deadline;
 use fabrun_plan::lifecycle::UserStop;
 use fabrun_protocol::api::RunView;
+use fabrun_protocol::check::CheckReport;
 use fabrun_protocol::inventory::Inventory;
 use fabrun_protocol::job::{JobState, Phase};
+use fabrun_protocol::team::Role;
 use fabrun_spec::{Backend, Fleet, ServerConfig};
 use serde_json::{from_value, json};
 use tempfile::TempDir;
@@ -14,21 +17,21 @@ fn keyring(folder: &TempDir) -> Keyring {
     Keyring::load(&folder.path().join("key"), &ServerConfig::default()).unwrap()
 }
 
-async fn sqlite(folder: &TempDir) -> Result<Store> {
-    Store::open_sqlite(&folder.path().join("a name?with#symbols%20.db"), keyring(folder)).await
-}
-
 /// Runs every statement that the store has.
 async fn keeps_what_it_is_given(store: &Store) {
-    store.set_secret("token", "old").await.unwrap();
-    store.set_secret("token", "it's $new").await.unwrap();
+    store.set_secret("token", "old", "ada").await.unwrap();
+    store.set_secret("token", "it's $new", "bo").await.unwrap();
     assert_eq!(store.secret_values().await.unwrap()["token"], "it's $new");
-    assert_eq!(store.secret_names().await.unwrap()[0].0, "token");
-    assert!(store.delete_secret("token").await.unwrap() && !store.delete_secret("token").await.unwrap());
+    assert_eq!(store.secrets().await.unwrap()[0].user, "ada");
+    store.delete_secret("token", "ada").await.unwrap();
+    assert!(store.secrets().await.unwrap().is_empty());
+    keeps_a_team(store).await;
 
     let host = HostRecord { id: Uuid::new_v4(), number: 3, account: "@a:22".into(), inventory: None };
     let mut fleet = FleetRecord {
         name: "lab".into(),
+        user: "ada".into(),
+        is_confined: true,
         origin: None,
         spec: Fleet::default(),
         created_at: 1,
@@ -38,7 +41,14 @@ async fn keeps_what_it_is_given(store: &Store) {
     fleet.origin = Some("/fleet.yml".into());
     store.save_fleet(&fleet).await.unwrap();
     let id = fleet.hosts[0].id;
-    store.save_inventory(id, fleet.hosts[0].inventory.insert(Inventory::default())).await.unwrap();
+    store
+        .save_inventories(&[(id, fleet.hosts[0].inventory.insert(Inventory::default().into()).clone())])
+        .await
+        .unwrap();
+    for rounds in [1, 2] {
+        store.save_check_report("lab", &CheckReport { rounds, ..CheckReport::default() }).await.unwrap();
+        assert_eq!(store.check_report("lab").await.unwrap().unwrap().rounds, rounds);
+    }
     assert_eq!(store.fleets().await.unwrap(), [fleet]);
     store.delete_fleet("lab").await.unwrap();
     assert_eq!(store.fleets().await.unwrap(), []);
@@ -76,6 +86,7 @@ async fn keeps_what_it_is_given(store: &Store) {
     let run = RunRecord {
         id: Uuid::new_v4(),
         name: "train".into(),
+        user: "ada".into(),
         backend: Backend::Remote,
         submission: from_value(json!({"task": {"commands": ["true"]}})).unwrap(),
         submitted_at: 1,
@@ -83,7 +94,13 @@ async fn keeps_what_it_is_given(store: &Store) {
         attempt: Some(AttemptRecord { number: 1, placement, peer_key: "key".into(), placed_at: 3, jobs }),
         past: Vec::new(),
     };
-    let everything = RunChanges { submitted: true, placed: true, user_stop: true, jobs: [1].into() };
+    let everything = RunChanges {
+        submitted: true,
+        placed: true,
+        user_stop: true,
+        jobs: [1].into(),
+        events: vec![event()],
+    };
     store.save_run(&run, &everything, None).await.unwrap();
     let same_name = RunRecord { id: Uuid::new_v4(), ..run.clone() };
     assert!(store.save_run(&same_name, &everything, None).await.is_err());
@@ -98,7 +115,7 @@ async fn keeps_what_it_is_given(store: &Store) {
         json!({"view": {"number": 1}, "failure": failure, "hosts": [id], "blames": [], "not_before": 9}),
     )
     .unwrap();
-    store.end_attempt(run.id, &past).await.unwrap();
+    store.end_attempt(run.id, &past, event()).await.unwrap();
     let [stored] = &store.unfinished_runs().await.unwrap()[..] else { panic!() };
     assert!(stored.attempt.is_none() && stored.past == [past]);
 
@@ -113,31 +130,171 @@ async fn keeps_what_it_is_given(store: &Store) {
         .unwrap();
     assert!(store.unfinished_runs().await.unwrap().is_empty());
     assert_eq!(store.finished_run("train").await.unwrap().as_ref(), Some(&summary));
-    assert_eq!(store.finished_runs(5).await.unwrap(), [summary]);
+    for (before, user, is_listed) in [
+        (None, None, true),
+        (Some((1, Uuid::max())), Some("ada"), true),
+        (Some((1, run.id)), None, false),
+        (None, Some("bo"), false),
+    ] {
+        let listed =
+            store.finished_runs(&RunFilter { before, user, name: Some("train"), limit: 5 }).await.unwrap();
+        assert_eq!(listed.first(), is_listed.then_some(&summary));
+    }
+    assert_eq!(store.runs_with_logs(i64::MAX).await.unwrap().len(), 1);
+    store.note_logs_removed(&summary, event()).await.unwrap();
+    assert!(store.runs_with_logs(i64::MAX).await.unwrap().is_empty());
 }
 
-#[tokio::test]
-async fn sqlite_keeps_what_it_is_given() {
-    keeps_what_it_is_given(&sqlite(&TempDir::new().unwrap()).await.unwrap()).await;
+fn event() -> NewEvent {
+    NewEvent::new(Some("ada"), "test", "it's a \0 subject", "")
 }
 
-#[tokio::test]
-#[ignore = "needs an empty database at FABRUN_TEST_POSTGRES"]
-async fn postgres_takes_the_same_sql() {
-    let url = std::env::var("FABRUN_TEST_POSTGRES").unwrap();
-    let store = Store::connect(&url, keyring(&TempDir::new().unwrap())).await.unwrap();
-    migrations::apply(&store.pool, migrations::ALL).await.unwrap();
-    keeps_what_it_is_given(&store).await;
+async fn keeps_a_team(store: &Store) {
+    let (first, twice) = (store.last_event().await.unwrap(), event());
+    for role in [Role::Viewer, Role::Member] {
+        store.save_user("ada", role, twice.clone()).await.unwrap();
+    }
+    assert!(store.users().await.unwrap().contains(&("ada".into(), Role::Member)));
+    let view =
+        from_value(json!({"id": Uuid::nil(), "user": "ada", "created_at": "2026-01-01T00:00:00Z"})).unwrap();
+    let token = TokenRecord { view, is_session: false, parent: None };
+    store.add_token("digest", &token, event()).await.unwrap();
+    assert_eq!(store.tokens().await.unwrap(), [("digest".into(), token)]);
+    store.revoke(&[Uuid::nil()], Some("ada"), event()).await.unwrap();
+    assert!(store.tokens().await.unwrap().is_empty() && store.has_had_token("digest").await.unwrap());
+    assert_eq!(store.users().await.unwrap(), [("admin".into(), Role::Admin)]);
+
+    let events = store.events_after(first).await.unwrap();
+    assert_eq!(Vec::from_iter(events.iter().map(|event| event.id - first)), [1, 2, 3]);
+    assert_eq!(store.events_before(first + 3, 1).await.unwrap(), events[1..2]);
+    for place in [Some(1), Some(2), None] {
+        store.set_webhook_place("hook", place).await.unwrap();
+        assert_eq!(store.webhook_places().await.unwrap().first().map(|(_, own)| *own), place);
+    }
 }
 
-#[tokio::test]
-async fn a_migration_applies_whole_or_not_at_all_and_a_newer_database_is_refused() {
-    let folder = TempDir::new().unwrap();
-    let store = sqlite(&folder).await.unwrap();
-    let with = |next| [migrations::ALL, &[next]].concat();
+/// Runs a test on a new SQLite file, and on a new schema of the database at `FABRUN_TEST_POSTGRES`.
+macro_rules! on_both {
+    ($($test:ident),*) => {$(
+        mod $test {
+            #[tokio::test]
+            async fn sqlite() {
+                let folder = tempfile::TempDir::new().unwrap();
+                super::$test(&format!("sqlite://{}/new.db?mode=rwc", folder.path().display()), &folder).await;
+            }
+
+            #[tokio::test]
+            #[ignore = "needs a database at FABRUN_TEST_POSTGRES"]
+            async fn postgres() {
+                let folder = tempfile::TempDir::new().unwrap();
+                super::$test(&super::new_schema(&folder).await, &folder).await;
+            }
+        }
+    )*};
+}
+on_both!(every_statement, one_server_at_a_time, a_failed_migration, moving_in);
+
+async fn new_schema(folder: &TempDir) -> String {
+    let (url, name) =
+        (std::env::var("FABRUN_TEST_POSTGRES").unwrap(), format!("test_{}", Uuid::new_v4().simple()));
+    let pool = Store::connect(&url, keyring(folder)).await.unwrap().pool;
+    sqlx::raw_sql(sqlx::AssertSqlSafe(format!("CREATE SCHEMA {name}"))).execute(&pool).await.unwrap();
+    format!("{url}{}options[search_path]={name}", if url.contains('?') { '&' } else { '?' })
+}
+
+async fn candidate(
+    url: &str,
+    folder: &TempDir,
+    on_rival: impl FnMut(Rival<'_>) -> Result<()>,
+) -> Result<Arc<Store>> {
+    let earlier_database = Some(folder.path().join("old.db")).filter(|path| path.exists());
+    let own = Candidacy { name: "a test".into(), log_folder: "logs".into(), earlier_database, defers: false };
+    let mut store = Store::connect(url, keyring(folder)).await?;
+    store.take_over(&own, on_rival).await?;
+    // As a server would believe that has frozen, and has a clock that stood still with it.
+    store.tenure.extend(Deadline::after(Duration::from_secs(3600)));
+    Ok(Arc::new(store))
+}
+
+async fn active(url: &str, folder: &TempDir) -> Arc<Store> {
+    candidate(url, folder, |_| Ok(())).await.unwrap()
+}
+
+async fn every_statement(url: &str, folder: &TempDir) {
+    keeps_what_it_is_given(&*active(url, folder).await).await;
+}
+
+async fn one_server_at_a_time(url: &str, folder: &TempDir) {
+    let first = active(url, folder).await;
+    let give_up = |rival: Rival<'_>| if rival.is_alive { anyhow::bail!("it is alive") } else { Ok(()) };
+    let with_another_key = TempDir::new().unwrap();
+    for (folder, expected) in [(folder, "it is alive"), (&with_another_key, "secrets.key")] {
+        tokio::select! {
+            error = first.hold_tenure() => panic!("{error}"),
+            second = candidate(url, folder, give_up) => assert!(format!("{:#}", second.err().unwrap()).contains(expected)),
+        }
+    }
+    first.tenure.extend(Deadline::after(Duration::from_secs(3600)));
+    first.set_secret("kept", "1", "ada").await.unwrap();
+    let last_write = *first.last_write.lock().await;
+    assert!(first.has_committed(last_write).await && !first.has_committed(last_write + 1).await);
+
+    let second = active(url, folder).await;
+    assert!(second.tenure.claim.unwrap().epoch > first.tenure.claim.unwrap().epoch);
+    assert!(first.set_secret("late", "1", "ada").await.unwrap_err().to_string().contains("taken over"));
+    assert_eq!(Vec::from_iter(second.secret_values().await.unwrap().into_keys()), ["kept"]);
+    first.hold_tenure().await;
+    assert!(!first.tenure.is_held());
+
+    second.close().await;
+    candidate(url, folder, |_| anyhow::bail!("it has not resigned")).await.unwrap();
+}
+
+async fn a_failed_migration(url: &str, folder: &TempDir) {
+    let (store, with) = (active(url, folder).await, |next| [migrations::ALL, &[next]].concat());
     assert!(migrations::apply(&store.pool, &with("CREATE TABLE later (a BIGINT); NOT SQL")).await.is_err());
     migrations::apply(&store.pool, &with("CREATE TABLE later (a BIGINT)")).await.unwrap();
-    assert!(format!("{:#}", sqlite(&folder).await.err().unwrap()).contains("upgrade fabrun"));
+    assert!(
+        format!("{:#}", candidate(url, folder, |_| Ok(())).await.err().unwrap()).contains("upgrade fabrun")
+    );
+}
+
+async fn moving_in(url: &str, folder: &TempDir) {
+    let (key, rows) =
+        (include_str!("../../fixtures/version-2.key"), include_str!("../../fixtures/version-2.sql"));
+    let old = upgraded(folder, 2, key, rows).await;
+    let tables = "SELECT COUNT(*) FROM sqlite_master WHERE type = 'table' AND name NOT IN ('migrations', 'leadership')";
+    assert_eq!(
+        sqlx::query_scalar::<_, i64>(tables).fetch_one(&old.pool).await.unwrap(),
+        import::TABLES.len() as i64
+    );
+    old.set_secret("token", "value", "ada").await.unwrap();
+    let contents = async |store: &Store| {
+        let mut rentals = store.rentals().await.unwrap();
+        rentals.sort_by_key(Rental::id);
+        let runs = Vec::from_iter(
+            store.unfinished_runs().await.unwrap().into_iter().map(|run| (run.user, run.attempt)),
+        );
+        (
+            store.server_id().await.unwrap(),
+            rentals,
+            runs,
+            store.secret_values().await.unwrap(),
+            store.events_after(0).await.unwrap(),
+        )
+    };
+    let before = contents(&old).await;
+    old.close().await;
+    assert!(contents(&*active(url, folder).await).await == before && before.2[0].0 == "admin");
+    assert!(!folder.path().join("old.db").exists() && folder.path().join("old.db.moved").exists());
+}
+
+#[tokio::test]
+async fn a_file_of_any_name_is_used_with_no_takeover() {
+    let folder = TempDir::new().unwrap();
+    let path = folder.path().join("a name?with#symbols%20.db");
+    keeps_what_it_is_given(&Store::open_sqlite(&path, keyring(&folder)).await.unwrap()).await;
+    assert!(path.exists());
 }
 
 /// Opens a database that an earlier version has filled with `rows`.

@@ -1,12 +1,12 @@
 //! Applying a fleet.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use fabrun_protocol::api::{
     FleetAction, FleetDeletion, FleetPlan, FleetRequest, FleetStatus, FleetView, HostStatus,
 };
-use fabrun_spec::{Fleet, FleetNodes, Problem};
+use fabrun_spec::{Fleet, FleetNodes, Problem, SshKey};
 use hyper::Method;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
@@ -21,6 +21,7 @@ use crate::terminal::{self, style, table};
 use crate::{INTERRUPTED, inputs};
 
 const POLL: Duration = Duration::from_millis(50);
+const SLOWEST_POLL: Duration = Duration::from_secs(2);
 
 pub async fn apply(
     mut fleet: Fleet,
@@ -39,16 +40,31 @@ pub async fn apply(
     overrides::on_fleet(&mut fleet, &arguments.choice);
     fleet.check_applicable()?;
     complete_env(&mut fleet.env, &arguments.env)?;
-    for (key, written) in fleet.ssh_config.iter_mut().flat_map(|config| config.identity_files()) {
-        let path = inputs::local_path(written, &file.folder);
-        // The key itself may be a link, and OpenSSH looks for its certificate beside that.
-        let folder = std::fs::File::open(&path)
-            .and_then(|_| path.parent().unwrap_or(&path).canonicalize())
-            .map_err(|error| {
+    let is_for_team = Client::from_env()?.team_url().is_some();
+    for (key, identity_file, ssh_key) in fleet.ssh_config.iter_mut().flat_map(|config| config.keys()) {
+        let Some(path) = identity_file.take().map(|written| inputs::local_path(&written, &file.folder))
+        else {
+            continue;
+        };
+        let unreadable = |error: std::io::Error| {
             let fix = "give the path of a private key, or remove the key to use your SSH configuration";
-            Problem::new(format!("cannot read {}: {error}", path.display()), fix).at(key)
-        })?;
-        *written = folder.join(path.file_name().unwrap_or_default()).to_string_lossy().into_owned();
+            Problem::new(format!("cannot read {}: {error}", path.display()), fix)
+                .at(format!("{key}.identity_file"))
+        };
+        if is_for_team {
+            let private = Some(std::fs::read_to_string(&path).map_err(unreadable)?);
+            terminal::say(format_args!(
+                "The key {} goes to the server, which keeps it with the fleet.",
+                path.display()
+            ));
+            ssh_key.get_or_insert(SshKey { public: String::new(), private });
+        } else {
+            // The key itself may be a link, and OpenSSH looks for its certificate beside that.
+            let folder =
+                std::fs::File::open(&path).and_then(|_| path.parent().unwrap_or(&path).canonicalize());
+            let path = folder.map_err(unreadable)?.join(path.file_name().unwrap_or_default());
+            *identity_file = Some(path.to_string_lossy().into_owned());
+        }
     }
     let request = FleetRequest {
         fleet,
@@ -133,15 +149,16 @@ fn render(plan: &FleetPlan, fleet: &Fleet) -> String {
 
 /// Until each host has joined or failed once.
 async fn wait_for_hosts(client: &Client, mut view: FleetView) -> Result<FleetView> {
-    let mut progress = Progress::default();
+    let (mut progress, mut pause, started) = (Progress::default(), None, Instant::now());
     loop {
         let joining = view.nodes.iter().filter(|host| host.status == HostStatus::Provisioning).count();
         if joining == 0 {
-            return Ok(view);
+            return if pause.is_some() { fleet::get(client, &view.name).await } else { Ok(view) };
         }
         progress.show(format!("Joining hosts: {joining} of {} to go", view.nodes.len()));
-        tokio::time::sleep(POLL).await;
-        view = fleet::get(client, &view.name).await?;
+        // A fleet that takes long is large, and so is each look at it.
+        tokio::time::sleep(*pause.insert((started.elapsed() / 10).clamp(POLL, SLOWEST_POLL))).await;
+        view = client.get(&format!("/fleets/{}?inventory=false", segment(&view.name))).await?;
     }
 }
 

@@ -112,6 +112,10 @@ pub async fn apply(mut task: Task, file: &UserFile, arguments: Apply, project: O
     };
 
     let client = Client::connect(project).await?;
+    if client.team_url().is_some() {
+        // It may hold a proxy's password, and means nothing on another machine.
+        (submission.local_env, submission.scheduler_env) = Default::default();
+    }
     let plan: RunPlan = client.post("/plans/run", &submission).await?;
     let max_nodes = if arguments.verbose { usize::MAX } else { arguments.shown.max_offers.unwrap_or(8) };
     terminal::say(task_plan::render(&plan, &submission.task, &inputs, max_nodes, arguments.verbose));

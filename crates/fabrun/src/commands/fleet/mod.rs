@@ -52,7 +52,7 @@ pub async fn run(client: &Client, Fleet { action, listing }: Fleet) -> Result<i3
     };
     super::show(listing.watch, async || {
         let list = match &only {
-            Some(name) => FleetList { fleets: vec![get(client, name).await?] },
+            Some(name) => FleetList { fleets: vec![get(client, name).await?], next: None },
             None => client.get("/fleets").await?,
         };
         Ok(match (listing.format.is_json(), &only) {

@@ -153,7 +153,8 @@ impl Inspection {
         let jobs: Vec<_> =
             controller.check_jobs(&fleet).iter().map(|job| (job.host, job.id, job.state.clone())).collect();
         let ports: Vec<_> = jobs.iter().map(|(.., state)| state.ports.unwrap_or_default()).collect();
-        let start = Arc::new(fabrun_plan::start(&submission.task, &placement, &ports));
+        let start =
+            fabrun_engines::StartOrder::from(fabrun_plan::start(&submission.task, &placement, &ports));
         let joins = jobs.into_iter().map(|(host, id, state)| {
             let is_ready = state.phase == Phase::Ready && controller.hosts.contains_key(&host);
             let opening = is_ready.then(|| {

@@ -12,6 +12,7 @@ use uuid::Uuid;
 use super::super::fleets::{Fleet, Member};
 use super::super::{Control, Controller, Purpose};
 use super::gang;
+use crate::access::{Caller, confinement};
 use crate::refusal::conflict;
 
 /// The scheduler takes the nodes back then, should the server have gone.
@@ -38,6 +39,10 @@ impl Controller {
         self.checks.values().any(|check| check.request.id == owner && check.report.is_none())
     }
 
+    pub fn has_check(&self, id: Uuid) -> bool {
+        self.checks.values().any(|check| check.request.id == id)
+    }
+
     pub(super) fn checked_fleet(&self, name: &str) -> Result<&Fleet> {
         self.fleet(name)
             .or_else(|error| self.checks.get(name).and_then(|check| check.granted.as_ref()).ok_or(error))
@@ -51,7 +56,7 @@ impl Controller {
         let inventories: Vec<_> = fleet
             .members
             .iter()
-            .filter_map(|member| self.hosts.get(&member.id)?.inventory.as_ref())
+            .filter_map(|member| self.hosts.get(&member.id)?.inventory.as_deref())
             .collect();
         fabrun_plan::findings_of_granted(&inventories)
     }
@@ -59,8 +64,21 @@ impl Controller {
 
 impl Control {
     /// Starts the check, unless this same request already has. A fleet with a scheduler's name comes first.
-    pub async fn ask_for_check(&self, name: &str, request: CheckRequest) -> Result<CheckProgress> {
+    pub async fn ask_for_check(
+        &self,
+        name: &str,
+        mut request: CheckRequest,
+        caller: &Caller,
+    ) -> Result<CheckProgress> {
+        confinement::confine_check(caller, &mut request);
         let mut controller = self.read().await;
+        controller.check_fleet_owner(name, caller)?;
+        // A check's jobs and logs go by its id, and are removed at its end.
+        let is_elsewhere =
+            |(fleet, check): (&String, &super::Check)| fleet != name && check.request.id == request.id;
+        if controller.knows_run(request.id).await? || controller.checks.iter().any(is_elsewhere) {
+            return Err(conflict("a run or another check has this id", "leave `id` out, or make a new one"));
+        }
         let scheduler =
             [Backend::Slurm, Backend::Kubernetes].into_iter().find(|backend| backend.to_string() == name);
         let is_known = |now: &Controller| {
@@ -85,8 +103,9 @@ impl Control {
         drop(controller);
         let submission = submission(&request);
         submission.task.check()?;
+        confinement::check_backend(caller, &*self.fresh_config().await?, backend, &submission.task)?;
         let draft = self.draft(backend, &submission, gang::NAME, Purpose::Check, &Default::default()).await?;
-        let name = name.to_owned();
+        let (name, caller) = (name.to_owned(), caller.clone());
         self.change(async move |mut controller| {
             if controller.running_check(&name).is_some() {
                 return Err(conflict(
@@ -97,6 +116,8 @@ impl Control {
             let spec = serde_json::from_value(serde_json::json!({"placement": "cluster"}))?;
             let fleet = Fleet {
                 name: name.clone(),
+                user: caller.user,
+                is_confined: false,
                 origin: None,
                 spec,
                 created_at: 0,

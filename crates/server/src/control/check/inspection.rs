@@ -187,9 +187,10 @@ impl Inspection {
         let (controller, mut silent) = (self.control.read().await, Vec::new());
         for node in self.remaining.iter().copied() {
             match answer(&controller, node).unwrap_or(Err("it does not answer the server".into())) {
-                Ok(()) => self.report.nodes[node]
-                    .inventory
-                    .clone_from(&controller.hosts[&self.hosts[node]].inventory),
+                Ok(()) => {
+                    self.report.nodes[node].inventory =
+                        controller.hosts[&self.hosts[node]].inventory.as_deref().cloned()
+                }
                 Err(why) => silent.push((node, why)),
             }
         }

@@ -27,6 +27,7 @@ use uuid::Uuid;
 use self::inspection::Inspection;
 use super::fleets::Fleet;
 use super::{Control, Controller, Errand};
+use crate::access::Caller;
 use crate::refusal::{conflict, not_found};
 use crate::store::Standing;
 
@@ -82,7 +83,7 @@ impl Controller {
     }
 
     pub fn check_progress(&self, fleet: &str) -> Result<CheckProgress> {
-        let created_at = super::run_view::timestamp(self.checked_fleet(fleet)?.created_at);
+        let created_at = fabrun_protocol::timestamp(self.checked_fleet(fleet)?.created_at);
         let is_of_this_fleet =
             |check: &&Check| check.report.as_ref().is_none_or(|report| report.finished_at >= created_at);
         let check = self.checks.get(fleet).filter(is_of_this_fleet).ok_or_else(|| {
@@ -116,11 +117,14 @@ impl Controller {
         self.check_progress(fleet)
     }
 
-    pub fn cancel_check(&self, fleet: &str) {
+    pub fn cancel_check(&self, fleet: &str, caller: &Caller) -> Result<()> {
+        let owner = self.checked_fleet(fleet).map_or(&caller.user, |fleet| &fleet.user);
+        caller.check_owns(owner, format_args!("the check of {fleet}"))?;
         self.running_check(fleet)
             .iter()
             .filter(|check| check.newcomers.is_empty())
             .for_each(|check| check.cancel.notify_one());
+        Ok(())
     }
 
     /// Cancels those that have lost a host, and starts those that new nodes wait for.
@@ -227,6 +231,10 @@ impl Controller {
                 let check = if needs_nccl { "a check with NCCL" } else { "a check" };
                 node.evidence.push(format!("it is cordoned until {check} finds no problem in the fleet"));
             }
+        }
+        // One that was cut short says less than the one before it.
+        if !is_void && let Err(error) = self.store.save_check_report(fleet, &report).await {
+            tracing::error!("the report on {fleet} cannot be recorded: {error:#}");
         }
         self.checks
             .entry(fleet.to_owned())

@@ -2,18 +2,16 @@
 
 use fabrun_plan::lifecycle::Ending;
 use fabrun_plan::recovery::{Failure, Harm, signature};
-use fabrun_protocol::Millis;
 use fabrun_protocol::allocation::EvictionKind;
 use fabrun_protocol::api::RunView;
 use fabrun_protocol::job::{JobState, StopCause};
 use fabrun_protocol::report::AttemptView;
+use fabrun_protocol::{Millis, timestamp};
 use fabrun_spec::Limit;
 
 use super::super::run::Run;
-use super::super::run_view::timestamp;
+use crate::diagnosis::SIGKILLED;
 use crate::store::{AttemptRecord, Blame};
-
-const SIGKILLED: i32 = 128 + 9;
 
 impl AttemptRecord {
     pub fn started_at(&self) -> Option<Millis> {
@@ -148,9 +146,10 @@ impl Run {
         if !is_nodes_fault || (self.record.backend.is_scheduler() && self.cause() == Some("preempted")) {
             return Vec::new();
         }
+        let diagnosed_rank = self.diagnosed_rank();
         let was_stopped_by = |job: &JobState, cause| job.stop.is_some_and(|stop| stop.cause == cause);
         let blame = |(rank, (job, node)): (usize, (&JobState, &fabrun_protocol::placement::PlacedNode))| {
-            let is_named = self.diagnosed_rank() == Some(rank);
+            let is_named = diagnosed_rank == Some(rank);
             let was_lost_before =
                 || self.record.past.iter().flat_map(|past| &past.blames).any(|blame| blame.node == node.name);
             let is_unfit = (is_named && !is_loss)

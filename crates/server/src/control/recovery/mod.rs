@@ -18,7 +18,7 @@ use uuid::Uuid;
 
 pub use self::resubmission::Again;
 use super::run::Run;
-use super::{Control, Controller, Errand};
+use super::{Control, Controller, Errand, run_events};
 use crate::store::{Blame, PastAttempt};
 
 impl Run {
@@ -39,13 +39,13 @@ impl Run {
 }
 
 impl Controller {
-    /// If `view` is of a failed attempt that is to be followed by another, this makes it so and says yes.
-    pub(super) async fn restart(&mut self, id: Uuid, view: &RunView) -> Result<bool> {
+    /// If `view` is of a failed attempt that is to be followed by another, this makes it so.
+    pub(super) async fn restart(&mut self, id: Uuid, view: &RunView) -> Result<()> {
         let run = &self.runs[&id];
         let is_open =
             view.status == RunStatus::Failed && run.give_up.is_none() && run.record.user_stop.is_none();
         let Some((policy, failure)) = run.policy().filter(|_| is_open).zip(run.failure(view)) else {
-            return Ok(false);
+            return Ok(());
         };
         let failures: Vec<_> =
             run.record.past.iter().map(|past| past.failure.clone()).chain([failure.clone()]).collect();
@@ -63,7 +63,7 @@ impl Controller {
             (Ok(pause), Some(attempt)) => (pause, attempt.clone()),
             (verdict, _) => {
                 run.give_up = verdict.err();
-                return Ok(false);
+                return Ok(());
             }
         };
         let now = fabrun_protocol::now();
@@ -80,7 +80,7 @@ impl Controller {
         };
         self.store.save_run(&run.record, &run.unrecorded, None).await?;
         run.unrecorded = Default::default();
-        self.store.end_attempt(id, &past).await?;
+        self.store.end_attempt(id, &past, run_events::restarting(view)).await?;
 
         for (rank, host) in past.hosts.iter().enumerate() {
             self.engine.release(*host, run.job_id(rank));
@@ -89,7 +89,7 @@ impl Controller {
         (record.attempt, record.past) = (None, [record.past, vec![past]].concat());
         *run = Run::restored(record);
         self.queue_may_move = true;
-        Ok(true)
+        Ok(())
     }
 
     async fn keep_out(&mut self, blames: &[Blame], view: &RunView) -> Result<()> {

@@ -139,7 +139,7 @@ impl Controller {
                 proxy_jump: backend.and_then(|backend| backend.proxy_jump().cloned()),
                 ..SshHostFields::default()
             };
-            Ok(ListedHost(fields).login(&self.home.fleet_keys(&record.id().to_string()))?)
+            Ok(ListedHost(fields).login(&self.home.fleet_keys(&record.id().to_string()), false)?)
         });
         // The nodes are then out of reach, and are still given back in time.
         let mut login = login
@@ -173,6 +173,8 @@ impl Controller {
         });
         let fleet = Fleet {
             name: name.to_owned(),
+            user: record.user.clone(),
+            is_confined: false,
             origin: record.origin.clone(),
             spec: record.spec.clone(),
             created_at: record.created_at,

@@ -40,6 +40,7 @@ impl Controller {
         &self,
         name: &str,
         request: &FleetRequest,
+        user: String,
     ) -> Result<Vec<Rental>> {
         let existing = self.namesakes(name).find(|record| record.ending.is_none());
         if let Some(record) = existing.filter(|record| built_in(&record.spec) == built_in(&request.fleet)) {
@@ -47,7 +48,7 @@ impl Controller {
         }
         let new =
             Rental::new(self.sessions.server, name.to_owned(), request.origin.clone(), request.fleet.clone());
-        Ok(self.rentals_without(name, &[]).into_iter().chain([new]).collect())
+        Ok(self.rentals_without(name, &[]).into_iter().chain([Rental { user, ..new }]).collect())
     }
 
     fn changed_in_place(&self, mut record: Rental, request: &FleetRequest) -> Result<Rental> {

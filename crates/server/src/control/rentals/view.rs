@@ -3,9 +3,9 @@
 use fabrun_plan::count;
 use fabrun_protocol::api::{FleetStatus, FleetView, HostStatus, HostView};
 use fabrun_protocol::cloud::Offer;
+use fabrun_protocol::timestamp;
 
 use super::super::Controller;
-use super::super::run_view::timestamp;
 use super::Tended;
 use super::calendar::Repeat;
 use crate::rental::{Ending, Purchase, Rental, Stage};

@@ -68,13 +68,15 @@ impl Control {
             Call::Buy(rental) => {
                 let shopper = Shopper { session, config, rental: *rental };
                 let Some(purchase) = &shopper.rental.purchase else { return Ok(()) };
-                let result = advance(&shopper, purchase).await.inspect_err(note);
+                let result =
+                    self.store.tenure.while_held(advance(&shopper, purchase)).await.inspect_err(note);
                 controller = self.read().await;
                 controller.purchase_answered(id, purchase, result).await?;
             }
             Call::Tidy(scope, keep) => {
-                let result =
-                    async { session.cloud(scope.backend)?.tidy(&scope, &keep).await }.await.inspect_err(note);
+                // A server that has been replaced would remove what its successor has bought.
+                let tidy = async { session.cloud(scope.backend)?.tidy(&scope, &keep).await };
+                let result = self.store.tenure.while_held(tidy).await.inspect_err(note);
                 controller = self.read().await;
                 if result.as_ref().is_err_and(|error| error.kind == ErrorKind::Credentials) {
                     let _ = controller.refresh_config();

@@ -1,5 +1,8 @@
 //! The server's copy of every job's spool, and a signal for those who read along.
 
+mod records;
+mod shortening;
+
 use std::collections::HashMap;
 use std::fs::File;
 use std::io;
@@ -12,6 +15,8 @@ use fabrun_protocol::spool::{self, HEADER, NOTICE, RECORD_HEADER_BYTES, Record};
 use tokio::sync::watch;
 use uuid::Uuid;
 
+pub use self::records::Records;
+
 pub struct LogFolder {
     root: PathBuf,
     readers: Mutex<HashMap<Uuid, watch::Sender<()>>>,
@@ -22,22 +27,32 @@ impl LogFolder {
         Self { root, readers: Mutex::default() }
     }
 
+    pub fn root(&self) -> &std::path::Path {
+        &self.root
+    }
+
+    pub fn folder_of(&self, run: Uuid) -> PathBuf {
+        self.root.join(run.to_string())
+    }
+
     pub fn path(&self, job: JobId) -> PathBuf {
-        self.root.join(job.run.to_string()).join(format!("{}-{}.spool", job.attempt, job.rank))
+        self.folder_of(job.run).join(format!("{}-{}.spool", job.attempt, job.rank))
     }
 
     pub fn remove(&self, run: Uuid) {
-        let _ = std::fs::remove_dir_all(self.root.join(run.to_string()));
+        let _ = std::fs::remove_dir_all(self.folder_of(run));
     }
 
     /// Where copying resumes.
-    pub(crate) fn length(&self, job: JobId) -> u64 {
+    pub fn length(&self, job: JobId) -> u64 {
         self.path(job).metadata().map_or(0, |metadata| metadata.len())
     }
 
     pub(crate) fn open_for_writing(&self, job: JobId) -> io::Result<File> {
-        fabrun_host::private::create_folder(&self.root.join(job.run.to_string()))?;
-        File::options().create(true).truncate(false).read(true).write(true).open(self.path(job))
+        let open =
+            || File::options().create(true).truncate(false).read(true).write(true).open(self.path(job));
+        open()
+            .or_else(|_| fabrun_host::private::create_folder(&self.folder_of(job.run)).and_then(|()| open()))
     }
 
     fn gap_marker(&self, job: JobId) -> PathBuf {
@@ -65,7 +80,7 @@ impl LogFolder {
             log.write_all_at(HEADER, 0)?;
             // A record that was cut off is filled up, since a reader may hold its start already.
             let copied = copied.max(HEADER.len() as u64);
-            let cut = spool::record_across(&log, copied)?;
+            let cut = spool::record_across(&log, self.hole(job).end, copied)?;
             let mut rest = vec![b' '; (cut.end - copied) as usize];
             let lacking_of_header = (cut.start + RECORD_HEADER_BYTES as u64).saturating_sub(copied) as usize;
             rest.iter_mut().take(lacking_of_header).for_each(|byte| *byte = 0);
@@ -108,7 +123,7 @@ impl LogFolder {
 mod tests {
     use super::*;
 
-    fn spool_of(outputs: &[&str]) -> Vec<u8> {
+    pub fn spool_of(outputs: &[&str]) -> Vec<u8> {
         let mut spool = HEADER.to_vec();
         outputs.iter().for_each(|output| {
             Record { source: 0, micros: 7, output: output.as_bytes() }.encode_into(&mut spool)

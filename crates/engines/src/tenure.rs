@@ -1,0 +1,80 @@
+//! Whether this server is sure to be the only one that acts on its database's records.
+
+use std::pin::pin;
+use std::task::Poll;
+use std::time::{Duration, Instant, SystemTime};
+
+use fabrun_protocol::agent::Claim;
+use tokio::sync::watch;
+
+/// By two clocks, since the steady one stands still while a machine sleeps.
+#[derive(Clone, Copy)]
+pub struct Deadline(Instant, SystemTime);
+
+impl Deadline {
+    pub fn after(span: Duration) -> Self {
+        Self(Instant::now() + span, SystemTime::now() + span)
+    }
+
+    fn is_ahead(self) -> bool {
+        Instant::now() < self.0 && SystemTime::now() < self.1
+    }
+}
+
+/// By default it never lapses, as for a database that no other server can open.
+#[derive(Default)]
+pub struct Tenure {
+    pub claim: Option<Claim>,
+    deadline: watch::Sender<Option<Deadline>>,
+}
+
+impl Tenure {
+    pub fn until(claim: Claim, deadline: Deadline) -> Self {
+        Self { claim: Some(claim), deadline: watch::Sender::new(Some(deadline)) }
+    }
+
+    pub fn extend(&self, deadline: Deadline) {
+        self.deadline.send_replace(Some(deadline));
+    }
+
+    pub fn is_held(&self) -> bool {
+        self.deadline.borrow().is_none_or(Deadline::is_ahead)
+    }
+
+    /// Lets `work` advance only while the tenure is held. A tenure is extended only if nobody has taken
+    /// over, so the work can then go on from where it stood.
+    pub async fn while_held<T>(&self, work: impl Future<Output = T>) -> T {
+        let (mut work, mut deadlines) = (pin!(work), self.deadline.subscribe());
+        loop {
+            let _ = deadlines.wait_for(|deadline| deadline.is_none_or(Deadline::is_ahead)).await;
+            let advance = |context: &mut std::task::Context<'_>| match self.is_held() {
+                true => work.as_mut().poll(context).map(Some),
+                false => Poll::Ready(None),
+            };
+            if let Some(result) = std::future::poll_fn(advance).await {
+                return result;
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn work_stands_still_while_the_tenure_has_lapsed() {
+        let hour = Duration::from_secs(3600);
+        let tenure = Tenure::until(Claim { server: uuid::Uuid::nil(), epoch: 1 }, Deadline::after(hour));
+        let (sender, receiver) = tokio::sync::oneshot::channel();
+        let mut work = pin!(tenure.while_held(receiver));
+        assert!(work.as_mut().now_or_never().is_none());
+        tenure.extend(Deadline::after(Duration::ZERO));
+        sender.send(7).unwrap();
+        assert!(work.as_mut().now_or_never().is_none());
+        tenure.extend(Deadline::after(hour));
+        assert_eq!(work.await, Ok(7));
+    }
+}

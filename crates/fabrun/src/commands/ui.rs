@@ -1,0 +1,54 @@
+//! `fabrun ui`.
+
+use std::process::{Command, Stdio};
+
+use anyhow::Result;
+use fabrun_protocol::team::{SignInLink, SignInRequest};
+
+use crate::arguments::Ui;
+use crate::client::Client;
+use crate::terminal;
+
+pub async fn run(client: &Client, Ui { run, no_browser, port }: Ui) -> Result<i32> {
+    let next = match run {
+        Some(run) => format!("&next=/runs/{}", client.run(&run).await?.id),
+        None => String::new(),
+    };
+    let SignInLink { server, path } = client.post("/sign-in-links", &SignInRequest { port }).await?;
+    let link = format!("{}{path}{next}", client.team_url().unwrap_or(&server));
+    if !no_browser && open(&link) {
+        terminal::say(
+            "Opening a browser. If none comes up, use this link, which works once within five minutes:",
+        );
+    } else {
+        terminal::say("Open this link, which signs you in once within five minutes:");
+    }
+    terminal::print(&link)?;
+    if client.team_url().is_none() && std::env::var_os("SSH_CONNECTION").is_some() {
+        let port = server.strip_prefix("http://127.0.0.1:");
+        port.into_iter().for_each(|port| {
+            terminal::say(format_args!(
+                "From your own machine, first: ssh -L {port}:127.0.0.1:{port} THIS_HOST"
+            ))
+        });
+    }
+    Ok(0)
+}
+
+/// With no display, `xdg-open` would start a browser in the terminal, and use the link up.
+fn open(link: &str) -> bool {
+    let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty());
+    let of_system = match cfg!(target_os = "macos") {
+        true => Some("open".into()),
+        false => variable("DISPLAY").or(variable("WAYLAND_DISPLAY")).map(|_| "xdg-open".into()),
+    };
+    variable("BROWSER").or(of_system).is_some_and(|program| {
+        Command::new(program)
+            .arg(link)
+            .stdin(Stdio::null())
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .spawn()
+            .is_ok()
+    })
+}

@@ -1,0 +1,230 @@
+//! Tokens, roles, and what a member's file cannot reach.
+
+use std::io::Read;
+
+use serde_json::json;
+use xtask::team::{ADMIN_TOKEN, Client, Server};
+
+use super::{LOCAL_JOBS, Team, team};
+
+const WAITING: &str = "commands: [echo started, sleep infinity]";
+const OWN_KEY: &str = "name: lab\nssh_config: {identity_file: key, hosts: [gpu1]}";
+/// Notes its arguments, and refuses.
+const SSH: &str = "#!/bin/sh\necho \"$@\" >>~/ssh-calls; [ \"$1\" = -G ] || { echo 'Permission denied (publickey).' >&2; exit 255; }";
+
+/// Every method and path of the API.
+fn routes(server: &Server) -> Vec<(String, String)> {
+    let document = server.admin().get("/api/v1/openapi.json").is(200).json();
+    let paths = document["paths"].as_object().unwrap().iter();
+    let filled = |path: &str| path.replace("{rank}", "0").replace(['{', '}'], "");
+    paths
+        .flat_map(|(path, methods)| {
+            methods.as_object().unwrap().keys().map(|own| (own.to_uppercase(), filled(path)))
+        })
+        .collect()
+}
+
+#[test]
+fn a_missing_wrong_or_revoked_token_is_refused_on_every_route() {
+    let Team { server, operator } = &team("");
+    let ((ada, revoked), (_, of_deleted)) = (server.add("ada", "admin"), server.add("bo", "member"));
+    let mut stream = server.client(&revoked).open("GET", "/api/v1/events/stream");
+    stream.read_exact(&mut [0; 12]).unwrap();
+    let id = ada.run(&["token", "--json"]).json()["tokens"][1]["id"].as_str().unwrap().to_owned();
+    operator.run(&["token", "revoke", &id]).exits(0);
+    operator.run(&["user", "delete", "-y", "bo"]).exits(0);
+    operator.run(&["user", "add", "bo"]).exits(0);
+    // It ends, although the events do not.
+    stream.read_to_end(&mut Vec::new()).unwrap();
+    ada.run(&["ps"]).exits(2).says("revoked");
+    let brief = operator.run(&["token", "create", "ada", "--ttl", "1s"]).exits(0).stdout;
+    xtask::wait_until("the token to expire", || server.client(brief.trim()).get("/health").status == 401);
+
+    let pages = ["/", "/runs/a", "/runs/a/log", "/fleets", "/fleets/a", "/events", "/nothing"];
+    let all = [routes(server), pages.map(|path| ("GET".into(), path.into())).into()].concat();
+    assert!(all.len() > 50);
+    for client in [
+        Client::new(&server.url),
+        server.client("wrong"),
+        server.client(&revoked),
+        server.client(&of_deleted),
+    ] {
+        for (method, path) in &all {
+            assert_eq!(client.send(method, path, "").status, 401, "{method} {path}");
+        }
+    }
+    let stored =
+        ["state.db", "state.db-wal"].map(|file| operator.read(&format!("home/server/{file}"))).concat();
+    assert!(
+        stored.contains("token.created") && !stored.contains(&revoked[7..]) && !stored.contains(ADMIN_TOKEN)
+    );
+}
+
+#[test]
+fn a_revoked_token_stays_revoked_although_the_server_is_given_it_again() {
+    let Team { server, operator } = team("");
+    let id = server.admin().get("/api/v1/tokens").json()["tokens"][0]["id"].as_str().unwrap().to_owned();
+    operator.run(&["token", "revoke", &id]).exits(0);
+    drop(server);
+    Server::start(&operator, &[]).admin().get("/health").is(401);
+}
+
+#[test]
+fn a_viewer_changes_nothing_and_a_member_manages_nobody() {
+    let Team { server, .. } = &team("");
+    let [viewer, member] = ["viewer", "member"].map(|role| server.client(&server.add(role, role).1));
+    for (method, path) in routes(server) {
+        let is_open = ["/logs", "/sign-in-links", "/tokens/id"].iter().any(|end| path.ends_with(end));
+        if method != "GET" && !is_open || path.ends_with("/shell") {
+            assert_eq!(viewer.send(&method, &path, "").status, 403, "{method} {path}");
+        }
+    }
+    member.send("PUT", "/api/v1/users/member", r#"{"role": "admin"}"#).is(403);
+    member.post("/api/v1/tokens", json!({"user": "admin"})).is(403);
+    member.send("DELETE", "/api/v1/strays", "").is(403);
+    let admins = server.admin().get("/api/v1/tokens").json()["tokens"][0]["id"].clone();
+    member.send("DELETE", &format!("/api/v1/tokens/{}", admins.as_str().unwrap()), "").is(404);
+    assert_eq!(member.get("/api/v1/tokens").json()["tokens"].as_array().unwrap().len(), 1);
+    server.admin().send("POST", "/api/v1/server/stop", "").is(403);
+    server.admin().send("PUT", "/api/v1/users/admin", r#"{"role": "viewer"}"#).is(409);
+}
+
+#[test]
+fn members_stop_and_delete_only_what_they_own() {
+    let Team { server, operator } = &team(LOCAL_JOBS);
+    operator.install("ssh", SSH);
+    let ((ada, _), (bo, bos_token)) = (server.add("ada", "member"), server.add("bo", "member"));
+    ada.submit("train", WAITING);
+    bo.wait_for_log("train", "started");
+    ada.run(&["secret", "set", "hf", "value"]).exits(0);
+    ada.write("key", "a private key");
+    bo.write("key", "another");
+    ada.fleet(OWN_KEY, &[]).exits(1).says("the key was refused");
+    for command in [
+        &["stop", "-y", "train"][..],
+        &["ssh", "train", "true"],
+        &["secret", "set", "hf", "other"],
+        &["secret", "delete", "-y", "hf"],
+        &["fleet", "delete", "-y", "lab"],
+        &["fleet", "cordon", "lab", "0"],
+        &["fleet", "uncordon", "lab", "0"],
+        &["check", "lab"],
+    ] {
+        bo.run(command).exits(2).says("belongs to ada");
+    }
+    bo.fleet(OWN_KEY, &[]).exits(2).says("belongs to ada");
+    bo.start_task(WAITING, &["-n", "train", "-b", "local", "--force"])
+        .finish()
+        .exits(2)
+        .says("belongs to ada");
+    // A check removes the logs that go by its id.
+    let id = ada.describe("train")["id"].clone();
+    server.client(&bos_token).post("/api/v1/fleets/slurm/check", json!({"id": id})).is(409);
+
+    assert_eq!(ada.run(&["ssh", "train", "echo inside"]).exits(0).stdout, "inside\n");
+    bo.run(&["ps"]).exits(0).prints("ada");
+    server.user_with(ADMIN_TOKEN).run(&["stop", "-y", "train"]).exits(0);
+    ada.run(&["fleet", "delete", "-y", "lab"]).exits(0);
+    let events = bo.run(&["event", "-n", "100", "--json"]).exits(0).json();
+    let deeds = events["events"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|own| format!("{} {} {}", own["user"], own["action"], own["subject"]));
+    let deeds = deeds.collect::<Vec<_>>().join("\n").replace('"', "");
+    for deed in [
+        "admin user.set ada",
+        "ada run.submitted train",
+        "ada secret.set hf",
+        "ada fleet.applied lab",
+        "bo request.refused DELETE /api/v1/fleets/lab",
+        "ada run.entered train",
+        "admin run.stopped train",
+        "null run.finished train",
+        "ada fleet.deleted lab",
+    ] {
+        assert!(deeds.contains(deed), "no {deed} in:\n{deeds}");
+    }
+}
+
+#[test]
+fn the_servers_own_machine_is_off_until_an_administrator_turns_it_on() {
+    let Team { server, operator } = &team("");
+    let (mut ada, token) = server.add("ada", "member");
+    for flags in [&[][..], &["-b", "local"], &["-b", "slurm"]] {
+        ada.start_task("commands: [date]", flags).finish().exits(2).says("allow_local_jobs");
+    }
+    ada.run(&["check", "slurm"]).exits(2).says("allow_local_jobs");
+    operator.task("commands: [echo mine]").exits(0).prints("mine");
+
+    let kubeconfig = operator.write("kubeconfig", "a secret that is no kubeconfig");
+    let submission = json!({"task": {"commands": ["date"], "backends": ["kubernetes"]}, "scheduler_env": {"kubeconfig": [kubeconfig]}});
+    server
+        .client(&token)
+        .post("/api/v1/plans/run", submission.clone())
+        .is(403)
+        .holds("config.yml does not name");
+    operator.write("home/server/config.yml", LOCAL_JOBS);
+    server.client(&token).post("/api/v1/plans/run", submission).is(422).holds("there is no kubeconfig");
+    ada.env.push(("PIP_INDEX_URL".into(), "of-her-laptop".into()));
+    assert_eq!(ada.task("commands: ['echo ${PIP_INDEX_URL:-unset}']").exits(0).stdout, "unset\n");
+}
+
+#[test]
+fn a_members_fleet_uses_nothing_of_the_servers_account() {
+    let Team { server, operator } = team("");
+    operator.install("ssh", SSH);
+    let (ada, token) = server.add("ada", "member");
+    let own = json!({"public": "", "private": "hers"});
+    for config in [
+        json!({"hosts": ["gpu1"]}),
+        json!({"hosts": ["gpu1"], "identity_file": "/root/.ssh/id_ed25519", "ssh_key": own}),
+        json!({"hosts": [{"hostname": "gpu1", "identity_file": "key"}], "ssh_key": own}),
+        json!({"hosts": ["gpu1"], "ssh_key": {"public": "one that the server's agent has"}}),
+        json!({"hosts": ["gpu1"], "ssh_key": own, "proxy_jump": {"hostname": "jump"}}),
+    ] {
+        for path in ["/api/v1/plans/fleet", "/api/v1/fleets"] {
+            server
+                .client(&token)
+                .post(path, json!({"fleet": {"ssh_config": config}}))
+                .is(403)
+                .holds("a member's fleet cannot");
+        }
+    }
+    assert_eq!(operator.read("ssh-calls"), "");
+
+    ada.write("key", "a private key");
+    ada.fleet(OWN_KEY, &[]).exits(1).says("goes to the server");
+    drop(server);
+    operator.run(&["fleet"]).exits(0);
+    xtask::wait_until("the next server's login", || operator.read("ssh-calls").lines().count() > 1);
+    for call in operator.read("ssh-calls").lines() {
+        let expected = ["-F /dev/null", "IdentityAgent=none", "IdentitiesOnly=yes", "keys/lab/known_hosts"];
+        assert!(expected.iter().all(|option| call.contains(option)), "{call}");
+    }
+}
+
+#[test]
+fn only_loopback_is_served_without_tls_and_mistakes_are_named() {
+    let Team { server, operator } = &team("");
+    assert!(server.url.starts_with("http://127.0.0.1:"));
+    let other = crate::user();
+    other.run(&["server", "--port", server.url.rsplit(':').next().unwrap()]).exits(2).says("cannot listen");
+    other.run(&["server", "--port", "0", "--token", "short"]).exits(2).says("too weak");
+    other
+        .run(&["server", "--port", "0", "--tls-cert", "absent", "--tls-key", "absent"])
+        .exits(2)
+        .says("cannot read a certificate");
+    operator.run(&["server", "status"]).exits(0).prints(&server.url);
+
+    let mut ada = server.add("ada", "member").0;
+    ada.run(&["--project", "other", "ps"]).exits(2).says("only `main`");
+    ada.run(&["server", "stop"]).exits(2).says("not stopped over the network");
+    for (address, code, text) in
+        [("localhost:3000", 2, "not a server's URL"), ("http://127.0.0.1:1", 1, "no server can be reached")]
+    {
+        ada.env.push(("FABRUN_SERVER".into(), address.into()));
+        ada.run(&["ps"]).exits(code).says(text);
+    }
+    assert!(!ada.home().exists());
+}

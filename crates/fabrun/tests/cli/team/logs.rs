@@ -1,0 +1,75 @@
+//! Retention, the quota, and readers that do not keep up.
+
+use std::io::Read;
+use std::os::unix::fs::MetadataExt;
+
+use xtask::user::User;
+use xtask::wait_until;
+
+use super::{LOCAL_JOBS, Team, team};
+use crate::user;
+
+/// About 8 MB.
+const FLOOD: &str = "seq -f %200.0f 40000";
+
+fn bytes_of_logs(user: &User) -> u64 {
+    let children = |path| std::fs::read_dir(path).into_iter().flatten().flatten();
+    let files = children(user.home().join("server/logs")).flat_map(|run| children(run.path()));
+    files.filter_map(|file| file.metadata().ok()).map(|file| file.blocks() * 512).sum()
+}
+
+#[test]
+fn a_reader_that_has_stopped_reading_stalls_no_job() {
+    let Team { server, operator } = &team(LOCAL_JOBS);
+    operator
+        .submit("loud", &format!("commands: ['until [ -e ~/go ]; do sleep 0.05; done', {FLOOD}, {FLOOD}]"));
+    let mut stalled = server.admin().open("GET", "/api/v1/runs/loud/stream");
+    stalled.read_exact(&mut [0; 12]).unwrap();
+    operator.write("go", "");
+    operator.wait_for_status("loud", "done");
+    assert_eq!(operator.run(&["logs", "loud"]).stdout.lines().count(), 80_000);
+}
+
+#[test]
+fn the_quota_cuts_the_middle_of_a_flood_before_it_takes_another_runs_log() {
+    let user = user();
+    user.write("home/server/config.yml", "log_quota: 4MB");
+    user.task("name: small\ncommands: [echo kept]").exits(0);
+    let commands =
+        format!("[echo first, {FLOOD}, echo flooded, 'until [ -e ~/go ]; do sleep 0.05; done', echo last]");
+    user.submit("loud", &format!("commands: {commands}"));
+    user.wait_for_log("loud", "flooded");
+    wait_until("the quota to hold", || bytes_of_logs(&user) < 4 << 20);
+    // Copying still resumes by the log's length.
+    user.run(&["server", "stop"]).exits(0);
+    user.write("go", "");
+    let attached = user.run(&["attach", "loud"]).exits(0);
+    assert!(attached.stdout.starts_with("first\n") && attached.stdout.ends_with(" 40000\nflooded\nlast\n"));
+    assert_eq!(
+        (attached.stdout + &attached.stderr).matches("to keep within the server's `log_quota`").count(),
+        1
+    );
+    user.run(&["diagnose", "loud"]).exits(0);
+    user.run(&["logs", "small"]).exits(0).prints("kept");
+
+    for number in 0..6 {
+        user.task(&format!("name: later-{number}\ncommands: [seq -f %200.0f 4000]")).exits(0);
+    }
+    wait_until("the oldest to go", || {
+        user.run(&["logs", "small"]).stderr.contains("`log_quota` of 4MB was reached")
+    });
+    wait_until("the quota to hold", || bytes_of_logs(&user) <= 4 << 20);
+    assert_eq!(user.run(&["logs", "later-5"]).stdout.lines().count(), 4000);
+}
+
+#[test]
+fn retention_takes_only_the_logs_of_finished_runs() {
+    let user = user();
+    user.write("home/server/config.yml", "log_retention: 1s");
+    user.submit("going", "commands: [echo still here, sleep infinity]");
+    user.wait_for_log("going", "still here");
+    user.task("name: old\ncommands: [echo gone, exit 3]").exits(3);
+    wait_until("its logs to go", || user.run(&["logs", "old"]).stderr.contains("`log_retention` of 1s"));
+    assert!(user.run(&["logs", "old"]).stdout.is_empty() && user.describe("old")["exit_code"] == 3);
+    user.run(&["logs", "going"]).exits(0).prints("still here");
+}

@@ -1,0 +1,288 @@
+//! Users, tokens and sessions. They are also held in memory, so that callers are known while the database is away.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use fabrun_host::digest;
+use fabrun_protocol::team::{FIRST_USER, NewToken, Role, TokenRequest, TokenView, UserView};
+use fabrun_protocol::{now, timestamp};
+use fabrun_spec::Problem;
+use tokio::sync::watch;
+use uuid::Uuid;
+
+use super::Caller;
+use crate::refusal::{conflict, not_found};
+use crate::store::{NewEvent, Store, TokenRecord};
+
+pub const SESSION_LIFETIME: Duration = Duration::from_secs(7 * 86_400);
+const TICKET_LIFETIME: Duration = Duration::from_secs(300);
+const MAX_LABEL_CHARACTERS: usize = 200;
+/// How late a stream may notice that its token has expired.
+const EXPIRY_LOOK: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Copy)]
+pub enum Credential<'a> {
+    Token(&'a str),
+    Session(&'a str),
+}
+
+struct Known {
+    users: BTreeMap<String, Role>,
+    /// By digest.
+    tokens: HashMap<String, TokenRecord>,
+}
+
+pub struct Directory {
+    store: Arc<Store>,
+    known: watch::Sender<Known>,
+    /// By digest.
+    tickets: Mutex<HashMap<String, (Caller, Instant)>>,
+    /// Keeps a token from being made for a user who is being deleted.
+    turn: tokio::sync::Mutex<()>,
+}
+
+/// It has 256 random bits, so a plain hash is enough to keep it.
+fn new_secret(prefix: &str) -> Result<String> {
+    let mut bytes = [0; 32];
+    aws_lc_rs::rand::fill(&mut bytes)?;
+    Ok(format!("{prefix}{}", hex::encode(bytes)))
+}
+
+fn digest_of(secret: &str) -> String {
+    digest::of_bytes(secret.as_bytes())
+}
+
+fn check_user_name(name: &str) -> Result<(), Problem> {
+    let is_allowed =
+        |letter: char| letter.is_ascii_lowercase() || letter.is_ascii_digit() || "._-@".contains(letter);
+    let is_valid = name.len() <= 64
+        && name.starts_with(|first: char| first.is_ascii_alphanumeric())
+        && name.chars().all(is_allowed);
+    let fix = "use up to 64 lowercase letters, digits and `._-@`, starting with a letter or a digit";
+    is_valid.then_some(()).ok_or_else(|| Problem::new("that cannot be a user's name", fix))
+}
+
+fn no_user(name: &str) -> anyhow::Error {
+    not_found(format!("there is no user `{name}`"), "`fabrun user` lists them")
+}
+
+impl Known {
+    fn caller(&self, token: &TokenRecord) -> Option<Caller> {
+        let role = *self.users.get(&token.view.user)?;
+        let caller = Caller { user: token.view.user.clone(), role, token: Some(token.view.id) };
+        token.view.expires_at.is_none_or(|time| time.as_millisecond() > now()).then_some(caller)
+    }
+
+    fn by_id(&self, id: Uuid) -> Option<&TokenRecord> {
+        self.tokens.values().find(|token| token.view.id == id)
+    }
+
+    fn still_admits(&self, caller: &Caller) -> bool {
+        caller
+            .token
+            .is_none_or(|id| self.by_id(id).and_then(|token| self.caller(token)).as_ref() == Some(caller))
+    }
+}
+
+impl Directory {
+    pub async fn load(store: Arc<Store>) -> Result<Self> {
+        let (users, tokens) =
+            (store.users().await?.into_iter().collect(), store.tokens().await?.into_iter().collect());
+        let (tickets, turn) = Default::default();
+        Ok(Self { store, known: watch::Sender::new(Known { users, tokens }), tickets, turn })
+    }
+
+    pub fn identify(&self, credential: Credential<'_>) -> Option<Caller> {
+        let (Credential::Token(secret) | Credential::Session(secret)) = credential;
+        let known = self.known.borrow();
+        let token = known.tokens.get(&digest_of(secret))?;
+        known.caller(token).filter(|_| token.is_session == matches!(credential, Credential::Session(_)))
+    }
+
+    /// Ends when the caller's token no longer counts, or their role has changed.
+    pub fn dismissal(&self, caller: Caller) -> impl Future<Output = ()> + use<> {
+        let mut known = self.known.subscribe();
+        async move {
+            while known.borrow_and_update().still_admits(&caller) {
+                if let Ok(Err(_)) = tokio::time::timeout(EXPIRY_LOOK, known.changed()).await {
+                    return;
+                }
+            }
+        }
+    }
+
+    pub fn users(&self) -> Vec<UserView> {
+        self.known
+            .borrow()
+            .users
+            .iter()
+            .map(|(name, role)| UserView { name: name.clone(), role: *role })
+            .collect()
+    }
+
+    pub async fn set_user(&self, caller: &Caller, name: &str, role: Role) -> Result<()> {
+        check_user_name(name)?;
+        if name == FIRST_USER && role != Role::Admin {
+            return Err(conflict(
+                format!("{name} is always an administrator"),
+                "revoke its tokens, and add other users",
+            ));
+        }
+        let _turn = self.turn.lock().await;
+        let event = NewEvent::new(Some(&caller.user), "user.set", name, role.to_string());
+        self.store.save_user(name, role, event).await?;
+        self.known.send_modify(|known| known.users.extend([(name.to_owned(), role)]));
+        Ok(())
+    }
+
+    /// Their runs go on, and what they own stays under their name.
+    pub async fn delete_user(&self, caller: &Caller, name: &str) -> Result<()> {
+        if name == FIRST_USER {
+            return Err(conflict(format!("{name} cannot be deleted"), "revoke its tokens instead"));
+        }
+        let _turn = self.turn.lock().await;
+        ensure!(self.known.borrow().users.contains_key(name), no_user(name));
+        let event = NewEvent::new(Some(&caller.user), "user.deleted", name, "");
+        self.revoke_where(|token| token.view.user == name, Some(name), event).await
+    }
+
+    /// An administrator sees all of them, and anybody else their own.
+    pub fn tokens(&self, caller: &Caller) -> Vec<TokenView> {
+        let known = self.known.borrow();
+        let is_shown = |token: &&TokenRecord| {
+            !token.is_session
+                && known.caller(token).is_some_and(|own| caller.is_admin() || own.user == caller.user)
+        };
+        let mut tokens: Vec<_> =
+            known.tokens.values().filter(is_shown).map(|token| token.view.clone()).collect();
+        tokens.sort_by_key(|token| (token.created_at, token.id));
+        tokens
+    }
+
+    pub fn has_tokens(&self) -> bool {
+        !self.tokens(&Caller::on_socket()).is_empty()
+    }
+
+    pub async fn create_token(&self, caller: &Caller, request: TokenRequest) -> Result<NewToken> {
+        self.add_token(caller, request, new_secret("fabrun_")?).await
+    }
+
+    /// For a token that comes from the server's own settings. One that has been revoked stays so.
+    pub async fn adopt_admin_token(&self, secret: &str) -> Result<()> {
+        if !self.store.has_had_token(&digest_of(secret)).await? {
+            let label = Some("given to `fabrun server`".into());
+            let request = TokenRequest { user: FIRST_USER.into(), label, lifetime_seconds: None };
+            self.add_token(&Caller::on_socket(), request, secret.into()).await?;
+        } else if self.identify(Credential::Token(secret)).is_none() {
+            tracing::warn!("the token that this server was given has been revoked, and is refused");
+        }
+        Ok(())
+    }
+
+    async fn add_token(&self, caller: &Caller, request: TokenRequest, secret: String) -> Result<NewToken> {
+        let TokenRequest { user, label, lifetime_seconds } = request;
+        let is_unfit =
+            |label: &String| label.chars().count() > MAX_LABEL_CHARACTERS || label.contains(char::is_control);
+        ensure!(
+            !label.as_ref().is_some_and(is_unfit),
+            Problem::new("that cannot be a label", "write one line of up to 200 characters")
+        );
+        ensure!(
+            lifetime_seconds != Some(0),
+            Problem::new("this token would expire at once", "give it longer")
+        );
+        let _turn = self.turn.lock().await;
+        ensure!(self.known.borrow().users.contains_key(&user), no_user(&user));
+        let expires_at = lifetime_seconds.map(|seconds| timestamp(now() + i64::from(seconds) * 1000));
+        let view = TokenView { id: Uuid::new_v4(), user, label, created_at: timestamp(now()), expires_at };
+        let event = NewEvent::new(Some(&caller.user), "token.created", &view.user, view.id.to_string());
+        self.keep(&secret, TokenRecord { view: view.clone(), is_session: false, parent: None }, event)
+            .await?;
+        Ok(NewToken { token: secret, view })
+    }
+
+    async fn keep(&self, secret: &str, token: TokenRecord, event: NewEvent) -> Result<()> {
+        self.store.add_token(&digest_of(secret), &token, event).await?;
+        self.known.send_modify(|known| {
+            known
+                .tokens
+                .retain(|_, own| own.view.expires_at.is_none_or(|time| time.as_millisecond() > now()));
+            known.tokens.insert(digest_of(secret), token);
+        });
+        Ok(())
+    }
+
+    /// Also ends the sessions that were opened with it.
+    pub async fn revoke_token(&self, caller: &Caller, id: Uuid) -> Result<()> {
+        let _turn = self.turn.lock().await;
+        let token = self.tokens(caller).into_iter().find(|token| token.id == id);
+        let token =
+            token.ok_or_else(|| not_found(format!("there is no token {id}"), "`fabrun token` lists them"))?;
+        let event = NewEvent::new(Some(&caller.user), "token.revoked", &token.user, id.to_string());
+        self.revoke_where(|token| token.view.id == id || token.parent == Some(id), None, event).await
+    }
+
+    async fn revoke_where(
+        &self,
+        is_revoked: impl Fn(&TokenRecord) -> bool,
+        user: Option<&str>,
+        event: NewEvent,
+    ) -> Result<()> {
+        let ids = Vec::from_iter(
+            self.known.borrow().tokens.values().filter(|own| is_revoked(own)).map(|own| own.view.id),
+        );
+        self.store.revoke(&ids, user, event).await?;
+        self.known.send_modify(|known| {
+            known.tokens.retain(|_, token| !is_revoked(token));
+            known.users.retain(|name, _| Some(name.as_str()) != user);
+        });
+        Ok(())
+    }
+
+    /// Gives the cookie's value, or `None` if the caller's token has just been revoked.
+    pub async fn open_session(&self, caller: &Caller) -> Result<Option<String>> {
+        let _turn = self.turn.lock().await;
+        if !self.known.borrow().still_admits(caller) {
+            return Ok(None);
+        }
+        let parents_end = caller.token.and_then(|id| self.known.borrow().by_id(id)?.view.expires_at);
+        let expires_at =
+            parents_end.into_iter().chain([timestamp(now() + SESSION_LIFETIME.as_millis() as i64)]).min();
+        let view = TokenView {
+            id: Uuid::new_v4(),
+            user: caller.user.clone(),
+            label: None,
+            created_at: timestamp(now()),
+            expires_at,
+        };
+        let (secret, event) =
+            (new_secret("")?, NewEvent::new(Some(&caller.user), "user.signed_in", &caller.user, ""));
+        self.keep(&secret, TokenRecord { view, is_session: true, parent: caller.token }, event).await?;
+        Ok(Some(secret))
+    }
+
+    pub async fn close_session(&self, caller: &Caller) -> Result<()> {
+        let _turn = self.turn.lock().await;
+        let event = NewEvent::new(Some(&caller.user), "user.signed_out", &caller.user, "");
+        self.revoke_where(|token| token.is_session && Some(token.view.id) == caller.token, None, event).await
+    }
+
+    fn tickets(&self) -> MutexGuard<'_, HashMap<String, (Caller, Instant)>> {
+        let mut tickets = self.tickets.lock().expect("no holder of this lock panics");
+        tickets.retain(|_, (_, issued_at)| issued_at.elapsed() < TICKET_LIFETIME);
+        tickets
+    }
+
+    /// Stands for the caller in a link, where a token must not be.
+    pub fn issue_ticket(&self, caller: &Caller) -> Result<String> {
+        let ticket = new_secret("")?;
+        self.tickets().insert(digest_of(&ticket), (caller.clone(), Instant::now()));
+        Ok(ticket)
+    }
+
+    pub fn redeem_ticket(&self, ticket: &str) -> Option<Caller> {
+        self.tickets().remove(&digest_of(ticket)).map(|(caller, _)| caller)
+    }
+}

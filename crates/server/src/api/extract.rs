@@ -1,0 +1,129 @@
+//! The parts of a request. Unlike axum's own readers, these refuse in the API's one form, with a fix.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use axum::body::{BodyDataStream, HttpBody};
+use axum::extract::{FromRequest, FromRequestParts, Request};
+use axum::http::request::Parts;
+use bytes::Bytes;
+use fabrun_protocol::api::MAX_JSON_BYTES;
+use fabrun_spec::Problem;
+use futures_util::StreamExt;
+use serde::de::DeserializeOwned;
+
+use super::ApiError;
+use crate::access::Caller;
+use crate::refusal::Kind;
+
+/// Between two pieces of a body.
+const BODY_PATIENCE: Duration = Duration::from_secs(60);
+const SEE_DOCUMENT: &str = "/api/v1/openapi.json describes each request";
+
+pub struct Path<T>(pub T);
+pub struct Query<T>(pub T);
+/// An empty body counts as `{}`.
+pub struct Payload<T>(pub T);
+
+impl<S: Sync> FromRequestParts<S> for Caller {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, ApiError> {
+        Ok(parts.extensions.get().cloned().ok_or_else(super::gate::no_token)?)
+    }
+}
+
+impl<S: Send + Sync, T: DeserializeOwned + Send> FromRequestParts<S> for Path<T> {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, ApiError> {
+        let path = axum::extract::Path::from_request_parts(parts, state).await;
+        Ok(Self(path.map_err(|error| Kind::Malformed.because(error.body_text(), SEE_DOCUMENT))?.0))
+    }
+}
+
+impl<S: Sync, T: DeserializeOwned> FromRequestParts<S> for Query<T> {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, ApiError> {
+        let query = axum::extract::Query::try_from_uri(&parts.uri);
+        Ok(Self(query.map_err(|error| Kind::Malformed.because(error.body_text(), SEE_DOCUMENT))?.0))
+    }
+}
+
+impl<S: Sync, T: DeserializeOwned> FromRequest<S> for Payload<T> {
+    type Rejection = ApiError;
+
+    async fn from_request(request: Request, _: &S) -> Result<Self, ApiError> {
+        let fix = "send files as uploads";
+        let bytes = Bounded::new(request, MAX_JSON_BYTES as u64, fix)?.whole().await?;
+        Ok(Self(parse(if bytes.is_empty() { b"{}" } else { &bytes })?))
+    }
+}
+
+fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    let not_json = |error| Kind::Malformed.because(format!("the body is not JSON: {error}"), SEE_DOCUMENT);
+    // serde would fill a struct from a list, by position.
+    if !bytes.trim_ascii_start().starts_with(b"{") {
+        return Err(Kind::Malformed.because("the body is not a JSON object", SEE_DOCUMENT));
+    }
+    let mut reader = serde_json::Deserializer::from_slice(bytes);
+    let value = serde_path_to_error::deserialize(&mut reader).map_err(|error| {
+        let (key, error) = (error.path().to_string(), error.into_inner());
+        if !error.is_data() {
+            return not_json(error);
+        }
+        let text = error.to_string();
+        let text = text.rsplit_once(" at line ").map_or(text.as_str(), |(text, _)| text);
+        let Problem { message, fix, .. } = Problem::from_serde(text);
+        Problem::new(message, if fix.is_empty() { SEE_DOCUMENT } else { &fix }).at(key).into()
+    })?;
+    reader.end().map_err(not_json)?;
+    Ok(value)
+}
+
+/// A body that may take only so many bytes, and only so long for each piece.
+pub struct Bounded {
+    pieces: BodyDataStream,
+    limit: u64,
+    received: u64,
+    fix: &'static str,
+}
+
+impl Bounded {
+    pub fn new(request: Request, limit: u64, fix: &'static str) -> Result<Self> {
+        let announced = request.body().size_hint().lower();
+        let body = Self { pieces: request.into_body().into_data_stream(), limit, received: 0, fix };
+        body.check(announced).map(|()| body)
+    }
+
+    fn check(&self, bytes: u64) -> Result<()> {
+        let message = || format!("the body is over the limit of {}", fabrun_fabric::size(self.limit));
+        (bytes <= self.limit).then_some(()).ok_or_else(|| Kind::TooLarge.because(message(), self.fix))
+    }
+
+    pub async fn next(&mut self) -> Result<Option<Bytes>> {
+        let piece = tokio::time::timeout(BODY_PATIENCE, self.pieces.next()).await;
+        let piece =
+            piece.map_err(|_| Kind::TooSlow.because("the body has stopped coming", "send it again"))?;
+        let cut_off =
+            |error| Kind::Malformed.because(format!("the body was cut off: {error}"), "send it again");
+        let piece = piece.transpose().map_err(cut_off)?;
+        self.received += piece.as_ref().map_or(0, Bytes::len) as u64;
+        self.check(self.received).map(|()| piece)
+    }
+
+    pub async fn whole(mut self) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        while let Some(piece) = self.next().await? {
+            bytes.extend(piece);
+        }
+        Ok(bytes)
+    }
+}
+
+/// How many items a page holds.
+pub fn page_size(limit: Option<u32>) -> Result<u32> {
+    let unfit = || Kind::Malformed.because("`limit` is out of range", "pass 1 to 1000, and follow `next`");
+    Some(limit.unwrap_or(100)).filter(|limit| (1..=1000).contains(limit)).ok_or_else(unfit)
+}

@@ -1,0 +1,218 @@
+//! A run's output as lines of text: the last so many that match a search, and then each new one.
+
+mod assembler;
+
+use std::collections::VecDeque;
+use std::convert::Infallible;
+
+use anyhow::{Result, bail, ensure};
+use axum::response::sse::{Event, KeepAlive};
+use axum::response::{IntoResponse, Response, Sse};
+use bytes::BytesMut;
+use fabrun_protocol::api::{LogEvent, LogLine, LogRequest, RunView};
+use fabrun_protocol::frame;
+use fabrun_protocol::job::JobId;
+use futures_util::StreamExt;
+use schemars::JsonSchema;
+use serde::Deserialize;
+use tokio::sync::mpsc;
+use uuid::Uuid;
+
+use self::assembler::Assembler;
+use super::log_stream;
+use super::runs::{check_attempt, check_rank};
+use crate::control::Control;
+use crate::refusal::Kind;
+
+const MOST_LINES: u32 = 10_000;
+/// How much of the logs' ends is read at first, for each line that is wanted.
+const BYTES_PER_LINE: u64 = 2048;
+const LEAST_WINDOW_BYTES: u64 = 16 * 1024;
+
+#[derive(Default, Deserialize, JsonSchema)]
+pub struct LineQuery {
+    /// By default, every rank's lines, merged by time.
+    pub rank: Option<u32>,
+    /// Only this attempt. By default the latest, and any that follows it.
+    pub attempt: Option<u32>,
+    /// Only lines that hold this text, in any ASCII case.
+    pub search: Option<String>,
+    /// How many of the lines so far to start with. By default, all.
+    #[schemars(range(max = 10_000))]
+    pub tail: Option<u32>,
+    /// `false` ends the stream after the lines so far. By default it ends with the run.
+    pub follow: Option<bool>,
+}
+
+pub enum Piece {
+    /// Comes first, if there is a `tail`.
+    Backlog(Vec<LogLine>),
+    Line(LogLine),
+    /// It stands until the next of its rank and process.
+    Partial(LogLine),
+    Run(Box<RunView>),
+}
+
+pub struct Feed {
+    control: Control,
+    run: Uuid,
+    /// Its offsets move on with what has been read.
+    request: LogRequest,
+    search: String,
+    tail: Option<usize>,
+    assembler: Assembler,
+    is_over: bool,
+}
+
+impl Feed {
+    pub fn new(control: &Control, run: &RunView, query: &LineQuery) -> Result<Self> {
+        query.rank.map_or(Ok(()), |rank| check_rank(run, rank))?;
+        check_attempt(run, query.attempt)?;
+        ensure!(
+            query.tail <= Some(MOST_LINES),
+            Kind::Malformed.because("`tail` is over 10000", "leave it out for all lines")
+        );
+        let (ranks, attempt) =
+            (query.rank.map_or(0..run.jobs.len() as u32, |rank| rank..rank + 1), query.attempt);
+        let request = LogRequest {
+            offsets: ranks.map(|rank| (rank, 0)).collect(),
+            follow: query.follow.unwrap_or(true),
+            attempt: attempt.or(Some(run.attempts.max(1))),
+            only_attempt: attempt.is_some(),
+            ..LogRequest::default()
+        };
+        let (search, tail) =
+            (query.search.as_deref().unwrap_or("").to_ascii_lowercase(), query.tail.map(|own| own as usize));
+        Ok(Self {
+            control: control.clone(),
+            run: run.id,
+            request,
+            search,
+            tail,
+            assembler: Assembler::default(),
+            is_over: false,
+        })
+    }
+
+    /// The last `tail` lines so far, and whether there are earlier ones.
+    pub async fn backlog(&mut self) -> Result<(Vec<LogLine>, bool)> {
+        let tail = self.tail.unwrap_or(0);
+        let mut window =
+            LEAST_WINDOW_BYTES.max(tail as u64 * BYTES_PER_LINE / self.request.offsets.len() as u64);
+        loop {
+            let is_whole =
+                self.start_before_end(if self.search.is_empty() { window } else { u64::MAX }).await?;
+            let mut frames =
+                self.open(LogRequest { follow: false, only_attempt: true, ..self.request.clone() });
+            let (mut lines, mut has_more) = (VecDeque::new(), false);
+            while let Some(pieces) = self.read(&mut frames).await? {
+                lines.extend(
+                    pieces
+                        .into_iter()
+                        .filter_map(|piece| if let Piece::Line(line) = piece { Some(line) } else { None }),
+                );
+                has_more |= lines.drain(..lines.len().saturating_sub(tail)).len() > 0;
+            }
+            if is_whole || has_more {
+                return Ok((lines.into(), has_more));
+            }
+            window = window.saturating_mul(16);
+        }
+    }
+
+    /// The lines that have no end yet, after [`Self::backlog`].
+    pub fn partial(&mut self) -> Vec<LogLine> {
+        let mut lines = self.assembler.partial();
+        lines.retain(|line| is_wanted(&self.search, line));
+        lines
+    }
+
+    /// Moves each offset to about `window` before its log's end, and says whether all are at the start.
+    async fn start_before_end(&mut self, window: u64) -> Result<bool> {
+        let (logs, run, attempt) = (self.control.logs.clone(), self.run, self.request.attempt.unwrap_or(1));
+        let mut offsets = std::mem::take(&mut self.request.offsets);
+        let seek = move || {
+            for (rank, offset) in &mut offsets {
+                let job = JobId { run, attempt, rank: *rank };
+                *offset =
+                    logs.length(job).checked_sub(window).map_or(0, |start| logs.record_near(job, start));
+            }
+            offsets
+        };
+        (self.request.offsets, self.assembler) =
+            (tokio::task::spawn_blocking(seek).await?, Assembler::default());
+        Ok(self.request.offsets.values().all(|offset| *offset == 0))
+    }
+
+    fn open(&mut self, request: LogRequest) -> mpsc::Receiver<bytes::Bytes> {
+        self.assembler.attempt = request.attempt.unwrap_or(1);
+        log_stream::open(self.control.clone(), self.run, request, false)
+    }
+
+    async fn read(&mut self, frames: &mut mpsc::Receiver<bytes::Bytes>) -> Result<Option<Vec<Piece>>> {
+        let Some(chunk) = frames.recv().await else { return Ok(None) };
+        let (mut chunk, mut pieces) = (BytesMut::from(chunk), Vec::new());
+        while let Some((event, bytes)) = frame::decode(&mut chunk)? {
+            let mut take = |line| pieces.extend(is_wanted(&self.search, &line).then_some(Piece::Line(line)));
+            match event {
+                LogEvent::Output { rank, source, next_offset } => {
+                    self.request.offsets.insert(rank, next_offset);
+                    self.assembler.push(rank, source, &bytes, take);
+                }
+                LogEvent::Attempt(number) => {
+                    self.assembler.finish().into_iter().for_each(take);
+                    self.assembler.attempt = number;
+                }
+                LogEvent::Run(run) => {
+                    self.is_over = run.attempts > self.assembler.attempt;
+                    if run.status.is_finished() {
+                        self.assembler.finish().into_iter().for_each(&mut take);
+                    }
+                    pieces.push(Piece::Run(run));
+                }
+                LogEvent::End if self.is_over => self.assembler.finish().into_iter().for_each(take),
+                LogEvent::End => {}
+                LogEvent::Error(error) => bail!(error),
+            }
+        }
+        Ok(Some(pieces))
+    }
+
+    async fn pour(
+        mut self,
+        render: impl Fn(Piece) -> Vec<Event>,
+        events: &mpsc::Sender<Vec<Event>>,
+    ) -> Result<()> {
+        if self.tail.is_some() {
+            events.send(render(Piece::Backlog(self.backlog().await?.0))).await?;
+        }
+        let mut frames = self.open(self.request.clone());
+        while let Some(pieces) = self.read(&mut frames).await? {
+            let partial = self.partial().into_iter().map(Piece::Partial);
+            events.send(pieces.into_iter().chain(partial).flat_map(&render).collect()).await?;
+        }
+        Ok(())
+    }
+
+    /// Server-sent events, made at the reader's own pace. The last is `end` or `failure`.
+    pub fn into_events(self, render: impl Fn(Piece) -> Vec<Event> + Send + Sync + 'static) -> Response {
+        let (sender, mut batches) = mpsc::channel(1);
+        tokio::spawn(async move {
+            let last = tokio::select! {
+                poured = self.pour(render, &sender) => match poured {
+                    Ok(()) => Event::default().event("end").data("null"),
+                    Err(error) => Event::default().event("failure").data(serde_json::json!(format!("{error:#}")).to_string()),
+                },
+                () = sender.closed() => return,
+            };
+            let _ = sender.send(vec![last]).await;
+        });
+        let batches = futures_util::stream::poll_fn(move |context| batches.poll_recv(context));
+        let events = batches.flat_map(futures_util::stream::iter).map(Ok::<_, Infallible>);
+        Sse::new(events).keep_alive(KeepAlive::default()).into_response()
+    }
+}
+
+fn is_wanted(search: &str, line: &LogLine) -> bool {
+    search.is_empty() || line.is_notice || line.text.to_ascii_lowercase().contains(search)
+}

@@ -1,0 +1,139 @@
+//! The health endpoint, and Prometheus metrics.
+
+use std::sync::atomic::AtomicU64;
+use std::time::Instant;
+
+use axum::Json;
+use axum::extract::{MatchedPath, Request, State};
+use axum::http::header;
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use fabrun_protocol::api::{FleetView, HostStatus, RunStatus, RunView};
+use fabrun_protocol::team::Health;
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::registry::Registry;
+
+use super::Shared;
+use super::document::answer;
+use super::error::{ApiError, Reply};
+
+const MEDIA_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+/// The values are routes, statuses and checked names, none of which needs escaping.
+type Labels = Vec<(&'static str, String)>;
+
+pub struct Requests {
+    counts: Family<Labels, Counter>,
+    seconds: Family<Labels, Histogram, fn() -> Histogram>,
+}
+
+impl Default for Requests {
+    fn default() -> Self {
+        let seconds = Family::new_with_constructor(
+            (|| Histogram::new(exponential_buckets(0.001, 4.0, 8))) as fn() -> _,
+        );
+        Self { counts: Family::default(), seconds }
+    }
+}
+
+pub async fn count(State(server): Shared, request: Request, next: Next) -> Response {
+    let route = ("route", request.extensions().get().map_or("other", MatchedPath::as_str).to_owned());
+    let (started, response) = (Instant::now(), next.run(request).await);
+    server.requests.seconds.get_or_create(&vec![route.clone()]).observe(started.elapsed().as_secs_f64());
+    server.requests.counts.get_or_create(&vec![route, ("status", response.status().as_str().into())]).inc();
+    response
+}
+
+pub async fn health(State(server): Shared) -> Reply<Health> {
+    server.control.store.ping().await?;
+    Ok(Json(Health { status: "ok".into() }))
+}
+
+/// Values with the same labels are added up.
+fn gauge(registry: &mut Registry, name: &str, help: &str, values: impl IntoIterator<Item = (Labels, f64)>) {
+    let family = Family::<Labels, Gauge<f64, AtomicU64>>::default();
+    for (labels, value) in values {
+        family.get_or_create(&labels).inc_by(value);
+    }
+    registry.register(name, help, family);
+}
+
+fn of_runs(registry: &mut Registry, runs: &[&RunView]) {
+    use RunStatus::{Pending, Provisioning, Running, Submitted, Terminating};
+    let counts = [Submitted, Pending, Provisioning, Running, Terminating].map(|status| {
+        (vec![("status", status.to_string())], runs.iter().filter(|run| run.status == status).count() as f64)
+    });
+    gauge(registry, "runs", "Unfinished runs", counts);
+    let of = |run: &RunView| vec![("run", run.name.clone()), ("user", run.user.clone())];
+    let each = |figure: fn(&RunView) -> Option<f64>| {
+        runs.iter().filter_map(move |run| Some((of(run), figure(run)?)))
+    };
+    gauge(registry, "run_nodes", "A run's nodes", each(|run| Some(run.jobs.len() as f64)));
+    gauge(registry, "run_attempts", "How often a run has been placed", each(|run| Some(run.attempts.into())));
+    gauge(registry, "run_step", "The highest step of the latest attempt", each(|run| Some(run.step? as f64)));
+    gauge(
+        registry,
+        "run_cost_dollars",
+        "A run's estimated cost so far",
+        each(|run| run.cost(jiff::Timestamp::now())),
+    );
+    let verdicts = runs
+        .iter()
+        .filter_map(|run| Some(([of(run), vec![("verdict", run.fabric?.to_string())]].concat(), 1.0)));
+    gauge(registry, "run_fabric", "1 for a run's fabric verdict", verdicts);
+}
+
+fn of_fleets(registry: &mut Registry, fleets: &[FleetView]) {
+    use HostStatus::{Busy, Cordoned, Failed, Idle, Provisioning, Terminating, Unreachable};
+    let of = |fleet: &FleetView| ("fleet", fleet.name.clone());
+    let counts = fleets.iter().flat_map(|fleet| {
+        [Provisioning, Idle, Busy, Unreachable, Failed, Terminating, Cordoned].map(|status| {
+            let count = fleet.nodes.iter().filter(|host| host.status == status).count();
+            (vec![of(fleet), ("status", status.to_string())], count as f64)
+        })
+    });
+    gauge(registry, "fleet_nodes", "A fleet's nodes", counts);
+    let prices = fleets.iter().filter_map(|fleet| Some((vec![of(fleet)], fleet.price?)));
+    gauge(registry, "fleet_price_dollars_per_hour", "What a cloud fleet costs now", prices);
+}
+
+answer!(Metrics, |operation| {
+    operation.answers("application/openmetrics-text", "Metrics whose names start with `fabrun_`");
+});
+
+pub async fn metrics(State(server): Shared) -> Result<Metrics, ApiError> {
+    let mut registry = Registry::with_prefix("fabrun");
+    gauge(
+        &mut registry,
+        "build_info",
+        "1 for the server's version",
+        [(vec![("version", server.info.version.clone())], 1.0)],
+    );
+    for (name, help, value) in [
+        (
+            "uptime_seconds",
+            "Since this server became the active one",
+            server.started_at.elapsed().as_secs() as i64,
+        ),
+        ("database_up", "1 if the database answers", server.control.store.ping().await.is_ok().into()),
+    ] {
+        let gauge = Gauge::<i64>::default();
+        gauge.set(value);
+        registry.register(name, help, gauge);
+    }
+    of_runs(&mut registry, &Vec::from_iter(server.control.unfinished_runs().iter().map(|run| &**run)));
+    let fleets = server.control.read().await.fleet_views("", usize::MAX).fleets;
+    of_fleets(&mut registry, &fleets);
+    registry.register("http_requests", "Requests that have been answered", server.requests.counts.clone());
+    registry.register(
+        "http_request_seconds",
+        "The time to an answer's headers",
+        server.requests.seconds.clone(),
+    );
+    let mut text = String::new();
+    prometheus_client::encoding::text::encode(&mut text, &registry)?;
+    Ok(Metrics(([(header::CONTENT_TYPE, MEDIA_TYPE)], text).into_response()))
+}

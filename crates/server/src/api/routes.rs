@@ -1,0 +1,99 @@
+//! Every route of the API, with the least role that may call it.
+
+use axum::Json;
+use axum::http::Method;
+use fabrun_protocol::api::PREFIX;
+use fabrun_protocol::team::Role::{Admin, Member, Viewer};
+use serde_json::Value;
+
+use super::document::Routes;
+use super::{events, fleets, monitoring, runs, secrets, team, uploads};
+
+/// Where monitoring tools look for them.
+const HEALTH: &str = "/health";
+const METRICS: &str = "/metrics";
+
+/// Any other path is a page's.
+pub fn is_api(path: &str) -> bool {
+    path.starts_with("/api/") || [HEALTH, METRICS].contains(&path)
+}
+
+pub fn openapi() -> Value {
+    all().into_document()
+}
+
+async fn document() -> Json<Value> {
+    Json(openapi())
+}
+
+macro_rules! table {
+    ($routes:ident; $($method:ident $path:literal $role:ident $id:literal $summary:literal => $handler:path;)*) => {
+        $($routes.add(Method::$method, format!("{PREFIX}{}", $path), $role, ($id, $summary), $handler);)*
+    };
+}
+
+pub fn all() -> Routes {
+    let mut routes = Routes::default();
+    routes.add(
+        Method::GET,
+        HEALTH.into(),
+        Viewer,
+        ("getHealth", "Show that the server can work"),
+        monitoring::health,
+    );
+    routes.add(
+        Method::GET,
+        METRICS.into(),
+        Viewer,
+        ("getMetrics", "Get Prometheus metrics"),
+        monitoring::metrics,
+    );
+    table! { routes;
+        GET "/server" Viewer "getServer" "Describe the server" => super::info;
+        POST "/server/stop" Admin "stopServer" "Stop the server, from its Unix socket only" => super::stop;
+        GET "/openapi.json" Viewer "getDocument" "Get this document" => document;
+        GET "/runs" Viewer "listRuns" "List runs, the newest first" => runs::list;
+        POST "/runs" Member "submitRun" "Submit a task" => runs::submit;
+        GET "/runs/{run}" Viewer "getRun" "Get a run by its id, or the latest with a name" => runs::get;
+        POST "/runs/{run}/stop" Member "stopRun" "Begin to stop a run of your own" => runs::stop;
+        POST "/runs/{run}/logs" Viewer "readLogs" "Stream the exact output, from offsets" => runs::logs;
+        GET "/runs/{run}/stream" Viewer "streamRun" "Stream the state and the lines of output" => runs::stream;
+        GET "/runs/{run}/diagnosis" Viewer "diagnoseRun" "Name the cause of a failure" => runs::diagnosis;
+        GET "/runs/{run}/report" Viewer "reportRun" "Account for the time and the cost" => runs::report;
+        GET "/runs/{run}/metrics" Viewer "measureRun" "Measure the nodes now" => runs::metrics;
+        GET "/runs/{run}/usage" Viewer "getUsage" "Get GPU use and throughput over time" => runs::usage;
+        GET "/runs/{run}/jobs/{rank}/shell" Member "openShell" "Reach the SSH server of a job of your own" => runs::shell;
+        POST "/plans/run" Member "planRun" "Show what submitting a task would do" => runs::plan;
+        POST "/plans/fleet" Member "planFleet" "Show what applying a fleet would do" => fleets::plan;
+        POST "/uploads" Member "upload" "Send a tar archive for a submission's `inputs`" => uploads::create;
+        GET "/fleets" Viewer "listFleets" "List fleets by name" => fleets::list;
+        POST "/fleets" Member "applyFleet" "Create a fleet, or change one of your own" => fleets::apply;
+        GET "/fleets/{name}" Viewer "getFleet" "Get a fleet" => fleets::get;
+        DELETE "/fleets/{name}" Member "deleteFleet" "Delete a fleet of your own, or some of its hosts" => fleets::delete;
+        POST "/fleets/{name}/cancel" Member "cancelPurchase" "Roll back a purchase" => fleets::cancel;
+        GET "/fleets/{name}/check" Viewer "getCheck" "Follow this server's latest check" => fleets::latest_check;
+        POST "/fleets/{name}/check" Member "startCheck" "Start a check" => fleets::check;
+        DELETE "/fleets/{name}/check" Member "cancelCheck" "Cancel a check" => fleets::cancel_check;
+        GET "/fleets/{name}/report" Viewer "getCheckReport" "Get the stored report of the last whole check" => fleets::report;
+        POST "/fleets/{name}/cordon" Member "cordonHosts" "Keep hosts out of placement" => fleets::cordon;
+        POST "/fleets/{name}/uncordon" Member "uncordonHosts" "Let hosts take runs again" => fleets::uncordon;
+        POST "/fleets/{name}/replace" Member "replaceHosts" "Give rented nodes back, and rent new ones" => fleets::replace;
+        POST "/offers" Member "listOffers" "List machines to rent" => fleets::offers;
+        GET "/strays" Admin "listStrays" "List cloud resources that no record explains" => fleets::strays;
+        DELETE "/strays" Admin "removeStray" "Remove such resources" => fleets::remove_stray;
+        GET "/secrets" Viewer "listSecrets" "List the names of secrets" => secrets::list;
+        PUT "/secrets/{name}" Member "setSecret" "Set a new secret, or one of your own" => secrets::set;
+        DELETE "/secrets/{name}" Member "deleteSecret" "Delete a secret of your own" => secrets::delete;
+        GET "/events" Viewer "listEvents" "List who did what, the newest first" => events::list;
+        GET "/events/stream" Viewer "streamEvents" "Stream events as they happen" => events::stream;
+        GET "/me" Viewer "getCaller" "Show whose token this is" => team::caller;
+        GET "/users" Viewer "listUsers" "List users" => team::users;
+        PUT "/users/{name}" Admin "setUser" "Add a user, or change their role" => team::set_user;
+        DELETE "/users/{name}" Admin "deleteUser" "Delete a user and revoke their tokens" => team::delete_user;
+        GET "/tokens" Viewer "listTokens" "List your tokens; for an administrator, all" => team::tokens;
+        POST "/tokens" Admin "createToken" "Make a token for a user" => team::create_token;
+        DELETE "/tokens/{id}" Viewer "revokeToken" "Revoke a token that you can list" => team::revoke_token;
+        POST "/sign-in-links" Viewer "createSignInLink" "Make a link that signs a browser in" => team::sign_in_link;
+    }
+    routes
+}

@@ -1,0 +1,75 @@
+use axum::Json;
+use axum::extract::State;
+use fabrun_protocol::team::{
+    NewToken, SignInLink, SignInRequest, TokenList, TokenRequest, UserList, UserSettings, UserView,
+};
+use uuid::Uuid;
+
+use super::Shared;
+use super::error::{Reply, finish};
+use super::extract::{Path, Payload};
+use crate::access::Caller;
+use crate::listener::Listen;
+use crate::pages::SIGN_IN;
+use crate::refusal::forbidden;
+
+pub async fn caller(caller: Caller) -> Json<UserView> {
+    Json(UserView { name: caller.user, role: caller.role })
+}
+
+pub async fn users(State(server): Shared) -> Json<UserList> {
+    Json(UserList { users: server.directory.users() })
+}
+
+pub async fn set_user(
+    State(server): Shared,
+    caller: Caller,
+    Path(name): Path<String>,
+    Payload(UserSettings { role }): Payload<UserSettings>,
+) -> Reply<UserView> {
+    finish(async move {
+        server.directory.set_user(&caller, &name, role).await?;
+        Ok(UserView { name, role })
+    })
+    .await
+}
+
+pub async fn delete_user(State(server): Shared, caller: Caller, Path(name): Path<String>) -> Reply<()> {
+    finish(async move { server.directory.delete_user(&caller, &name).await }).await
+}
+
+pub async fn tokens(State(server): Shared, caller: Caller) -> Json<TokenList> {
+    Json(TokenList { tokens: server.directory.tokens(&caller) })
+}
+
+pub async fn create_token(
+    State(server): Shared,
+    caller: Caller,
+    Payload(request): Payload<TokenRequest>,
+) -> Reply<NewToken> {
+    finish(async move { server.directory.create_token(&caller, request).await }).await
+}
+
+pub async fn revoke_token(State(server): Shared, caller: Caller, Path(id): Path<Uuid>) -> Reply<()> {
+    finish(async move { server.directory.revoke_token(&caller, id).await }).await
+}
+
+/// A server that a command has started listens on TCP only from the first such request on.
+pub async fn sign_in_link(
+    State(server): Shared,
+    caller: Caller,
+    Payload(SignInRequest { port }): Payload<SignInRequest>,
+) -> Reply<SignInLink> {
+    if port.is_some() && !caller.is_on_socket() {
+        return Err(forbidden("a port cannot be chosen over the network", "leave it out").into());
+    }
+    let is_on_port = |url: &String| port.is_none_or(|port| url.ends_with(&format!(":{port}")));
+    let url = match server.service.url().filter(is_on_port) {
+        Some(url) => url,
+        None => Listen { port: port.or(Some(0)), ..Listen::default() }.start(server.service.clone()).await?,
+    };
+    Ok(Json(SignInLink {
+        server: url,
+        path: format!("{SIGN_IN}?ticket={}", server.directory.issue_ticket(&caller)?),
+    }))
+}

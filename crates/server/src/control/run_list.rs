@@ -1,0 +1,97 @@
+//! Lists unfinished runs from memory and finished ones from the database, as one.
+
+use std::cmp::Reverse;
+use std::sync::Arc;
+
+use anyhow::Result;
+use fabrun_protocol::Millis;
+use fabrun_protocol::api::{RunList, RunView};
+use uuid::Uuid;
+
+use super::Control;
+use crate::refusal::Kind;
+use crate::store::RunFilter;
+
+#[derive(Default)]
+pub struct RunPage<'a> {
+    pub cursor: Option<&'a str>,
+    pub user: Option<&'a str>,
+    pub name: Option<&'a str>,
+    /// Only the finished ones, or only the others.
+    pub is_finished: Option<bool>,
+    pub limit: u32,
+}
+
+/// Runs are listed by this, the highest first. It never changes, so paging neither skips nor repeats one.
+fn place(run: &RunView) -> (Millis, Uuid) {
+    (run.submitted_at.as_millisecond(), run.id)
+}
+
+fn read_cursor(cursor: &str) -> Result<(Millis, Uuid)> {
+    let place = cursor.split_once('.').and_then(|(time, id)| time.parse().ok().zip(id.parse().ok()));
+    place.ok_or_else(|| Kind::Malformed.because("this is not a cursor", "pass the `next` of the page before"))
+}
+
+fn write_cursor((time, id): (Millis, Uuid)) -> String {
+    format!("{time}.{}", id.simple())
+}
+
+impl Control {
+    /// `unfinished` must have been read first, since a run may finish between the two reads.
+    async fn with_finished(
+        &self,
+        unfinished: Vec<Arc<RunView>>,
+        filter: RunFilter<'_>,
+    ) -> Result<Vec<Arc<RunView>>> {
+        let finished = if filter.limit == 0 { Vec::new() } else { self.store.finished_runs(&filter).await? };
+        let mut runs: Vec<_> = finished.into_iter().map(Arc::new).chain(unfinished).collect();
+        runs.sort_by_key(|run| Reverse(place(run)));
+        runs.dedup_by_key(|run| run.id);
+        Ok(runs)
+    }
+
+    /// Every unfinished run, and this many of the others: by default, the latest if no run is unfinished.
+    pub async fn current_runs(&self, finished: Option<u32>) -> Result<RunList> {
+        let unfinished = self.unfinished_runs();
+        let filter =
+            RunFilter { limit: finished.unwrap_or(unfinished.is_empty().into()), ..RunFilter::default() };
+        Ok(RunList { runs: self.with_finished(unfinished, filter).await?, next: None })
+    }
+
+    pub async fn page_of_runs(&self, page: RunPage<'_>) -> Result<RunList> {
+        let RunPage { cursor, user, name, is_finished, limit } = page;
+        let (user, name) = (user.filter(|text| !text.is_empty()), name.filter(|text| !text.is_empty()));
+        let (before, mut unfinished) = (cursor.map(read_cursor).transpose()?, self.unfinished_runs());
+        unfinished.retain(|run| {
+            is_finished != Some(true)
+                && before.is_none_or(|before| place(run) < before)
+                && user.is_none_or(|user| run.user == user)
+                && name.is_none_or(|name| run.name == name)
+        });
+        let filter =
+            RunFilter { before, user, name, limit: if is_finished == Some(false) { 0 } else { limit + 1 } };
+        let mut runs = self.with_finished(unfinished, filter).await?;
+        let has_more = runs.len() > limit as usize;
+        runs.truncate(limit as usize);
+        Ok(RunList { next: runs.last().filter(|_| has_more).map(|last| write_cursor(place(last))), runs })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn a_cursor_reads_back_and_a_cut_one_is_refused(time: i64, id: u128, cut in 1..32usize) {
+            let (place, cursor) = ((time, Uuid::from_u128(id)), write_cursor((time, Uuid::from_u128(id))));
+            prop_assert_eq!(read_cursor(&cursor).unwrap(), place);
+            prop_assert!(read_cursor(&cursor[..cursor.len() - cut]).is_err());
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! Opens the server's database, once no other server is active on it.
+
+use std::fs::File;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use fabrun_host::private;
+use fabrun_spec::Problem;
+
+use crate::home::Home;
+use crate::keyring::Keyring;
+use crate::store::{Candidacy, Rival, Store};
+
+const URL_VARIABLE: &str = "FABRUN_DATABASE_URL";
+/// A server that is giving way to this one needs a moment to exit.
+const LOCK_PATIENCE: Duration = Duration::from_secs(3);
+const RETRY: Duration = Duration::from_secs(2);
+
+pub fn url() -> Result<Option<String>, Problem> {
+    let Some(url) = std::env::var(URL_VARIABLE).ok().filter(|url| !url.is_empty()) else { return Ok(None) };
+    // dstack's URLs name a driver too, as in `postgresql+asyncpg://`.
+    match url.split_once("://").map(|(scheme, rest)| (scheme.split('+').next(), rest)) {
+        Some((Some("postgres" | "postgresql"), rest)) => Ok(Some(format!("postgres://{rest}"))),
+        _ => Err(Problem::new(
+            format!("{URL_VARIABLE} is not a PostgreSQL URL"),
+            "write `postgres://USER:PASSWORD@HOST/DATABASE`, or unset it for SQLite",
+        )),
+    }
+}
+
+async fn take_lock(home: &Home) -> Result<File> {
+    let lock = File::create(home.server_lock()).with_context(|| format!("cannot write in {home}"))?;
+    let deadline = Instant::now() + LOCK_PATIENCE;
+    while lock.try_lock().is_err() {
+        ensure!(
+            Instant::now() < deadline,
+            "another server is using {home}; stop it with `fabrun server stop`"
+        );
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+    Ok(lock)
+}
+
+/// Also gives the lock on `home`, to be held for as long as the server runs. A server with a `name`
+/// stands by under it; any other fails if it finds one active.
+pub async fn open(
+    home: &Home,
+    name: Option<&str>,
+    mut on_standby: impl FnMut(),
+) -> Result<(Store, Option<File>)> {
+    let (keyring, marker) =
+        (async || Keyring::load(&home.key_file(), &home.config()?), home.postgres_marker());
+    let Some(url) = url()? else {
+        if marker.exists() {
+            let fix =
+                format!("set {URL_VARIABLE}; or, to start anew with SQLite, delete {}", marker.display());
+            return Err(Problem::new(format!("{home} belongs to a server with PostgreSQL"), fix).into());
+        }
+        let lock = take_lock(home).await?;
+        return Ok((Store::open_sqlite(&home.database(), keyring().await?).await?, Some(lock)));
+    };
+    let earlier_database = Some(home.database()).filter(|path| path.exists());
+    let lock =
+        if earlier_database.is_some() && !marker.exists() { Some(take_lock(home).await?) } else { None };
+    let mut store = connect(&url, keyring().await?, name.is_some() && marker.exists()).await?;
+    let own = Candidacy {
+        name: format!("{} on {}", name.unwrap_or("a server"), nix::unistd::gethostname()?.to_string_lossy()),
+        log_folder: log_folder_id(home)
+            .with_context(|| format!("cannot write in {}", home.logs().display()))?,
+        earlier_database,
+        defers: name.is_none(),
+    };
+    let mut known = String::new();
+    let on_rival = |rival: Rival<'_>| {
+        if rival.is_alive && name.is_none() {
+            bail!("{} is active on this database; set FABRUN_SERVER and FABRUN_TOKEN to use it", rival.name);
+        }
+        if rival.is_alive && known != rival.name {
+            tracing::info!("standing by, since {} is active", rival.name);
+            known = rival.name.to_owned();
+            on_standby();
+        }
+        Ok(())
+    };
+    store
+        .take_over(&own, on_rival)
+        .await
+        .with_context(|| format!("cannot use the database of {URL_VARIABLE}"))?;
+    let _ = std::fs::write(marker, "");
+    // A server that has frozen may still hold it, and the database has settled which is active.
+    let lock = lock.or_else(|| File::create(home.server_lock()).ok().inspect(|lock| drop(lock.try_lock())));
+    Ok((store, lock))
+}
+
+/// With `is_patient`, it waits for a database that is down, as after a power cut.
+async fn connect(url: &str, keyring: Keyring, is_patient: bool) -> Result<Store> {
+    loop {
+        match Store::connect(url, keyring.clone()).await {
+            Ok(store) => return Ok(store),
+            Err(error) => {
+                let is_silent = matches!(error.downcast_ref(), Some(sqlx::Error::PoolTimedOut));
+                let is_down = is_silent || matches!(error.downcast_ref(), Some(sqlx::Error::Io(_)));
+                let why = if is_silent { "it does not take connections".into() } else { error.to_string() };
+                let message = format!("cannot connect to the database of {URL_VARIABLE}: {why}");
+                ensure!(is_down && is_patient, "{message}; check that it runs, and the URL");
+                tracing::warn!("{message}; trying again");
+                tokio::time::sleep(RETRY).await;
+            }
+        }
+    }
+}
+
+fn log_folder_id(home: &Home) -> std::io::Result<String> {
+    let path = home.logs().join("folder-id");
+    if !path.exists() {
+        private::create_folder(&home.logs())?;
+        private::write_once(&path, uuid::Uuid::new_v4().to_string().as_bytes())?;
+    }
+    std::fs::read_to_string(path)
+}

@@ -1,0 +1,152 @@
+//! The fleets, and one fleet with its nodes.
+
+use std::collections::BTreeMap;
+
+use axum::extract::State;
+use fabrun_protocol::api::{FleetView, HostStatus, HostView};
+use fabrun_protocol::inventory::describe_gpus;
+use maud::{Markup, html};
+
+use super::layout::{Page, empty_state, facts, table};
+use super::words::{ago, badge, dollars, exact, in_url, message, sentence, text, tone};
+use super::{Answer, check};
+use crate::access::Caller;
+use crate::api::Shared;
+use crate::api::extract::Path;
+
+/// A larger fleet has a dot for each node, in place of a tile.
+const MOST_TILES: usize = 64;
+const MOST_TROUBLES: usize = 100;
+
+/// Its status, unless that would hide a fault.
+fn health(host: &HostView) -> String {
+    match host.status {
+        HostStatus::Busy if host.cordon.is_some() => HostStatus::Cordoned.to_string(),
+        HostStatus::Busy | HostStatus::Idle if !host.findings.is_empty() => "degraded".into(),
+        status => status.to_string(),
+    }
+}
+
+fn troubles(host: &HostView) -> Vec<String> {
+    let findings = host.findings.iter().map(|finding| format!("{}; {}", finding.message, finding.fix));
+    host.error
+        .clone()
+        .into_iter()
+        .chain(host.cordon.as_ref().map(|own| own.reason.clone()))
+        .chain(findings)
+        .collect()
+}
+
+fn dots(fleet: &FleetView) -> Markup {
+    html! {
+        div.dots aria-hidden="true" {
+            @for host in &fleet.nodes { @let health = health(host); i.(tone(&health)) title={ (host.hostname) ": " (health) } {} }
+        }
+    }
+}
+
+fn tally(fleet: &FleetView) -> Markup {
+    let mut counts = BTreeMap::<_, usize>::new();
+    fleet.nodes.iter().for_each(|host| *counts.entry(health(host)).or_default() += 1);
+    html! {
+        ul.legend {
+            @for (health, count) in &counts { li { span.key.(tone(health)) {} strong { (count) } " " (health) } }
+            @if counts.is_empty() { li { "No nodes now. It rents them when a run needs them." } }
+        }
+    }
+}
+
+fn tile(host: &HostView) -> Markup {
+    let (health, gpus) = (health(host), host.inventory.as_ref().and_then(|own| describe_gpus(&own.gpus)));
+    html! {
+        li.tile.(tone(&health)) {
+            strong title=(host.hostname) { (host.hostname) }
+            span.state { (health) @if let Some(run) = &host.run {
+                " · " @if fabrun_spec::check_name(run).is_ok() { a href={ "/runs/" (run) } { (run) } } @else { (run) }
+            } }
+            span.muted { (gpus.or(host.inventory.as_ref().map(|own| format!("{} CPUs", own.cpus))).unwrap_or_default()) }
+        }
+    }
+}
+
+fn summary(fleet: &FleetView) -> Markup {
+    let first = |fact: fn(&HostView) -> Option<String>| fleet.nodes.iter().find_map(fact).map(text);
+    facts([
+        ("Nodes", Some(text(fleet.nodes.len()))),
+        ("Backend", Some(text(if fleet.is_rented() { &fleet.backend } else { "SSH" }))),
+        ("Machine", first(|host| Some(host.offer.as_ref()?.machine.instance_type.clone()))),
+        ("GPUs", first(|host| describe_gpus(&host.inventory.as_ref()?.gpus))),
+        ("Fabric", first(|host| host.fabric.clone())),
+        ("User", Some(text(&fleet.user))),
+        ("Created", Some(ago(fleet.created_at))),
+        ("Price", fleet.price.map(|price| text(dollars(price) + " an hour"))),
+        ("Spent", fleet.spent.map(|spent| text(dollars(spent)))),
+        ("Ends", fleet.ends_at.map(|time| text(exact(time)))),
+    ])
+}
+
+pub async fn list(State(server): Shared, caller: Caller) -> Answer {
+    let fleets = server.control.read().await.fleet_views("", usize::MAX).fleets;
+    let body = html! {
+        div.heading { h1 { "Fleets" } }
+        div #fleets data-live {
+            @for fleet in &fleets {
+                section.card {
+                    h2 { a href={ "/fleets/" (in_url(&fleet.name)) } { (fleet.name) } " " (badge(fleet.status)) }
+                    (summary(fleet))
+                    (dots(fleet))
+                    (tally(fleet))
+                }
+            }
+            @if fleets.is_empty() {
+                section.card {
+                    (empty_state("No fleets yet", html! {
+                        p { "A fleet is your own SSH hosts, or nodes that fabrun rents. Slurm and Kubernetes need none." }
+                        pre { "type: fleet\nname: lab\nplacement: cluster\nssh_config:\n  identity_file: ~/.ssh/id_ed25519\n  hosts: [gpu1, gpu2]" }
+                        p { code { "fabrun apply -f fleet.yml" } }
+                    }))
+                }
+            }
+        }
+    };
+    Ok(Page::new("Fleets", "/fleets", Some(&caller), body))
+}
+
+pub async fn show(State(server): Shared, caller: Caller, Path(name): Path<String>) -> Answer {
+    let fleet = server.control.read().await.fleet_view(&name)?;
+    let report = server.check_report(&fleet).await;
+    let troubled =
+        fleet.nodes.iter().map(|host| (host, troubles(host))).filter(|(_, troubles)| !troubles.is_empty());
+    let troubled: Vec<_> = troubled.take(MOST_TROUBLES).collect();
+    let body = html! {
+        div #fleet data-live {
+            div.heading { div.title { h1 { (fleet.name) } (badge(fleet.status)) } }
+            section.card { (summary(&fleet)) }
+            @if let Some(activity) = &fleet.activity { p.notice.plain { "Now " (message(activity)) } }
+            @for error in fleet.error.iter().chain(&fleet.obstacle) { p.notice.bad { (sentence(error)) } }
+            section.card {
+                h2 { "Nodes" }
+                @if fleet.nodes.len() > MOST_TILES { (dots(&fleet)) } @else { ul.tiles { @for host in &fleet.nodes { (tile(host)) } } }
+                (tally(&fleet))
+                @if !troubled.is_empty() {
+                    (table(&["Node", "Health", "What is wrong"], html! {
+                        @for (host, troubles) in &troubled {
+                            tr {
+                                th scope="row" { (host.hostname) }
+                                td { (badge(health(host))) }
+                                td.wide { @for trouble in troubles { div { (message(trouble)) } } }
+                            }
+                        }
+                    }))
+                }
+            }
+        }
+        div #check data-live {
+            @match &report {
+                Ok(report) => (check::section(&fleet.name, report.as_ref())),
+                Err(_) => p.notice.warn { "The last check cannot be read while the database is away." },
+            }
+        }
+    };
+    Ok(Page::new(&fleet.name, "/fleets", Some(&caller), body))
+}

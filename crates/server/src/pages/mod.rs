@@ -1,0 +1,63 @@
+//! The web pages. They are made here, hold their own style and script, and load nothing else.
+//! maud escapes all that is put into one, so logs and names stay text.
+
+mod charts;
+mod check;
+mod events;
+mod fleets;
+mod heat_map;
+mod layout;
+mod log;
+mod run;
+mod runs;
+mod sign_in;
+mod timeline;
+mod words;
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::http::{StatusCode, Uri};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use fabrun_protocol::api::ErrorBody;
+use maud::html;
+
+use self::layout::Page;
+pub use self::sign_in::session;
+use crate::access::Caller;
+use crate::api::{ApiError, Server};
+
+pub const SIGN_IN: &str = "/sign-in";
+
+type Answer = Result<Page, ApiError>;
+
+pub fn router() -> Router<Arc<Server>> {
+    Router::new()
+        .route("/", get(runs::list))
+        .route("/runs/{run}", get(run::show))
+        .route("/runs/{run}/log", get(log::stream))
+        .route("/runs/{run}/stop", post(run::stop))
+        .route("/fleets", get(fleets::list))
+        .route("/fleets/{name}", get(fleets::show))
+        .route("/events", get(events::list))
+        .route(SIGN_IN, get(sign_in::by_link).post(sign_in::by_token))
+        .route("/sign-out", post(sign_in::out))
+}
+
+/// An error, for a browser that has asked for `uri`.
+pub fn refusal(status: StatusCode, error: &ErrorBody, caller: Option<&Caller>, uri: &Uri) -> Response {
+    if status == StatusCode::UNAUTHORIZED {
+        return sign_in::form(&uri.to_string(), None);
+    }
+    let title = status.canonical_reason().unwrap_or("Error");
+    let body = html! {
+        div.empty {
+            h1 { (title) }
+            p { (words::sentence(&error.error)) }
+            @if let Some(fix) = &error.fix { p.muted { (words::sentence(fix)) } }
+            a.button href="/" { "Go to the runs" }
+        }
+    };
+    (status, Page::new(title, "", caller, body)).into_response()
+}

@@ -1,0 +1,210 @@
+//! One run.
+
+use axum::extract::State;
+use axum::http::HeaderMap;
+use axum::response::Redirect;
+use fabrun_protocol::api::{JobStatus, JobView, RunStatus, RunView, UsageSample};
+use fabrun_protocol::evidence::{Diagnosis, Verdict};
+use jiff::Timestamp;
+use maud::{Markup, html};
+use serde::Deserialize;
+
+use super::charts::{Axis, Chart, Series};
+use super::layout::{Page, empty_state, facts, table};
+use super::words::{ago, badge, dollars, figure, message, sentence, span_between, text};
+use super::{Answer, log, runs, timeline};
+use crate::access::Caller;
+use crate::api::extract::{Path, Query};
+use crate::api::{ApiError, Shared};
+
+/// Sent by a page that is only bringing its live parts up to date.
+const REFRESH_HEADER: &str = "fabrun-refresh";
+const MOST_JOBS: usize = 32;
+
+pub async fn show(
+    State(server): Shared,
+    caller: Caller,
+    headers: HeaderMap,
+    Path(run): Path<String>,
+    Query(choice): Query<log::Choice>,
+) -> Answer {
+    let run = server.run(&run).await?;
+    let samples = server.usage(&run).await?.samples;
+    let log = match headers.contains_key(REFRESH_HEADER) {
+        true => Markup::default(),
+        false => log::section(&server, &run, &choice).await?,
+    };
+    if run.status == RunStatus::Running && run.scheduler.is_some() && !headers.contains_key(REFRESH_HEADER) {
+        server.control.read().await.reach_nodes(run.id);
+    }
+    let is_live = !run.status.is_finished();
+    let body = html! {
+        div.heading {
+            div #title .title data-live[is_live] {
+                h1 { (run.name) }
+                (badge(run.status))
+            }
+            div #actions data-live[is_live] { @if is_live && caller.may_change(&run.user) { (stop_button(&run)) } }
+        }
+        div #summary data-live[is_live] { (summary(&run)) }
+        div #usage .pair data-live[is_live] { (usage(&run, &samples)) }
+        (log)
+        div #attempts data-live[is_live] {
+            @if !run.history.is_empty() {
+                section.card { h2 { "Attempts" } (timeline::of(&run)) }
+                section.card { h2 { "Nodes" } (jobs(&run)) }
+            }
+        }
+    };
+    Ok(Page::new(&run.name, "/", Some(&caller), body))
+}
+
+#[derive(Deserialize)]
+pub struct Stop {
+    #[serde(default)]
+    abort: bool,
+}
+
+pub async fn stop(
+    State(server): Shared,
+    caller: Caller,
+    Path(run): Path<String>,
+    Query(stop): Query<Stop>,
+) -> Result<Redirect, ApiError> {
+    Ok(Redirect::to(&format!("/runs/{}", server.stop_run(&run, stop.abort, caller).await?.id)))
+}
+
+fn stop_button(run: &RunView) -> Markup {
+    html! {
+        details #stop .confirm {
+            summary #stop-toggle .button.danger { "Stop…" }
+            form.card method="post" action={ "/runs/" (run.id) "/stop" } {
+                p { "Stopping interrupts each job, and kills it after its grace. " (run.name) " will not restart." }
+                button #stop-now .danger.primary { "Stop the run" }
+                button #kill-now formaction={ "/runs/" (run.id) "/stop?abort=true" } { "Kill at once" }
+            }
+        }
+    }
+}
+
+fn summary(run: &RunView) -> Markup {
+    let job = run.scheduler.as_ref().and_then(|own| own.id.as_ref());
+    html! {
+        section.card {
+            (facts([
+                ("Fabric", run.fabric.map(badge)),
+                ("Nodes", Some(runs::nodes(run))),
+                ("Where", Some(html! { (runs::place(run)) @if let Some(job) = job { span.muted { " " (job) } } })),
+                ("User", Some(text(&run.user))),
+                ("Submitted", Some(ago(run.submitted_at))),
+                ("Time", run.started_at.map(|start| text(span_between(start, run.finished_at)))),
+                ("Attempt", (run.attempts > 1).then(|| text(run.attempts))),
+                ("Step", run.step.map(text)),
+                ("Cost", run.cost(Timestamp::now()).map(|cost| text(dollars(cost)))),
+                ("Exit code", run.exit_code.map(text)),
+            ]))
+            @if let Some((first, lines)) = run.fabric_evidence.split_first().filter(|_| run.fabric != Some(Verdict::None)) {
+                details #evidence .evidence {
+                    summary #evidence-toggle { (sentence(first)) }
+                    @if lines.is_empty() { p.muted { "NCCL has said nothing more." } } @else { pre { (lines.join("\n")) } }
+                }
+            }
+        }
+        @if let Some(reason) = &run.reason {
+            p.notice.(if run.status == RunStatus::Failed { "bad" } else { "plain" }) { (sentence(reason)) }
+        }
+        @for warning in &run.warnings { p.notice.warn { (sentence(warning)) } }
+        @if let Some(found) = &run.diagnosis { section.card { (diagnosis(found)) } }
+    }
+}
+
+pub fn diagnosis(found: &Diagnosis) -> Markup {
+    html! {
+        h2 { "Diagnosis " span.badge.bad { (found.cause) } }
+        p { (message(&found.summary)) @if let Some(host) = &found.host { " It began on " strong { (host) } "." } }
+        @if !found.evidence.is_empty() { pre { (found.evidence.join("\n")) } }
+        @if !found.fix.is_empty() { p { strong { "Fix: " } (message(&found.fix)) } }
+        @for other in &found.alternatives {
+            p.muted {
+                "It may also be " strong { (other) }
+                @if let Some(test) = found.to_tell_apart.get(other) { ": " (message(test)) }
+            }
+        }
+    }
+}
+
+fn usage(run: &RunView, samples: &[UsageSample]) -> Markup {
+    let start = run.started_at.unwrap_or(run.submitted_at);
+    let series = |name: &str, class, value: fn(&UsageSample) -> Option<f64>| {
+        let point = |sample: &UsageSample| {
+            Some((sample.at.duration_since(start).as_secs_f64().max(0.0), value(sample)?))
+        };
+        let attempts = samples.chunk_by(|one, next| one.attempt == next.attempt);
+        Series {
+            name: name.into(),
+            class,
+            lines: attempts.map(|own| own.iter().filter_map(point).collect()).collect(),
+        }
+    };
+    let has_gpus = samples.iter().any(|sample| sample.gpu_percent.is_some());
+    let load = match has_gpus {
+        true => vec![
+            series("Mean", "first", |own| own.gpu_percent),
+            series("Least busy GPU", "second", |own| own.lowest_gpu_percent),
+        ],
+        false => vec![series("CPU", "first", |own| own.cpu_percent)],
+    };
+    let traffic =
+        vec![series("RDMA", "first", |own| own.rdma_gbps), series("TCP", "second", |own| own.tcp_gbps)];
+    let has_had_gpus = has_gpus || run.jobs.iter().any(|job| job.gpus.is_some()) && samples.is_empty();
+    let charts = [
+        (
+            if has_had_gpus { "GPU use" } else { "CPU use" },
+            Chart { x: Axis::Seconds, unit: "%", top: Some(100.0), series: load },
+        ),
+        ("Fabric throughput", Chart { x: Axis::Seconds, unit: " Gb/s", top: None, series: traffic }),
+    ];
+    let advice = match run.status.is_finished() {
+        _ if !samples.is_empty() => "Its nodes have no network between them to measure.",
+        true => "It ended before its nodes were measured.",
+        false => "Nodes are measured every 10 seconds while the run is running.",
+    };
+    html! {
+        @for (index, (title, chart)) in charts.iter().enumerate() {
+            section.card {
+                h2 { (title) @if index == 1 { span.muted { " sent by each node" } } }
+                @if chart.is_empty() { (empty_state("Nothing measured", html! { p { (advice) } })) }
+                @else { (chart.draw(title, |own| format!("{}{}", figure(own), chart.unit))) }
+            }
+        }
+    }
+}
+
+fn jobs(run: &RunView) -> Markup {
+    let mut shown: Vec<_> = run.jobs.iter().collect();
+    if shown.len() > MOST_JOBS {
+        shown.sort_by_key(|job| {
+            (Some(job.rank) != run.failed_rank, job.reachable, job.status != JobStatus::Failed)
+        });
+        shown.truncate(MOST_JOBS);
+    }
+    let row = |job: &JobView| {
+        let note = job.error.iter().chain(&job.detail).chain(&job.warnings).next();
+        html! {
+            tr {
+                th scope="row" { a href={ "?rank=" (job.rank) "#log" } { "Rank " (job.rank) } }
+                td { (job.node.as_deref().unwrap_or_default()) }
+                td { (badge(job.status)) @if let Some(code) = job.exit_code { span.muted { " exit " (code) } } }
+                td { @if let Some(address) = job.address { (address) } }
+                td { (job.gpus.as_deref().unwrap_or_default()) }
+                td.wide { @if let Some(note) = note { (message(note)) } }
+            }
+        }
+    };
+    html! {
+        (table(&["Log", "Node", "Status", "Address", "GPUs", "Note"], html! { @for job in &shown { (row(job)) } }))
+        @if run.jobs.len() > shown.len() {
+            p.more.muted { "Those with trouble come first. " code { "fabrun ps -v" } " lists all " (run.jobs.len()) "." }
+        }
+    }
+}

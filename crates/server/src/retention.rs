@@ -1,0 +1,124 @@
+//! Keeps the log folder within `log_retention` and `log_quota`. Copying never waits for it, and no job hears of it.
+
+use std::collections::HashMap;
+use std::os::unix::fs::MetadataExt;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use fabrun_engines::LogFolder;
+use fabrun_protocol::Millis;
+use fabrun_protocol::api::RunView;
+use uuid::Uuid;
+
+use crate::control::Control;
+use crate::home::Home;
+use crate::store::NewEvent;
+
+const INTERVAL: Duration = Duration::from_secs(3);
+/// A finished run's log grows only if a lost host comes back, so it is seldom measured again.
+const REMEASURE: Duration = Duration::from_secs(600);
+/// One run is held to this part of the quota before any other loses its log.
+const RUNS_IN_A_QUOTA: u64 = 4;
+
+type Sizes = HashMap<Uuid, u64>;
+
+pub async fn keep(control: Control, home: Home) {
+    let (mut finished, mut measured_at, mut last_error) = (Sizes::new(), Instant::now(), None);
+    loop {
+        tokio::time::sleep(INTERVAL).await;
+        if measured_at.elapsed() > REMEASURE {
+            (finished, measured_at) = (Sizes::new(), Instant::now());
+            control.read().await.prune_uploads();
+        }
+        let error = sweep(&control, &home, &mut finished).await.err().map(|error| format!("{error:#}"));
+        if let Some(error) = error.as_ref().filter(|_| error != last_error) {
+            tracing::warn!("the logs cannot be kept within their limits: {error}");
+        }
+        last_error = error;
+    }
+}
+
+/// `finished` holds the sizes that are known already.
+async fn sweep(control: &Control, home: &Home, finished: &mut Sizes) -> Result<()> {
+    // A mistake in it is reported by the next `apply`.
+    let Some(config) = home.config().ok().filter(|_| control.store.tenure.is_held()) else { return Ok(()) };
+    if let Some(retention) = config.log_retention {
+        let before = fabrun_protocol::now() - retention.0 as Millis * 1000;
+        while let runs @ [_, ..] = &mut control.store.runs_with_logs(before).await?[..] {
+            for run in runs {
+                finished.remove(&run.id);
+                remove(
+                    control,
+                    run,
+                    &format!("they were older than the server's `log_retention` of {retention}"),
+                )
+                .await?;
+            }
+        }
+    }
+    let Some(quota) = config.log_quota else { return Ok(()) };
+    let (live, bytes) = (Vec::from_iter(control.unfinished_runs().iter().map(|run| run.id)), quota.bytes());
+    let (logs, known) = (control.logs.clone(), finished.clone());
+    let measure = move || {
+        let mut sizes = measure(&logs, known);
+        let shortened = shorten(&logs, &mut sizes, bytes, bytes / RUNS_IN_A_QUOTA);
+        (sizes, shortened)
+    };
+    let (mut sizes, mut shortened) = tokio::task::spawn_blocking(measure).await?;
+    // What the unfinished runs take beyond half is their own to give up.
+    let of_live = live.iter().filter_map(|run| sizes.get(run)).sum::<u64>();
+    let mut total = sizes.values().sum::<u64>() - of_live.saturating_sub(bytes / 2);
+    let is_over = sizes.values().sum::<u64>() > bytes;
+    while is_over && total > bytes {
+        let mut runs = control.store.runs_with_logs(Millis::MAX).await?;
+        runs.retain(|run| !live.contains(&run.id));
+        if runs.is_empty() {
+            break;
+        }
+        for run in &mut runs {
+            if total > bytes {
+                total -= sizes.remove(&run.id).unwrap_or(0);
+                remove(control, run, &format!("the server's `log_quota` of {quota} was reached")).await?;
+            }
+        }
+    }
+    let (mut live_sizes, finished_sizes): (Sizes, Sizes) =
+        sizes.into_iter().partition(|(run, _)| live.contains(run));
+    let room = bytes.saturating_sub(finished_sizes.values().sum()).max(bytes / 2);
+    let (logs, share) = (control.logs.clone(), room / live.len().max(1) as u64);
+    *finished = finished_sizes;
+    shortened = shortened
+        .and(tokio::task::spawn_blocking(move || shorten(&logs, &mut live_sizes, room, share)).await?);
+    shortened
+}
+
+fn size_of(logs: &LogFolder, run: Uuid) -> u64 {
+    let files = std::fs::read_dir(logs.folder_of(run)).into_iter().flatten().flatten();
+    files.filter_map(|file| file.metadata().ok()).map(|file| file.blocks() * 512).sum()
+}
+
+fn measure(logs: &LogFolder, known: Sizes) -> Sizes {
+    let folders = std::fs::read_dir(logs.root()).into_iter().flatten().flatten();
+    let runs = folders.filter_map(|folder| folder.file_name().to_str()?.parse().ok());
+    runs.map(|run| (run, known.get(&run).copied().unwrap_or_else(|| size_of(logs, run)))).collect()
+}
+
+/// If they take more than `limit` together, cuts each that takes more than `share` down to that.
+fn shorten(logs: &LogFolder, sizes: &mut Sizes, limit: u64, share: u64) -> Result<()> {
+    if sizes.values().sum::<u64>() > limit {
+        for (run, size) in sizes.iter_mut().filter(|(_, size)| **size > share) {
+            logs.shorten(*run, share)
+                .map_err(|error| anyhow::anyhow!("part of a file cannot be freed: {error}"))?;
+            *size = size_of(logs, *run);
+        }
+    }
+    Ok(())
+}
+
+/// The files go first, since the database may be on the disk that is full.
+async fn remove(control: &Control, run: &mut RunView, why: &str) -> Result<()> {
+    let (logs, id) = (control.logs.clone(), run.id);
+    tokio::task::spawn_blocking(move || logs.remove(id)).await?;
+    run.warnings.push(format!("its logs have been removed, because {why}"));
+    control.store.note_logs_removed(run, NewEvent::of_run(None, "run.logs_removed", run, why)).await
+}

@@ -1,0 +1,207 @@
+//! Which of a database's servers is the active one. It counts up a beat, and a standby that sees the
+//! count stand still takes over with a higher epoch. Each side times that on its own clock.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use fabrun_engines::{Deadline, Tenure};
+use fabrun_protocol::agent::Claim;
+use serde::{Deserialize, Serialize};
+use sqlx::AnyConnection;
+
+use super::{Store, migrations, to_json, within};
+use crate::refusal::unavailable;
+
+const BEAT: Duration = Duration::from_secs(1);
+/// For how long a beat lets the active server act, from before it was sent.
+const TERM: Duration = Duration::from_secs(4);
+/// For how long a standby must have seen no beat, with the database answering throughout.
+const SILENCE: Duration = Duration::from_secs(5);
+const LOOK: Duration = Duration::from_millis(200);
+const PROBE: &str = "the active server's probe";
+
+pub struct Candidacy {
+    /// For people.
+    pub name: String,
+    /// Tells one log folder from another.
+    pub log_folder: String,
+    /// A SQLite file whose records are moved into this database, if that has none.
+    pub earlier_database: Option<std::path::PathBuf>,
+    /// Whether to give a standby the first turn.
+    pub defers: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Holder {
+    name: String,
+    log_folder: String,
+    /// Shows a standby now, and not when it takes over, whether it has the key.
+    sealed_probe: String,
+}
+
+/// What a candidate has found in its way.
+pub struct Rival<'a> {
+    pub name: &'a str,
+    /// Otherwise it may have died.
+    pub is_alive: bool,
+}
+
+type Row = (i64, i64, Option<String>);
+
+impl Store {
+    /// Waits until no other server is active, and becomes the active one. An error from `on_rival` ends the wait.
+    pub async fn take_over(
+        &mut self,
+        own: &Candidacy,
+        mut on_rival: impl FnMut(Rival<'_>) -> Result<()>,
+    ) -> Result<()> {
+        migrations::version(&self.pool, migrations::ALL.len()).await?;
+        let insert = "INSERT INTO leadership (only_row, epoch, beat) VALUES (1, 0, 0) ON CONFLICT DO NOTHING";
+        sqlx::query(insert).execute(&self.pool).await?;
+        let (name, log_folder) = (own.name.clone(), own.log_folder.clone());
+        let holder = to_json(&Holder { name, log_folder, sealed_probe: self.keyring.seal(PROBE, &())? })?;
+        let mut watched: Option<(Row, Instant)> = None;
+        let epoch = loop {
+            let select = sqlx::query_as::<_, Row>("SELECT epoch, beat, holder FROM leadership");
+            let Ok(row) = within(BEAT * 2, select.fetch_one(&self.pool)).await else {
+                // The active server could not beat either.
+                watched = None;
+                tokio::time::sleep(LOOK).await;
+                continue;
+            };
+            let is_alive = watched.as_ref().is_some_and(|(known, _)| *known != row);
+            let since = watched.filter(|_| !is_alive).map_or_else(Instant::now, |(_, since)| since);
+            let waited = since.elapsed().saturating_sub(if own.defers && row.0 > 0 {
+                LOOK * 5
+            } else {
+                Duration::ZERO
+            });
+            match row.2.as_deref().filter(|_| waited < SILENCE) {
+                Some(rival) => {
+                    let rival: Holder = serde_json::from_str(rival)?;
+                    if is_alive {
+                        self.check_twin(own, &rival)?;
+                    }
+                    on_rival(Rival { name: &rival.name, is_alive })?;
+                }
+                None if own.defers && row.0 > 0 && waited.is_zero() => {}
+                None => {
+                    if let Some(epoch) = self.replace(&row, &holder).await {
+                        break epoch;
+                    }
+                }
+            }
+            watched = Some((row, since));
+            tokio::time::sleep(LOOK).await;
+        };
+        // It is held from the first beat of `hold_tenure`.
+        self.tenure =
+            Arc::new(Tenure::until(self.prepare(epoch, own).await?, Deadline::after(Duration::ZERO)));
+        Ok(())
+    }
+
+    fn check_twin(&self, own: &Candidacy, rival: &Holder) -> Result<()> {
+        let cannot =
+            || format!("this server could not take over from {}; give both one FABRUN_HOME", rival.name);
+        self.keyring.open::<()>(PROBE, &rival.sealed_probe).with_context(cannot)?;
+        ensure!(own.log_folder == rival.log_folder, "{}: its log folder is another", cannot());
+        Ok(())
+    }
+
+    /// The new epoch, unless the row has changed since it was read.
+    async fn replace(&self, (epoch, beat, _): &Row, holder: &str) -> Option<i64> {
+        // By the clock too, so that agents also accept a server whose database is an old backup.
+        let next = fabrun_protocol::now().max(epoch + 1);
+        let update = sqlx::query(
+            "UPDATE leadership SET epoch = $1, holder = $2, last_write = NULL WHERE epoch = $3 AND beat = $4",
+        );
+        let changed = update.bind(next).bind(holder).bind(epoch).bind(beat).execute(&self.pool).await;
+        changed.is_ok_and(|changed| changed.rows_affected() == 1).then_some(next)
+    }
+
+    /// Migrates, and beats meanwhile.
+    async fn prepare(&self, epoch: i64, own: &Candidacy) -> Result<Claim> {
+        let migrate = async {
+            migrations::apply(&self.pool, migrations::ALL).await?;
+            if let Some(path) = &own.earlier_database {
+                self.import(path).await.with_context(|| format!("cannot move {} in", path.display()))?;
+            }
+            Ok(Claim { server: self.server_id().await?, epoch })
+        };
+        tokio::select! {
+            claim = migrate => claim,
+            () = self.keep_beating(epoch, |_| ()) => Err(superseded()),
+        }
+    }
+
+    async fn keep_beating(&self, epoch: i64, extend: impl Fn(Deadline)) {
+        let mut was_heard = true;
+        loop {
+            let deadline = Deadline::after(TERM);
+            let beat =
+                sqlx::query("UPDATE leadership SET beat = beat + 1 WHERE epoch = $1 AND holder IS NOT NULL");
+            let answer = within(TERM, beat.bind(epoch).execute(&self.pool)).await;
+            match &answer {
+                Ok(changed) if changed.rows_affected() == 0 => return,
+                Ok(_) => extend(deadline),
+                Err(error) if was_heard => {
+                    tracing::error!("the database is out of reach; jobs go on: {error}")
+                }
+                Err(_) => {}
+            }
+            if answer.is_ok() && !was_heard {
+                tracing::info!("the database is back");
+            }
+            was_heard = answer.is_ok();
+            tokio::time::sleep(if was_heard { BEAT } else { LOOK }).await;
+        }
+    }
+
+    /// Ends only when another server has taken over.
+    pub async fn hold_tenure(&self) -> anyhow::Error {
+        match self.tenure.claim {
+            Some(claim) => self.keep_beating(claim.epoch, |deadline| self.tenure.extend(deadline)).await,
+            None => std::future::pending().await,
+        }
+        self.tenure.extend(Deadline::after(Duration::ZERO));
+        superseded()
+    }
+
+    /// Locks the row until the transaction ends, so a takeover comes wholly before it or wholly after.
+    pub(super) async fn stamp(&self, transaction: &mut AnyConnection, write: i64) -> Result<()> {
+        let Some(claim) = self.tenure.claim else { return Ok(()) };
+        let stamp =
+            "UPDATE leadership SET beat = beat + 1, last_write = $2 WHERE epoch = $1 AND holder IS NOT NULL";
+        let stamped = sqlx::query(stamp).bind(claim.epoch).bind(write).execute(transaction).await?;
+        (stamped.rows_affected() == 1).then_some(()).ok_or_else(superseded)
+    }
+
+    /// For a commit whose answer was lost. It waits for as long as the database is away, since either
+    /// guess could leave memory and the records apart, and a fleet rented that nobody knows of.
+    pub(super) async fn has_committed(&self, write: i64) -> bool {
+        let Some(claim) = self.tenure.claim else { return false };
+        loop {
+            // An update waits for a commit that is still under way, which a select would not.
+            let look =
+                "UPDATE leadership SET beat = beat + 1 WHERE epoch = $1 RETURNING COALESCE(last_write, 0)";
+            let look = sqlx::query_scalar::<_, i64>(look).bind(claim.epoch).fetch_optional(&self.pool);
+            match within(TERM, look).await {
+                Ok(last) => return last == Some(write),
+                Err(_) => tokio::time::sleep(LOOK).await,
+            }
+        }
+    }
+
+    /// Call once [`Store::hold_tenure`] has been dropped.
+    pub(super) async fn resign(&self) {
+        let Some(claim) = self.tenure.claim else { return };
+        self.tenure.extend(Deadline::after(Duration::ZERO));
+        let update = sqlx::query("UPDATE leadership SET holder = NULL WHERE epoch = $1");
+        let _ = update.bind(claim.epoch).execute(&self.pool).await;
+    }
+}
+
+fn superseded() -> anyhow::Error {
+    unavailable("another server has taken over", "use that one; this one stands by if it is started again")
+}

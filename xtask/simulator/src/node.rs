@@ -1,0 +1,151 @@
+//! One node: it answers the server's shell steps, and then speaks the agent's protocol at the agent's pace.
+
+use std::collections::HashMap;
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use fabrun_protocol::agent::{BEAT, FromAgent, GREETING, HEARTBEAT_SECONDS, ToAgent, VERSION};
+use fabrun_protocol::hardware::Metrics;
+use fabrun_protocol::job::{Exit, JobId, JobState, Order, Phase, Ports, Stop, StopCause};
+use fabrun_protocol::spool::{COMMANDS, HEADER, Record};
+use fabrun_protocol::{frame, now};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::net::UnixStream;
+
+use crate::hardware;
+
+const BEATS_TO_AN_INVENTORY: u64 = 60;
+/// Each job prints a line this often, and rank 0 reports its step.
+const BEATS_TO_A_STEP: u64 = 10;
+static METRICS: LazyLock<Metrics> = LazyLock::new(hardware::metrics);
+
+#[derive(Default)]
+struct Job {
+    state: JobState,
+    spool_bytes: u64,
+}
+
+struct Node {
+    number: u32,
+    inventory: Box<fabrun_protocol::inventory::Inventory>,
+    jobs: HashMap<JobId, Job>,
+    outbox: Vec<u8>,
+}
+
+pub async fn play(number: u32, mut stream: UnixStream) -> Result<()> {
+    let (input, mut output) = stream.split();
+    let (mut input, mut line) = (BufReader::new(input), String::new());
+    while !line.starts_with("exec ") {
+        line.clear();
+        ensure!(input.read_line(&mut line).await? > 0, "the server has gone");
+        if line.contains("fabrun-host") {
+            output.write_all(b"fabrun-host Linux x86_64\n").await?;
+        } else if line.trim_end().ends_with("exit 1; fi") {
+            output.write_all(b"fabrun-binary present\n").await?;
+        }
+    }
+    let outbox = format!("{GREETING}{VERSION}\n").into_bytes();
+    let mut node =
+        Node { number, inventory: hardware::inventory(number).into(), jobs: HashMap::new(), outbox };
+    node.say(&FromAgent::Hello { inventory: node.inventory.clone(), jobs: Vec::new() });
+    let (mut messages, mut beats) =
+        (frame::Reader::new(input), tokio::time::interval(Duration::from_millis(BEAT as u64)));
+    let mut count = u64::from(number);
+    loop {
+        output.write_all(&std::mem::take(&mut node.outbox)).await?;
+        tokio::select! {
+            message = messages.next() => match message? {
+                Some((message, _)) => node.hear(message),
+                None => return Ok(()),
+            },
+            _ = beats.tick() => {
+                count += 1;
+                node.beat(count);
+            }
+        }
+    }
+}
+
+impl Job {
+    fn print(&mut self, id: JobId, line: &str, outbox: &mut Vec<u8>) {
+        let mut spool = if self.spool_bytes == 0 { HEADER.to_vec() } else { Vec::new() };
+        Record { source: COMMANDS, micros: now() * 1000, output: line.as_bytes() }.encode_into(&mut spool);
+        frame::encode_into(outbox, &FromAgent::Spool { job: id, offset: self.spool_bytes }, &spool);
+        self.spool_bytes += spool.len() as u64;
+    }
+
+    fn report(&self, id: JobId, outbox: &mut Vec<u8>) {
+        frame::encode_into(outbox, &FromAgent::State { job: id, state: self.state.clone().into() }, &[]);
+    }
+}
+
+impl Node {
+    fn say(&mut self, message: &FromAgent) {
+        frame::encode_into(&mut self.outbox, message, &[]);
+    }
+
+    fn send_inventory(&mut self) {
+        self.say(&FromAgent::Inventory { inventory: self.inventory.clone(), tried: Vec::new() });
+    }
+
+    fn beat(&mut self, count: u64) {
+        if !self.jobs.is_empty() || count.is_multiple_of(HEARTBEAT_SECONDS) {
+            self.say(&FromAgent::Heartbeat(now()));
+        }
+        if count.is_multiple_of(BEATS_TO_AN_INVENTORY) {
+            self.send_inventory();
+        }
+        let running = self.jobs.iter_mut().filter(|(_, job)| job.state.phase == Phase::Running);
+        for (id, job) in running.filter(|_| count.is_multiple_of(BEATS_TO_A_STEP)) {
+            job.print(*id, &format!("step {count} loss 0.5 on node{}\n", self.number), &mut self.outbox);
+            if id.rank == 0 {
+                job.state.activity.highest_step = Some(count);
+                job.report(*id, &mut self.outbox);
+            }
+        }
+    }
+
+    fn hear(&mut self, message: ToAgent) {
+        match message {
+            ToAgent::ReadClock => self.say(&FromAgent::Clock(now())),
+            ToAgent::Refresh => self.send_inventory(),
+            ToAgent::Measure => self.say(&FromAgent::Metrics(METRICS.clone())),
+            ToAgent::Remove { job } => drop(self.jobs.remove(&job)),
+            ToAgent::Launch { job } => {
+                self.jobs.insert(job, Job::default());
+                self.say(&FromAgent::Heartbeat(now()));
+            }
+            ToAgent::Order { job, order } => self.obey(job, order),
+            _ => {}
+        }
+    }
+
+    fn obey(&mut self, id: JobId, order: Order) {
+        let Some(job) = self.jobs.get_mut(&id) else { return };
+        match order {
+            Order::Prepare(_) => {
+                let of_master = |port| (id.rank == 0).then_some(port);
+                job.state.ports = Some(Ports {
+                    peer: Some(20_000),
+                    master: of_master(20_001),
+                    ray: None,
+                    roll_call: of_master(20_002),
+                });
+                job.state.working_dir = Some(format!("/home/trainer/.fabrun/agent/work/{id}/run"));
+                job.state.phase = Phase::Ready;
+            }
+            Order::Start(_) => {
+                (job.state.phase, job.state.started_at) = (Phase::Running, Some(now()));
+                job.print(id, "started\n", &mut self.outbox);
+            }
+            Order::Stop | Order::Kill => {
+                job.state.stop = Some(Stop { cause: StopCause::Ordered, at: now() });
+                job.state.exit = Some(Exit { at: now(), code: Some(130), error: None, process: None });
+                job.state.phase = Phase::Ended;
+            }
+            _ => return,
+        }
+        job.report(id, &mut self.outbox);
+    }
+}

@@ -1,0 +1,187 @@
+//! The pages in real Chromium. Its screenshots are left in target/screenshots.
+
+use std::net::TcpStream;
+use std::process::Command;
+
+use fantoccini::key::Key;
+use fantoccini::{Client, ClientBuilder, Locator};
+use hyper_util::client::legacy::connect::HttpConnector;
+use serde_json::{Value, json};
+use tokio::runtime::Runtime;
+use xtask::team::Server;
+use xtask::user::{Running, User};
+use xtask::wait_until;
+
+use crate::lab::Lab;
+use crate::target_folder;
+
+crate::e2e::tests![a_member_signs_in_watches_a_run_opens_the_heat_map_and_stops_it];
+
+const MARKUP: &str = "<img src=x onerror=document.title=1><script>document.title=1</script>";
+const WIDTH: u32 = 1280;
+
+struct Browser {
+    client: Client,
+    runtime: Runtime,
+    _driver: Running,
+}
+
+impl Browser {
+    fn start(user: &User) -> Self {
+        let driver = Running::start(&mut user.command_with("chromedriver".as_ref(), &["--port=9515"]));
+        wait_until("chromedriver", || TcpStream::connect("127.0.0.1:9515").is_ok());
+        let flags = [
+            "--headless",
+            "--no-sandbox",
+            "--disable-gpu",
+            "--disable-background-networking",
+            "--hide-scrollbars",
+        ];
+        let capabilities = json!({"goog:chromeOptions": {"args": flags}});
+        let (runtime, mut builder) = (Runtime::new().unwrap(), ClientBuilder::new(HttpConnector::new()));
+        builder.capabilities(capabilities.as_object().unwrap().clone());
+        let client = runtime.block_on(builder.connect("http://127.0.0.1:9515")).unwrap();
+        runtime.block_on(client.set_window_size(WIDTH, 900)).unwrap();
+        Self { client, runtime, _driver: driver }
+    }
+
+    fn evaluate(&self, expression: &str) -> Value {
+        self.runtime
+            .block_on(self.client.execute(&format!("return {expression}"), Vec::new()))
+            .unwrap_or_default()
+    }
+
+    #[track_caller]
+    fn wait_for(&self, selector: &str, text: &str) {
+        let look = format!("document.querySelector({selector:?})?.textContent");
+        wait_until(&format!("{text:?} in {selector}"), || {
+            self.evaluate(&look).as_str().is_some_and(|own| own.contains(text))
+        });
+    }
+
+    /// A live part may be replaced between the look and the click.
+    fn click(&self, locator: Locator<'_>) {
+        wait_until("a click", || {
+            self.runtime.block_on(async { self.client.find(locator).await?.click().await }).is_ok()
+        });
+    }
+
+    /// Types with no help of the mouse, into whatever has the focus.
+    fn press(&self, keys: &str) {
+        use fantoccini::actions::{InputSource, KeyAction, KeyActions};
+        let strokes = keys.chars().flat_map(|value| [KeyAction::Down { value }, KeyAction::Up { value }]);
+        self.runtime
+            .block_on(
+                self.client.perform_actions(strokes.fold(KeyActions::new("keys".into()), KeyActions::then)),
+            )
+            .unwrap();
+    }
+
+    fn photograph(&self, name: &str) {
+        let height =
+            self.evaluate("document.body.scrollHeight + outerHeight - innerHeight").as_u64().unwrap() as u32;
+        let folder = target_folder().join("screenshots");
+        std::fs::create_dir_all(&folder).unwrap();
+        self.runtime.block_on(self.client.set_window_size(WIDTH, height.max(560))).unwrap();
+        std::fs::write(
+            folder.join(format!("{name}.png")),
+            self.runtime.block_on(self.client.screenshot()).unwrap(),
+        )
+        .unwrap();
+    }
+}
+
+impl Drop for Browser {
+    fn drop(&mut self) {
+        let _ = self.runtime.block_on(self.client.clone().close());
+    }
+}
+
+fn a_member_signs_in_watches_a_run_opens_the_heat_map_and_stops_it(lab: &Lab) {
+    let hosts = lab.own_hosts(4, Some(("infiniband", 8)));
+    let operator = lab.user_with(&hosts);
+    let server = Server::start(&operator, &[]);
+    let ((ada, token), browser, enter) =
+        (server.add("ada", "member"), Browser::start(&operator), Key::Enter.to_string());
+    browser.runtime.block_on(browser.client.goto(&server.url)).unwrap();
+    browser.wait_for("h1", "Sign in");
+    browser.photograph("sign-in");
+    browser.press(&format!("{token}{enter}"));
+    browser.wait_for("main", "No runs yet");
+    browser.photograph("empty");
+
+    let tool = lab.folder.join("tools/all_reduce_perf");
+    crate::run(Command::new("mpicc").arg(lab.folder.join("fixtures/all_reduce_perf.c")).arg("-o").arg(&tool))
+        .unwrap();
+    for (host, busbw) in hosts.iter().zip([455, 462, 448, 190]) {
+        host.shell(&format!("echo {busbw} >/tmp/busbw; echo IB >/tmp/network"));
+    }
+    operator.run(&["check", "lab"]).exits(1).prints("gpu4");
+    std::fs::remove_file(tool).unwrap();
+    ada.task("name: on-tcp\nnodes: 2\ncommands: [NCCL_NET= stand-in-nccl Socket 2, sleep infinity]")
+        .exits(125);
+    let script = format!(
+        "stand-in-nccl IB 2; [ $FABRUN_ATTEMPT$DSTACK_NODE_RANK != 11 ] || exit 1
+  for n in $(seq 9999); do echo step $n; [ ! -e /tmp/go ] || echo '{MARKUP}'; grow-rdma-counters; sleep 0.3; done"
+    );
+    ada.submit(
+        "train",
+        &format!("nodes: 2\nmax_restarts: 2\nprogress: step (\\d+)\ncommands:\n- |\n  {script}"),
+    );
+    browser.wait_for("#runs", "attempt 2");
+    browser.photograph("runs");
+
+    browser.click(Locator::LinkText("train"));
+    browser.wait_for("#lines", "step 1");
+    browser.evaluate("window.isSamePage = true");
+    hosts[1].shell("touch /tmp/go");
+    browser.wait_for("#lines", MARKUP);
+    browser.wait_for("#usage", "Least busy GPU");
+    browser.wait_for("#summary", "proven");
+    browser.wait_for("#attempts", "rank 1 on gpu2 failed first");
+    let facts = "[isSamePage, document.title, document.querySelectorAll('#lines img, #lines script').length]";
+    assert_eq!(browser.evaluate(facts), json!([true, "train · fabrun", 0]));
+    assert_eq!(
+        browser.evaluate(
+            "performance.getEntries().filter(own => /^http/.test(own.name) && !own.name.startsWith(origin))"
+        ),
+        json!([])
+    );
+    browser.photograph("run");
+    browser.press(&format!("/ONERROR{enter}"));
+    browser.wait_for("#lines mark", "onerror");
+    assert_eq!(
+        browser.evaluate("[...new Set([...lines.children].map(line => line.textContent))]"),
+        json!([format!("1{MARKUP}")])
+    );
+
+    browser.click(Locator::LinkText("lab"));
+    browser.wait_for("#heat-map .heat-3", "gpu4");
+    browser.wait_for("#check", "of the published figure");
+    browser.wait_for(".tile.warn", "gpu4");
+    browser.photograph("fleet");
+    let background = || browser.evaluate("getComputedStyle(document.body).backgroundColor");
+    let light = background();
+    browser.click(Locator::Id("theme"));
+    assert_ne!(background(), light);
+    browser.photograph("fleet-dark");
+
+    browser.click(Locator::LinkText("train"));
+    browser.wait_for("#actions", "Stop");
+    wait_until("the focus to reach the button", || {
+        browser.press(&Key::Tab.to_string());
+        browser.evaluate("document.activeElement.id") == "stop-toggle"
+    });
+    browser.press(&enter);
+    browser.photograph("run-dark");
+    browser.press(&format!("{}{enter}", Key::Tab));
+    browser.wait_for("#title", "terminated");
+    assert_eq!(ada.describe("train")["reason"], "stopped by the user");
+    for (link, text) in
+        [("Events", "run.stopped"), ("Fleets", "cordoned"), ("Runs", "on-tcp"), ("on-tcp", "socket-fallback")]
+    {
+        browser.click(Locator::LinkText(link));
+        browser.wait_for("main", text);
+        browser.photograph(&format!("{}-dark", link.to_lowercase()));
+    }
+}

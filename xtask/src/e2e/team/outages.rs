@@ -1,0 +1,169 @@
+//! Two servers on PostgreSQL, a database that is down, and a disk that is full.
+
+use std::process::Command;
+
+use nix::sys::signal::Signal;
+use serde_json::json;
+use xtask::processes::{self, kill_and_wait};
+use xtask::team::{ADMIN_TOKEN, Client, Receiver, Server};
+use xtask::user::User;
+use xtask::wait_until;
+
+use crate::lab::postgres::Postgres;
+use crate::lab::{Host, Lab};
+use crate::run;
+
+crate::e2e::tests![
+    killing_the_active_server_loses_nothing,
+    a_frozen_server_is_replaced_and_refused,
+    jobs_go_on_while_the_database_is_down,
+    jobs_go_on_while_the_disk_is_full,
+];
+
+/// Counts until `release` is called, and says how far it came. It holds leases.
+const COUNTING: &str = "nodes: 2\nmax_restarts: 1\ncommands:
+- n=0; until [ -e /tmp/$DSTACK_RUN_ID ]; do n=$((n + 1)); echo $n; echo $n >/tmp/count; sleep 0.02; done; echo counted to $n";
+
+fn release(user: &User, hosts: &[Host]) {
+    let id = user.describe("train")["id"].as_str().unwrap().to_owned();
+    hosts.iter().for_each(|host| drop(host.shell(&format!("touch /tmp/{id}"))));
+}
+
+fn wait_for_progress(hosts: &[Host]) {
+    let count = || hosts[1].shell("cat /tmp/count").trim().parse::<u32>().ok();
+    let before = xtask::wait_for("a count", count);
+    wait_until("the job to go on", || count() > Some(before + 50));
+}
+
+#[track_caller]
+fn assert_whole(user: &User, output: &str) {
+    for label in ["[0] ", "[1] "] {
+        let lines: Vec<_> = output.lines().filter_map(|line| line.strip_prefix(label)).collect();
+        let last = lines.len() - 1;
+        assert_eq!(
+            lines,
+            Vec::from_iter((1..=last).map(|n| n.to_string()).chain([format!("counted to {last}")]))
+        );
+    }
+    assert_eq!(user.describe("train")["attempts"], 1);
+}
+
+fn two_servers(operator: &User) -> (Server, Server, User) {
+    let (active, standby) = (Server::start(operator, &[]), Server::start_until(operator, &[], "standing by"));
+    let mut ada = active.add("ada", "member").0;
+    ada.env.push(("FABRUN_SERVER".into(), format!("{},{}", standby.url, active.url)));
+    (active, standby, ada)
+}
+
+fn killing_the_active_server_loses_nothing(lab: &Lab) {
+    let (hosts, receiver) = (lab.plain_hosts(), Receiver::start());
+    // It begins on SQLite, and brings its fleet and its history along.
+    let mut operator = lab.user_with(hosts);
+    operator.task("name: earlier\ncommands: [echo from SQLite]").exits(0);
+    operator.run(&["server", "stop"]).exits(0);
+    operator.write("home/server/config.yml", &receiver.setting);
+    let _postgres = Postgres::for_user(lab, &mut operator);
+    let (active, mut standby, ada) = two_servers(&operator);
+    Client::new(&standby.url).get("/health").is(503);
+    ada.run(&["logs", "earlier"]).exits(0).prints("from SQLite");
+    let mut stranger = lab.user();
+    stranger.env.clone_from(&operator.env);
+    stranger.run(&["server", "--port", "0"]).exits(1).says("give both one FABRUN_HOME");
+
+    let mut attached = ada.start_task(COUNTING, &["-n", "train"]);
+    attached.wait_for_text("[1] 20\n");
+    ada.write("code.txt", "sent before the crash");
+    ada.submit("queued", "files: [code.txt]\ncommands: [cat code.txt]");
+    kill_and_wait(active.pid());
+    standby.process.wait_for_text("it is active at");
+    wait_for_progress(hosts);
+    release(&ada, hosts);
+    assert_whole(&ada, &attached.finish().exits(0).stdout);
+    ada.run(&["attach", "queued"]).exits(0).prints("sent before the crash");
+    assert_eq!(
+        Vec::from_iter(receiver.wait_for(2).iter().map(|own| own["subject"].clone())),
+        ["train", "queued"]
+    );
+
+    // An upgrade: the new server stands by, and takes over as the old one stops.
+    let mut next = Server::start_until(&operator, &[], "standing by");
+    operator.run(&["server", "stop"]).exits(0);
+    next.process.wait_for_text("it is active at");
+    assert_eq!(operator.server_pid(), next.pid());
+    drop(next);
+    operator.env.clear();
+    operator.run(&["server", "--port", "0"]).exits(2).says("belongs to a server with PostgreSQL");
+}
+
+fn a_frozen_server_is_replaced_and_refused(lab: &Lab) {
+    let (hosts, mut operator) = (lab.plain_hosts(), lab.user());
+    let mut postgres = Postgres::for_user(lab, &mut operator);
+    let (mut old, mut new, mut ada) = two_servers(&operator);
+    operator.fleet(&crate::lab::fleet_of("node1, node2"), &[]).exits(0);
+    ada.submit("train", COUNTING);
+    ada.wait_for_log("train", "[1] 20\n");
+    processes::signal(old.pid(), Signal::SIGSTOP);
+    new.process.wait_for_text("it is active at");
+    ada.env.push(("FABRUN_SERVER".into(), new.url.clone()));
+    operator.wait_for_fleet("the hosts", |fleet| {
+        fleet["nodes"].as_array().unwrap().iter().all(|node| node["status"] == "busy")
+    });
+
+    // With the database away, only the agents can tell it that it has been replaced.
+    postgres.crash();
+    processes::signal(old.pid(), Signal::SIGCONT);
+    old.process.wait_for_text("this one is refused");
+    old.admin().post("/api/v1/runs/train/stop", json!({"abort": true})).is(503);
+    postgres.start();
+    old.process.wait_for_text("error: another server has taken over");
+    wait_for_progress(hosts);
+    release(&ada, hosts);
+    assert_whole(&ada, &ada.run(&["attach", "train"]).exits(0).stdout);
+    assert_eq!(operator.server_pid(), new.pid());
+}
+
+fn jobs_go_on_while_the_database_is_down(lab: &Lab) {
+    let (hosts, mut operator) = (lab.plain_hosts(), lab.user());
+    let mut postgres = Postgres::for_user(lab, &mut operator);
+    let (active, standby, ada) = two_servers(&operator);
+    operator.fleet(&crate::lab::fleet_of("node1, node2"), &[]).exits(0);
+    let mut attached = ada.start_task(COUNTING, &["-n", "train"]);
+    attached.wait_for_text("[1] 20\n");
+    let id = ada.describe("train")["id"].as_str().unwrap().to_owned();
+    postgres.crash();
+    active.admin().get("/health").is(503);
+    ada.start_task("commands: [date]", &["-d", "-n", "refused"]).finish().exits(1).says("database");
+    ada.run(&["ps"]).exits(0).prints("running");
+    hosts.iter().for_each(|host| drop(host.shell(&format!("touch /tmp/{id}"))));
+    attached.wait_for_text("[1] counted to");
+
+    postgres.start();
+    assert_whole(&ada, &attached.finish().exits(0).stdout);
+    active.admin().get("/health").is(200);
+    assert!(ada.describe("refused").is_null() && !standby.process.stderr().contains("it is active at"));
+}
+
+fn jobs_go_on_while_the_disk_is_full(lab: &Lab) {
+    let (hosts, operator) = (lab.plain_hosts(), lab.user());
+    std::fs::create_dir(operator.home()).unwrap();
+    run(Command::new("mount").args(["-t", "tmpfs", "-o", "size=16m", "tmpfs"]).arg(operator.home())).unwrap();
+    let mut server = Server::start(&operator, &[]);
+    operator.fleet(&crate::lab::fleet_of("node1, node2"), &[]).exits(0);
+    let admin = server.user_with(ADMIN_TOKEN);
+    let mut attached = admin.start_task(COUNTING, &["-n", "train"]);
+    attached.wait_for_text("[1] 20\n");
+    let ballast = operator.home().join("ballast");
+    std::fs::write(&ballast, vec![1; 16 << 20]).unwrap_err();
+    server.process.wait_for_text("No space left on device");
+    server.admin().send("POST", "/api/v1/uploads", vec![1; 1 << 20]).is(503).holds("make room");
+    admin.start_task("commands: [date]", &["-d", "-n", "refused"]).finish().exits(1).says("database");
+    wait_for_progress(hosts);
+    release(&admin, hosts);
+    wait_until("the jobs to end", || hosts.iter().all(|host| host.processes("counted to").is_empty()));
+
+    std::fs::remove_file(ballast).unwrap();
+    assert_whole(&admin, &attached.finish().exits(0).stdout);
+    assert!(admin.describe("refused").is_null());
+    drop(server);
+    run(Command::new("umount").arg("--lazy").arg(operator.home())).unwrap();
+}

@@ -1,0 +1,151 @@
+//! The files that are generated from the binary: its schemas, and the reference pages of the manual.
+
+use std::collections::BTreeSet;
+use std::fmt::Write;
+use std::path::Path;
+
+use serde_json::Value;
+
+use crate::user::User;
+
+const GENERATED: &str = "`cargo xtask generate` writes this page";
+
+/// Each one's path in the repository, and its text.
+pub fn files(binary: &Path) -> Vec<(String, String)> {
+    let user = User::new(binary);
+    let schema = |kind| user.run(&["schema", kind]).exits(0);
+    let kinds = ["configuration", "profiles", "server", "openapi"];
+    let mut files = Vec::from(kinds.map(|kind| (format!("schemas/{kind}.json"), schema(kind).stdout)));
+    let mut commands = format!(
+        "# Command reference\n\n{GENERATED} from `--help`. [Commands](../commands.md) has the exit codes and the JSON.\n"
+    );
+    add_help(&user, &[], &mut commands);
+    files.extend([
+        ("docs/doctor-rules.md".into(), user.run(&["doctor", "--explain", "all"]).exits(0).stdout),
+        ("docs/reference/commands.md".into(), commands),
+        ("docs/reference/files.md".into(), keys(&schema("configuration").json(), &schema("server").json())),
+        ("docs/reference/routes.md".into(), routes(&schema("openapi").json())),
+    ]);
+    files
+}
+
+fn add_help(user: &User, words: &[&str], page: &mut String) {
+    let help = user.run(&[words, &["-h"]].concat()).exits(0).stdout;
+    let lines: Vec<_> =
+        help.lines().map(str::trim_end).filter(|line| !line.starts_with("  -h, --help")).collect();
+    let text = lines.join("\n");
+    write!(
+        page,
+        "\n## {}\n\n```text\n{}\n```\n",
+        [&["fabrun"], words].concat().join(" "),
+        text.trim_end_matches("Options:").trim_end()
+    )
+    .unwrap();
+    let listed =
+        help.lines().skip_while(|line| *line != "Commands:").skip(1).take_while(|line| !line.is_empty());
+    let names = listed.filter_map(|line| line.strip_prefix("  ")?.split(' ').next());
+    for name in names.filter(|name| !["", "help"].contains(name)) {
+        add_help(user, &[words, &[name]].concat(), page);
+    }
+}
+
+fn text(value: &Value) -> String {
+    value.as_str().unwrap_or_default().replace('\n', " ").replace('|', "\\|")
+}
+
+fn items(value: &Value) -> impl Iterator<Item = &Value> {
+    value.as_array().into_iter().flatten()
+}
+
+/// The schema, and all that it refers to or offers a choice of.
+fn forms<'a>(root: &'a Value, schema: &'a Value) -> Vec<&'a Value> {
+    let referred = schema["$ref"].as_str().and_then(|path| root.pointer(&path[1..]));
+    let choices = ["anyOf", "oneOf", "allOf"].into_iter().flat_map(|key| items(&schema[key]));
+    [schema].into_iter().chain(referred.into_iter().chain(choices).flat_map(|own| forms(root, own))).collect()
+}
+
+fn value_of(root: &Value, schema: &Value) -> String {
+    let (mut words, mut seen) = (Vec::new(), BTreeSet::new());
+    for form in forms(root, schema) {
+        let constants: Vec<_> =
+            items(&form["enum"]).chain(form.get("const")).map(|own| format!("`{}`", text(own))).collect();
+        let kind = form["type"].get(0).unwrap_or(&form["type"]).as_str();
+        match (text(&form["description"]).strip_prefix("Write "), kind) {
+            _ if !constants.is_empty() => words.extend(constants),
+            (Some(written), _) => return written.trim_end_matches('.').to_owned(),
+            (_, Some("array")) => words.push(format!("a list, each {}", value_of(root, &form["items"]))),
+            (_, Some("object")) => words.push("a map".into()),
+            (_, Some("string")) => words.push("text".into()),
+            (_, Some("boolean")) => words.push("`true`, `false`".into()),
+            (_, Some("integer" | "number")) => words.push("a number".into()),
+            _ => {}
+        }
+    }
+    words.retain(|word| word != "``" && seen.insert(word.clone()));
+    words.join(", ")
+}
+
+fn add_keys(root: &Value, schema: &Value, path: &str, seen: &mut BTreeSet<String>, page: &mut String) {
+    for form in forms(root, schema) {
+        if let Some(item) = form.get("items") {
+            add_keys(root, item, &format!("{}[].", path.trim_end_matches('.')), seen, page);
+        }
+        // Each kind of backend has keys of its own.
+        let kind = form["properties"]["type"]["const"].as_str().filter(|_| !path.is_empty());
+        let path = kind.map_or(path.to_owned(), |kind| format!("{}{kind}].", path.trim_end_matches("].")));
+        let inherited = forms(root, form).into_iter().skip(1).filter(|_| kind.is_some());
+        let fields =
+            [form].into_iter().chain(inherited).filter_map(|own| own["properties"].as_object()).flatten();
+        for (name, field) in fields {
+            let is_range_end = ["min", "max"].contains(&name.as_str()) && field.get("description").is_none();
+            if !is_range_end
+                && seen.insert(format!(
+                    "{:p}{}",
+                    field,
+                    if kind.is_some() || path.contains("backends[") { "" } else { &path }
+                ))
+            {
+                writeln!(
+                    page,
+                    "| `{path}{name}` | {} | {} |",
+                    value_of(root, field),
+                    text(&field["description"])
+                )
+                .unwrap();
+                add_keys(root, field, &format!("{path}{name}."), seen, page);
+            }
+        }
+    }
+}
+
+fn keys(configuration: &Value, server: &Value) -> String {
+    let mut page = format!(
+        "# File reference\n\n{GENERATED} from [the JSON Schemas](../../schemas). A few of these keys are only read, and are [refused by name](../dstack.md#refused-by-name).\n"
+    );
+    let kinds = items(&configuration["oneOf"])
+        .map(|own| (format!("type: {}", text(&own["properties"]["type"]["const"])), configuration, own));
+    for (title, root, schema) in kinds.chain([("config.yml".into(), server, server)]) {
+        write!(page, "\n## `{title}`\n\n| Key | Value | Meaning |\n|---|---|---|\n").unwrap();
+        add_keys(root, schema, "", &mut BTreeSet::new(), &mut page);
+    }
+    page
+}
+
+fn routes(document: &Value) -> String {
+    let mut page = format!(
+        "# Route reference\n\n{GENERATED} from [the OpenAPI document](../../schemas/openapi.json), which has each body and parameter. [The HTTP API](../api.md) has the rules that all routes share.\n\n| Route | Least role | Does |\n|---|---|---|\n"
+    );
+    for (path, methods) in document["paths"].as_object().into_iter().flatten() {
+        for (method, own) in methods.as_object().into_iter().flatten() {
+            writeln!(
+                page,
+                "| `{} {path}` | {} | {} |",
+                method.to_uppercase(),
+                text(&own["x-fabrun-role"]),
+                text(&own["summary"])
+            )
+            .unwrap();
+        }
+    }
+    page
+}
