@@ -103,10 +103,12 @@ impl Home {
         self.0.join("agent")
     }
 
-    /// Reads `config.yml`, which need not exist.
+    /// Reads `config.yml`, which may be blank or absent.
     pub fn config(&self) -> Result<ServerConfig, FileError> {
         let path = self.server("config.yml");
-        if !path.exists() {
+        let is_blank =
+            |text: String| text.lines().all(|line| line.trim().is_empty() || line.trim().starts_with('#'));
+        if !path.exists() || std::fs::read_to_string(&path).is_ok_and(is_blank) {
             return Ok(ServerConfig::default());
         }
         let document = Document::open(&path)?;

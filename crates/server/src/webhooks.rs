@@ -1,7 +1,7 @@
 //! Posts events to the URLs in `config.yml`: to each in order, and at least once. Each has its own
 //! place in the event log, so a receiver that is down delays no other and misses nothing.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -23,15 +23,21 @@ const SLOWEST_RETRY: Duration = Duration::from_secs(300);
 const GIVE_UP_AFTER: jiff::SignedDuration = jiff::SignedDuration::from_hours(24);
 const CONFIG_INTERVAL: Duration = Duration::from_secs(10);
 
-type Couriers = HashMap<String, (Webhook, JoinHandle<()>)>;
+/// Both are by the digests of URLs.
+#[derive(Default)]
+struct Staff {
+    couriers: HashMap<String, (Webhook, JoinHandle<()>)>,
+    /// Those that had a place and no webhook at the last look.
+    gone: HashSet<String>,
+}
 
 /// Keeps one courier for each webhook. One that is new is told of what follows `last_event`, which moves on.
 pub async fn dispatch(store: Arc<Store>, home: Home, mut last_event: i64) {
-    let (mut news, mut couriers) = (store.subscribe(), Couriers::new());
+    let (mut news, mut staff) = (store.subscribe(), Staff::default());
     loop {
         // Read first, so that an event that follows an edit is never behind the new webhook's place.
         if let Ok(latest) = store.last_event().await
-            && hire(&store, &home, &mut couriers, last_event).await.is_ok()
+            && hire(&store, &home, &mut staff, last_event).await.is_ok()
         {
             last_event = latest;
         }
@@ -39,21 +45,26 @@ pub async fn dispatch(store: Arc<Store>, home: Home, mut last_event: i64) {
     }
 }
 
-async fn hire(store: &Arc<Store>, home: &Home, couriers: &mut Couriers, last_event: i64) -> Result<()> {
+async fn hire(store: &Arc<Store>, home: &Home, staff: &mut Staff, last_event: i64) -> Result<()> {
     let hooks = home.config()?.webhooks.into_iter();
     let mut hooks: HashMap<_, _> =
         hooks.map(|hook| (digest::of_bytes(hook.url.0.as_bytes()), hook)).collect();
-    couriers.extract_if(|id, (hook, _)| hooks.get(id) != Some(hook)).for_each(|(_, (_, task))| task.abort());
+    staff
+        .couriers
+        .extract_if(|id, (hook, _)| hooks.get(id) != Some(hook))
+        .for_each(|(_, (_, task))| task.abort());
     let places: HashMap<_, _> = store.webhook_places().await?.into_iter().collect();
-    for id in places.keys().filter(|id| !hooks.contains_key(*id)) {
+    // Not at once, since an editor may have emptied the file only to write it.
+    let gone = places.keys().filter(|id| !hooks.contains_key(*id)).cloned().collect();
+    for id in std::mem::replace(&mut staff.gone, gone).intersection(&staff.gone) {
         store.set_webhook_place(id, None).await?;
     }
-    hooks.retain(|id, _| !couriers.contains_key(id));
+    hooks.retain(|id, _| !staff.couriers.contains_key(id));
     for (id, hook) in hooks {
         let place = places.get(&id).copied().unwrap_or(last_event);
         store.set_webhook_place(&id, Some(place)).await?;
         let task = tokio::spawn(carry(store.clone(), hook.clone(), id.clone(), place));
-        couriers.insert(id, (hook, task));
+        staff.couriers.insert(id, (hook, task));
     }
     Ok(())
 }

@@ -90,6 +90,6 @@ fn a_server_in_the_foreground_takes_a_commands_place_and_has_safe_cookies_behind
             .unwrap()
             .success()
     );
-    assert!(operator.command_with(&newer, &["ps"]).status().unwrap().success());
+    assert!(operator.command_with(&newer, &["ps"]).output().unwrap().status.success());
     assert_eq!(operator.server_pid(), server.pid());
 }
