@@ -64,6 +64,12 @@ fn forms<'a>(root: &'a Value, schema: &'a Value) -> Vec<&'a Value> {
     [schema].into_iter().chain(referred.into_iter().chain(choices).flat_map(|own| forms(root, own))).collect()
 }
 
+fn map_of(schema: &Value) -> String {
+    let keys = schema["properties"].as_object().into_iter().flatten().map(|(name, _)| format!("`{name}`"));
+    let keys = keys.collect::<Vec<_>>().join(", ");
+    if keys.is_empty() { "a map".into() } else { format!("a map of {keys}") }
+}
+
 fn value_of(root: &Value, schema: &Value) -> String {
     let (mut words, mut seen) = (Vec::new(), BTreeSet::new());
     for form in forms(root, schema) {
@@ -71,10 +77,18 @@ fn value_of(root: &Value, schema: &Value) -> String {
             items(&form["enum"]).chain(form.get("const")).map(|own| format!("`{}`", text(own))).collect();
         let kind = form["type"].get(0).unwrap_or(&form["type"]).as_str();
         match (text(&form["description"]).strip_prefix("Write "), kind) {
+            // dstack's many backends, of which the description names those that can be used.
+            _ if constants.len() > 12 => return "a name".into(),
             _ if !constants.is_empty() => words.extend(constants),
-            (Some(written), _) => return written.trim_end_matches('.').to_owned(),
-            (_, Some("array")) => words.push(format!("a list, each {}", value_of(root, &form["items"]))),
-            (_, Some("object")) => words.push("a map".into()),
+            (Some(written), _) => {
+                let long = forms(root, schema).into_iter().find(|own| own.get("properties").is_some());
+                return written.trim_end_matches('.').to_owned() + &long.map(|own| format!("; or {}", map_of(own))).unwrap_or_default();
+            }
+            (_, Some("array")) => words.push(match form["items"]["$ref"].as_str() {
+                Some("#/definitions/BackendConfig") => "see [AWS](../aws.md), [GCP](../gcp.md), [Slurm](../slurm.md) and [Kubernetes](../kubernetes.md)".into(),
+                _ => format!("a list of ({})", value_of(root, &form["items"])),
+            }),
+            (_, Some("object")) => words.push(map_of(form)),
             (_, Some("string")) => words.push("text".into()),
             (_, Some("boolean")) => words.push("`true`, `false`".into()),
             (_, Some("integer" | "number")) => words.push("a number".into()),
@@ -85,35 +99,17 @@ fn value_of(root: &Value, schema: &Value) -> String {
     words.join(", ")
 }
 
-fn add_keys(root: &Value, schema: &Value, path: &str, seen: &mut BTreeSet<String>, page: &mut String) {
+/// A key below the top has a row only if it has a description, and is otherwise named in its parent's.
+fn add_keys(root: &Value, schema: &Value, path: &str, page: &mut String) {
     for form in forms(root, schema) {
         if let Some(item) = form.get("items") {
-            add_keys(root, item, &format!("{}[].", path.trim_end_matches('.')), seen, page);
+            add_keys(root, item, &format!("{}[].", path.trim_end_matches('.')), page);
         }
-        // Each kind of backend has keys of its own.
-        let kind = form["properties"]["type"]["const"].as_str().filter(|_| !path.is_empty());
-        let path = kind.map_or(path.to_owned(), |kind| format!("{}{kind}].", path.trim_end_matches("].")));
-        let inherited = forms(root, form).into_iter().skip(1).filter(|_| kind.is_some());
-        let fields =
-            [form].into_iter().chain(inherited).filter_map(|own| own["properties"].as_object()).flatten();
-        for (name, field) in fields {
-            let is_range_end = ["min", "max"].contains(&name.as_str()) && field.get("description").is_none();
-            if !is_range_end
-                && seen.insert(format!(
-                    "{:p}{}",
-                    field,
-                    if kind.is_some() || path.contains("backends[") { "" } else { &path }
-                ))
-            {
-                writeln!(
-                    page,
-                    "| `{path}{name}` | {} | {} |",
-                    value_of(root, field),
-                    text(&field["description"])
-                )
-                .unwrap();
-                add_keys(root, field, &format!("{path}{name}."), seen, page);
-            }
+        // Each kind of backend has a page of its own.
+        let fields = form["properties"].as_object().into_iter().flatten().filter(|_| !path.contains("backends["));
+        for (name, field) in fields.filter(|(_, field)| path.is_empty() || field.get("description").is_some()) {
+            writeln!(page, "| `{path}{name}` | {} | {} |", value_of(root, field), text(&field["description"])).unwrap();
+            add_keys(root, field, &format!("{path}{name}."), page);
         }
     }
 }
@@ -126,7 +122,7 @@ fn keys(configuration: &Value, server: &Value) -> String {
         .map(|own| (format!("type: {}", text(&own["properties"]["type"]["const"])), configuration, own));
     for (title, root, schema) in kinds.chain([("config.yml".into(), server, server)]) {
         write!(page, "\n## `{title}`\n\n| Key | Value | Meaning |\n|---|---|---|\n").unwrap();
-        add_keys(root, schema, "", &mut BTreeSet::new(), &mut page);
+        add_keys(root, schema, "", &mut page);
     }
     page
 }

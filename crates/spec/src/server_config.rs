@@ -163,7 +163,8 @@ impl Serialize for Credential {
 #[serde(deny_unknown_fields)]
 pub struct Project {
     pub name: String,
-    /// Filled in a second pass, since each entry's keys depend on its `type`.
+    /// The clouds and schedulers to use.
+    // Filled in a second pass, since each entry's keys depend on its `type`.
     #[serde(default, deserialize_with = "skip_list")]
     #[schemars(with = "Vec<BackendConfig>")]
     pub backends: Vec<BackendConfig>,
