@@ -106,9 +106,17 @@ fn add_keys(root: &Value, schema: &Value, path: &str, page: &mut String) {
             add_keys(root, item, &format!("{}[].", path.trim_end_matches('.')), page);
         }
         // Each kind of backend has a page of its own.
-        let fields = form["properties"].as_object().into_iter().flatten().filter(|_| !path.contains("backends["));
-        for (name, field) in fields.filter(|(_, field)| path.is_empty() || field.get("description").is_some()) {
-            writeln!(page, "| `{path}{name}` | {} | {} |", value_of(root, field), text(&field["description"])).unwrap();
+        let fields =
+            form["properties"].as_object().into_iter().flatten().filter(|_| !path.contains("backends["));
+        for (name, field) in fields.filter(|(_, field)| path.is_empty() || field.get("description").is_some())
+        {
+            writeln!(
+                page,
+                "| `{path}{name}` | {} | {} |",
+                value_of(root, field),
+                text(&field["description"])
+            )
+            .unwrap();
             add_keys(root, field, &format!("{path}{name}."), page);
         }
     }

@@ -19,6 +19,7 @@ use fabrun_protocol::inventory::Inventory;
 use fabrun_protocol::job::{JobId, JobSpec, JobState, Order, Start};
 use fabrun_protocol::placement::HostId;
 use fabrun_providers::{Dialer, Failure};
+use futures_util::future::BoxFuture;
 pub use logs::{LogFolder, Records};
 pub use tenure::{Deadline, Tenure};
 use tokio::sync::mpsc;
@@ -30,6 +31,8 @@ pub struct Context {
     /// Holds each input's archive under its upload id.
     pub uploads: PathBuf,
     pub tenure: Arc<Tenure>,
+    /// Whether the records have placed a job on a host.
+    pub was_placed: Box<dyn Fn(JobId, HostId) -> BoxFuture<'static, anyhow::Result<bool>> + Send + Sync>,
     pub events: mpsc::UnboundedSender<Event>,
 }
 

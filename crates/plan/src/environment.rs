@@ -15,9 +15,24 @@ fn variables<const N: usize>(pairs: [(&str, String); N]) -> Variables {
     pairs.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
 }
 
+/// A placement, with the lists of its nodes that each of them is sent. They are written once, since doing
+/// so for each node grows as the square of the gang.
+pub struct Roster<'a> {
+    pub(crate) placement: &'a Placement,
+    addresses: String,
+    pub(crate) hostfile: String,
+}
+
+impl<'a> Roster<'a> {
+    pub fn of(placement: &'a Placement) -> Self {
+        let addresses: Vec<_> = placement.nodes.iter().map(|node| node.address.to_string()).collect();
+        Self { placement, addresses: addresses.join("\n"), hostfile: hostfile(placement) }
+    }
+}
+
 /// What describes the run and the node's place in it.
-pub fn assigned(task: &Task, placement: &Placement, job: JobId, run_name: &str, repo_id: &str) -> Variables {
-    let nodes = &placement.nodes;
+pub fn assigned(task: &Task, roster: &Roster<'_>, job: JobId, run_name: &str, repo_id: &str) -> Variables {
+    let (placement, nodes) = (roster.placement, &roster.placement.nodes);
     let node = &nodes[job.rank as usize];
     let master = nodes[0].address.to_string();
     let described = variables([
@@ -27,7 +42,7 @@ pub fn assigned(task: &Task, placement: &Placement, job: JobId, run_name: &str, 
         ("REPO_ID", repo_id.to_owned()),
         ("NODE_RANK", job.rank.to_string()),
         ("NODES_NUM", nodes.len().to_string()),
-        ("NODES_IPS", nodes.iter().map(|node| node.address.to_string()).collect::<Vec<_>>().join("\n")),
+        ("NODES_IPS", roster.addresses.clone()),
         ("MASTER_NODE_IP", master.clone()),
         ("GPUS_PER_NODE", node.gpus.len().to_string()),
         ("GPUS_NUM", nodes.iter().map(|node| node.gpus.len()).sum::<usize>().to_string()),
@@ -123,7 +138,7 @@ pub fn torchrun_follows(task: &Task, env: &Variables) -> Variables {
     names.filter_map(|name| Some((format!("PET_{name}"), env.get(name)?.clone()))).collect()
 }
 
-pub fn hostfile(placement: &Placement) -> String {
+fn hostfile(placement: &Placement) -> String {
     let line = |node: &PlacedNode| match node.gpus.len() {
         0 => format!("{}\n", node.address),
         slots => format!("{} slots={slots}\n", node.address),

@@ -22,12 +22,12 @@ fn refuse<T>(key: &str, message: String, fix: &str) -> Result<T, Problem> {
 }
 
 /// The GPUs for each of `nodes` nodes that share this host.
-pub fn gpus(
+pub fn gpus<'a>(
     task: &Task,
     host: &Inventory,
-    available: &[GpuInfo],
+    available: &'a [GpuInfo],
     nodes: usize,
-) -> Result<Vec<Vec<GpuInfo>>, Problem> {
+) -> Result<impl Iterator<Item = Vec<GpuInfo>> + use<'a>, Problem> {
     let wanted = task.resources.gpu.as_ref().unwrap_or(&Gpu::ANY);
     gpus::share(wanted, available, nodes).ok_or_else(|| {
         let has = match (describe_gpus(available), &host.gpu_problem) {

@@ -27,18 +27,22 @@ fn matches(wanted: &Gpu, gpu: &GpuInfo) -> bool {
         && wanted.compute_capability.is_none_or(|min| gpu.compute_capability >= Some((min.0, min.1)))
 }
 
-/// An equal share of `available` for each of `nodes`, as large as `wanted` allows.
-pub fn share(wanted: &Gpu, available: &[GpuInfo], nodes: usize) -> Option<Vec<Vec<GpuInfo>>> {
-    let matching: Vec<_> = available.iter().filter(|gpu| matches(wanted, gpu)).cloned().collect();
+/// An equal share of `available` for each of `nodes`, as large as `wanted` allows. Every placement asks
+/// this of every host, so the shares are copied only as they are taken.
+pub fn share<'a>(
+    wanted: &Gpu,
+    available: &'a [GpuInfo],
+    nodes: usize,
+) -> Option<impl Iterator<Item = Vec<GpuInfo>> + use<'a>> {
+    let matching: Vec<_> = available.iter().filter(|gpu| matches(wanted, gpu)).collect();
     let most = (matching.len() / nodes).min(wanted.count.max.unwrap_or(u32::MAX) as usize);
     let least = wanted.count.min.unwrap_or(0) as usize;
-    (least..=most).rev().find_map(|each| {
-        let shares: Vec<_> = (0..nodes).map(|node| matching[node * each..][..each].to_vec()).collect();
-        let total = |gpus: &[GpuInfo]| {
-            gpus.iter().map(|gpu| Some(gpu.memory()?.0)).sum::<Option<f64>>().map(Gigabytes)
-        };
-        (each == 0 || shares.iter().all(|gpus| within(total(gpus), wanted.total_memory))).then_some(shares)
-    })
+    let total =
+        |gpus: &[&GpuInfo]| gpus.iter().map(|gpu| Some(gpu.memory()?.0)).sum::<Option<f64>>().map(Gigabytes);
+    let each = (least..=most).rev().find(|each| {
+        *each == 0 || matching.chunks(*each).take(nodes).all(|gpus| within(total(gpus), wanted.total_memory))
+    })?;
+    Some((0..nodes).map(move |node| matching[node * each..][..each].iter().copied().cloned().collect()))
 }
 
 /// The GPUs that a `CUDA_VISIBLE_DEVICES` value names, by number or by the start of a UUID.

@@ -12,6 +12,7 @@ use fabrun_spec::interpolate::{self, Reference};
 use fabrun_spec::{Arch, Env, ImageNeeds, Launch, Limit, Mount, Problem, Runtime, Task};
 use serde::{Deserialize, Serialize};
 
+use crate::environment::Roster;
 use crate::{command, environment, fabric, ray, recovery};
 
 /// dstack kills a job this long after interrupting it.
@@ -101,11 +102,15 @@ impl Launcher {
     }
 
     pub fn job_spec(&self, placement: &Placement, job: JobId, peer_key: &str) -> Result<JobSpec, Problem> {
-        let (task, submission) = (self.task(), &self.submission);
+        self.job_spec_from(&Roster::of(placement), job, peer_key)
+    }
+
+    pub fn job_spec_from(&self, roster: &Roster<'_>, job: JobId, peer_key: &str) -> Result<JobSpec, Problem> {
+        let (task, submission, placement) = (self.task(), &self.submission, roster.placement);
         let node = &placement.nodes[job.rank as usize];
         let first_rank = placement.nodes[..job.rank as usize].iter().map(environment::ranks_on).sum();
         let repo_id = submission.repo_id.as_deref().unwrap_or("none");
-        let mut env = environment::assigned(task, placement, job, &self.run_name, repo_id);
+        let mut env = environment::assigned(task, roster, job, &self.run_name, repo_id);
         env.extend(environment::torchrun_follows(task, &self.user_env));
         let in_docker = placement.runtime == Runtime::Docker;
         let in_image = placement.scheduled.as_ref().is_some_and(|scheduled| scheduled.image.is_some());
@@ -181,7 +186,7 @@ impl Launcher {
             inputs: submission.inputs.clone(),
             address: node.address,
             peer_key: (placement.nodes.len() > 1).then(|| peer_key.to_owned()),
-            hostfile: environment::hostfile(placement),
+            hostfile: roster.hostfile.clone(),
             max_duration_seconds: Limit::seconds(task.profile.max_duration, None),
             stop_grace_seconds: stop_grace_seconds(task),
             terminal_columns: submission.terminal_columns.unwrap_or(DEFAULT_COLUMNS),

@@ -19,6 +19,7 @@ pub mod recovery;
 pub mod schedulers;
 
 pub use address::worth_trying;
+pub use environment::Roster;
 pub use fabrun_fabric::count;
 pub use fit::{check_member, may_pass};
 pub use launch::{Launcher, image_needs, start};

@@ -301,9 +301,30 @@ pub struct RunView {
     #[schemars(with = "Option<crate::TimeSchema>")]
     pub finished_at: Option<Timestamp>,
     pub jobs: Vec<JobView>,
+    /// How many jobs a `brief` list has left out.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub jobs_left_out: Option<u32>,
 }
 
 impl RunView {
+    pub fn node_count(&self) -> usize {
+        self.jobs.len() + self.jobs_left_out.unwrap_or(0) as usize
+    }
+
+    /// With no history, and of its jobs only the first and those that have something to tell.
+    pub fn brief(&self) -> Self {
+        let is_told = |job: &&JobView| {
+            job.rank == 0
+                || Some(job.rank) == self.failed_rank
+                || !job.reachable
+                || job.detail.is_some()
+                || !job.warnings.is_empty()
+        };
+        let jobs: Vec<_> = self.jobs.iter().filter(is_told).cloned().collect();
+        let jobs_left_out = Some((self.node_count() - jobs.len()) as u32);
+        Self { jobs, jobs_left_out, history: Vec::new(), ..self.clone() }
+    }
+
     /// An estimate in US dollars, up to its end or `now`; `None` unless every attempt's price is known.
     /// Between two attempts, the fleet goes on paying for the nodes.
     pub fn cost(&self, now: Timestamp) -> Option<f64> {

@@ -112,6 +112,15 @@ impl Inventory {
         self.machine_id.as_deref().filter(|_| !self.gpus.is_empty())
     }
 
+    /// The same without what changes all the time: the free disk, and the traffic of the ports.
+    pub fn at_rest(&self) -> Self {
+        let mut inventory = Self { disk_bytes: 0, ..self.clone() };
+        for port in &mut inventory.hardware.rdma_ports {
+            (port.sent_bytes, port.received_bytes) = (None, None);
+        }
+        inventory
+    }
+
     /// CPUs, memory and disk, in the form that files use.
     pub fn describe(&self) -> String {
         let (memory, disk) =

@@ -68,6 +68,7 @@ pub async fn open(
         log_folder: log_folder_id(home)
             .with_context(|| format!("cannot write in {}", home.logs().display()))?,
         earlier_database,
+        known_server: std::fs::read_to_string(&marker).ok().and_then(|id| id.parse().ok()),
         defers: name.is_none(),
     };
     let mut known = String::new();
@@ -82,11 +83,8 @@ pub async fn open(
         }
         Ok(())
     };
-    store
-        .take_over(&own, on_rival)
-        .await
-        .with_context(|| format!("cannot use the database of {URL_VARIABLE}"))?;
-    let _ = std::fs::write(marker, "");
+    store.take_over(&own, on_rival).await.map_err(explain)?;
+    let _ = store.tenure.claim.map(|claim| private::write(&marker, claim.server.to_string().as_bytes()));
     // A server that has frozen may still hold it, and the database has settled which is active.
     let lock = lock.or_else(|| File::create(home.server_lock()).ok().inspect(|lock| drop(lock.try_lock())));
     Ok((store, lock))
@@ -100,7 +98,7 @@ async fn connect(url: &str, keyring: Keyring, is_patient: bool) -> Result<Store>
             Err(error) => {
                 let is_silent = matches!(error.downcast_ref(), Some(sqlx::Error::PoolTimedOut));
                 let is_down = is_silent || matches!(error.downcast_ref(), Some(sqlx::Error::Io(_)));
-                let why = if is_silent { "it does not take connections".into() } else { error.to_string() };
+                let why = if is_silent { "it does not take connections".into() } else { own_words(&error) };
                 let message = format!("cannot connect to the database of {URL_VARIABLE}: {why}");
                 ensure!(is_down && is_patient, "{message}; check that it runs, and the URL");
                 tracing::warn!("{message}; trying again");
@@ -108,6 +106,22 @@ async fn connect(url: &str, keyring: Keyring, is_patient: bool) -> Result<Store>
             }
         }
     }
+}
+
+/// Without the line of PostgreSQL's source that said them.
+fn own_words(error: &anyhow::Error) -> String {
+    let said = error.downcast_ref::<sqlx::Error>().and_then(sqlx::Error::as_database_error);
+    said.map_or_else(|| format!("{error:#}"), |said| said.message().to_owned())
+}
+
+fn explain(error: anyhow::Error) -> anyhow::Error {
+    let why = own_words(&error);
+    let fix = if why.contains("permission denied") {
+        "; give its user the database: `ALTER DATABASE NAME OWNER TO USER`"
+    } else {
+        ""
+    };
+    anyhow::anyhow!("cannot use the database of {URL_VARIABLE}: {why}{fix}")
 }
 
 fn log_folder_id(home: &Home) -> std::io::Result<String> {

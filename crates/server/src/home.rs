@@ -65,7 +65,7 @@ impl Home {
         self.server("state.db")
     }
 
-    /// Left by a server with `FABRUN_DATABASE_URL`, so that none starts here without its records.
+    /// Holds the id in the database of `FABRUN_DATABASE_URL`, so that none starts here without its records.
     pub fn postgres_marker(&self) -> PathBuf {
         self.server("uses-postgresql")
     }

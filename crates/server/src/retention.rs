@@ -8,6 +8,7 @@ use anyhow::Result;
 use fabrun_engines::LogFolder;
 use fabrun_protocol::Millis;
 use fabrun_protocol::api::RunView;
+use fabrun_spec::Retention;
 use uuid::Uuid;
 
 use crate::control::Control;
@@ -40,9 +41,11 @@ pub async fn keep(control: Control, home: Home) {
 
 /// `finished` holds the sizes that are known already.
 async fn sweep(control: &Control, home: &Home, finished: &mut Sizes) -> Result<()> {
-    // A mistake in it is reported by the next `apply`.
-    let Some(config) = home.config().ok().filter(|_| control.store.tenure.is_held()) else { return Ok(()) };
-    if let Some(retention) = config.log_retention {
+    if !control.store.tenure.is_held() {
+        return Ok(());
+    }
+    let config = home.config().map_err(|error| anyhow::anyhow!("{}: {}", error.file, error.problem))?;
+    if let Some(Retention(retention)) = config.log_retention {
         let before = fabrun_protocol::now() - retention.0 as Millis * 1000;
         while let runs @ [_, ..] = &mut control.store.runs_with_logs(before).await?[..] {
             for run in runs {

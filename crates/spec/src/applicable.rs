@@ -259,11 +259,6 @@ impl ServerConfig {
             let fix = "write `1MB` or more, or remove it for no quota";
             return Err(Problem::new("so small a `log_quota` would keep nothing", fix).at("log_quota"));
         }
-        if self.log_retention.is_some_and(|retention| retention.0 == 0) {
-            let problem =
-                Problem::new("a `log_retention` of 0 would keep nothing", "remove it to keep logs for ever");
-            return Err(problem.at("log_retention"));
-        }
         let is_url = |text: &str| {
             let rest = text.strip_prefix("https://").or(text.strip_prefix("http://"));
             rest.is_some_and(|rest| {

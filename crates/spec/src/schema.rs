@@ -1,10 +1,12 @@
 //! JSON Schemas for editors, generated from the same types that read the files.
 
+use std::sync::LazyLock;
+
 use schemars::JsonSchema;
 use schemars::generate::SchemaSettings;
 use serde_json::Value;
 
-use crate::{Fleet, Image, Profiles, ServerConfig, Task};
+use crate::{Fleet, Image, Problem, Profiles, ServerConfig, Task, closest};
 
 /// A task, a fleet or an image.
 #[derive(JsonSchema)]
@@ -32,6 +34,17 @@ pub fn server_config() -> Value {
 fn generate<T: JsonSchema>() -> Value {
     // Draft 7 is the newest that the common YAML language server reads in full.
     SchemaSettings::draft07().into_generator().into_root_schema_for::<T>().to_value()
+}
+
+/// For a task that comes as JSON. serde cannot refuse a key beside flattened ones.
+pub fn check_task_keys<'a>(keys: impl IntoIterator<Item = &'a str>) -> Result<(), Problem> {
+    static KNOWN: LazyLock<Vec<String>> = LazyLock::new(keys_of::<Task>);
+    let Some(key) = keys.into_iter().find(|key| !KNOWN.iter().any(|known| known == key)) else {
+        return Ok(());
+    };
+    let meant = closest(key, KNOWN.iter().map(String::as_str));
+    let fix = meant.map_or("remove it".into(), |meant| format!("did you mean `{meant}`?"));
+    Err(Problem::new(format!("a task has no key `{key}`"), fix).at(format!("task.{key}")))
 }
 
 /// The keys that a struct's map may hold, flattened ones included.

@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize, Serializer};
 
 use crate::fleet::ProxyJump;
-use crate::grammar::{Duration, Gigabytes};
+use crate::grammar::{Duration, Gigabytes, NoLongForm};
 use crate::problem::Problem;
 use crate::profile::{Backend, Tags};
 
@@ -45,12 +45,33 @@ pub struct ServerConfig {
     /// Lets callers with a token run jobs on the server's own machine, where a job can read all that the server can.
     pub allow_local_jobs: bool,
     /// For how long a finished run's logs are kept. By default, for ever.
-    pub log_retention: Option<Duration>,
+    pub log_retention: Option<Retention>,
     /// The disk space that all logs may take. By default, any.
     pub log_quota: Option<Gigabytes>,
     /// Where to post when a run ends, restarts or leaves the fabric.
     pub webhooks: Vec<Webhook>,
 }
+
+/// A duration that needs its unit, since `90` for `90d` would remove every log.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
+pub struct Retention(pub Duration);
+
+impl crate::Shorthand for Retention {
+    const EXPECTED: &'static str = "a whole number and one of s, m, h, d and w, such as `90d`";
+    type Long = NoLongForm;
+
+    fn from_text(text: &str) -> Result<Self, Problem> {
+        let duration =
+            Duration::from_text(text).ok().filter(|own| own.0 > 0 && text.contains(char::is_alphabetic));
+        duration.map(Self).ok_or_else(|| Self::not_understood(text, "a time to keep logs for"))
+    }
+
+    fn from_long(long: NoLongForm) -> Result<Self, Problem> {
+        match long {}
+    }
+}
+
+crate::grammar::shorthand!(Retention => "Retention");
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]

@@ -16,7 +16,7 @@ use tokio::net::UnixStream;
 use crate::hardware;
 
 const BEATS_TO_AN_INVENTORY: u64 = 60;
-/// Each job prints a line this often, and rank 0 reports its step.
+/// Each job prints a line this often, and reports its step and its RDMA counters.
 const BEATS_TO_A_STEP: u64 = 10;
 static METRICS: LazyLock<Metrics> = LazyLock::new(hardware::metrics);
 
@@ -99,10 +99,9 @@ impl Node {
         let running = self.jobs.iter_mut().filter(|(_, job)| job.state.phase == Phase::Running);
         for (id, job) in running.filter(|_| count.is_multiple_of(BEATS_TO_A_STEP)) {
             job.print(*id, &format!("step {count} loss 0.5 on node{}\n", self.number), &mut self.outbox);
-            if id.rank == 0 {
-                job.state.activity.highest_step = Some(count);
-                job.report(*id, &mut self.outbox);
-            }
+            (job.state.activity.highest_step, job.state.evidence.rdma_bytes) =
+                (Some(count), Some(count << 30));
+            job.report(*id, &mut self.outbox);
         }
     }
 

@@ -20,6 +20,7 @@ super::tests![
     a_range_grows_for_a_task_and_shrinks_again,
     idle_nodes_and_the_ttl_end_while_the_server_is_away,
     the_ttl_ends_a_busy_fleet,
+    a_fleets_owner_cannot_end_another_users_run,
     private_nodes_are_reached_through_a_jump_host,
     a_fleet_is_resized_in_place_and_a_failed_change_is_undone,
 ];
@@ -278,6 +279,29 @@ fn the_ttl_ends_a_busy_fleet(lab: &Lab) {
     user.fleet(&format!("{fleet}ttl: {}", jiff::Timestamp::now().duration_since(created).as_secs() + 5), &[])
         .exits(0);
     run.finish().exits(125).says("the fleet gpus reached its `ttl`");
+    wait_until("the instance to go", || clouds.made().is_empty());
+}
+
+fn a_fleets_owner_cannot_end_another_users_run(lab: &Lab) {
+    let Account { user, clouds, .. } = &Account::new(lab, "aws", "");
+    let (server, fleet) =
+        (xtask::team::Server::start(user, &[]), format!("{H100S}nodes: 1\nruntime: process\n"));
+    let [(ada, _), (bo, token)] = ["ada", "bo"].map(|name| server.add(name, "member"));
+    ada.fleet(&fleet, &[]).exits(0);
+    bo.submit("train", "commands: [sleep infinity]");
+    ada.run(&["fleet", "delete", "-y", "--force", "gpus"]).exits(2).says("belongs to bo");
+    ada.fleet(&format!("{fleet}ttl: 1h"), &[]).exits(2).says("belongs to bo");
+    assert!(
+        !server
+            .client(&token)
+            .get("/")
+            .is(200)
+            .holds("train")
+            .text
+            .contains("Only rented nodes have a price")
+    );
+    bo.run(&["stop", "-y", "train"]).exits(0);
+    ada.run(&["fleet", "delete", "-y", "gpus"]).exits(0);
     wait_until("the instance to go", || clouds.made().is_empty());
 }
 

@@ -53,9 +53,9 @@ pub fn run_again_inside(build: fn() -> Result<PathBuf>, part: &str) -> Result<()
     // bash stays as the first process, to reap the servers that tests start.
     head.args(["bash", "-c", r#""$@"; exit"#, "head"]).arg(own_program).args(std::env::args().skip(1));
     head.env_clear().env("PATH", "/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin").env(INSIDE, folder.path());
-    head.envs(
-        std::env::vars().filter(|(name, _)| ["FABRUN_EXAMPLES", "CARGO_TARGET_DIR"].contains(&name.as_str())),
-    );
+    head.envs(std::env::vars().filter(|(name, _)| {
+        ["FABRUN_EXAMPLES", "FABRUN_PHOTO_STEPS", "CARGO_TARGET_DIR"].contains(&name.as_str())
+    }));
     head.envs(std::env::var_os(CORPUS).map(std::path::absolute).transpose()?.map(|folder| (CORPUS, folder)));
     let result =
         run(head.envs(std::env::var_os("TERM").map(|kind| ("TERM", kind))).current_dir(folder.path()));

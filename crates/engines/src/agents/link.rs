@@ -30,16 +30,18 @@ pub struct Job {
     pub released: bool,
     pub ended: bool,
     pub is_leased: bool,
+    /// Set if only the host says that the job is its own. It is killed like any other, but not listened to.
+    pub is_hearsay: bool,
 }
 
 impl Job {
     /// A job that nobody is waiting for: it is killed, its log is copied, and it is removed.
     pub fn unwanted() -> Self {
-        Self { want: Want::Killed, released: true, ended: false, is_leased: false }
+        Self { want: Want::Killed, released: true, ended: false, is_leased: false, is_hearsay: false }
     }
 
     pub fn set(&mut self, want: Want) {
-        (self.want, self.released) = (want, false);
+        (self.want, self.released, self.is_hearsay) = (want, false, false);
     }
 
     pub fn release(&mut self) {
@@ -161,6 +163,19 @@ impl Link {
         state.route.clone().filter(|_| !state.closing)
     }
 
+    /// A member controls the hosts of their fleet, and could have one name the job of anybody's run.
+    async fn hearsay_among(&self, jobs: &[JobId]) -> anyhow::Result<HashSet<JobId>> {
+        let is_confined =
+            self.route().is_some_and(|route| route.login().is_some_and(|login| login.is_confined));
+        let mut hearsay = HashSet::new();
+        for job in jobs.iter().filter(|job| is_confined && !self.state().jobs.contains_key(job)) {
+            if !(self.context.was_placed)(*job, self.host).await? {
+                hearsay.insert(*job);
+            }
+        }
+        Ok(hearsay)
+    }
+
     /// Works with a connected agent until the connection ends, and says why it did.
     async fn serve(&self, AgentProcess { mut input, output, mut exit, .. }: AgentProcess) -> Failure {
         let mut frames = frame::Reader::new(output);
@@ -179,10 +194,14 @@ impl Link {
             else {
                 return Ok(());
             };
+            let hearsay = self.hearsay_among(&jobs).await?;
             self.update(|state| {
                 (state.wants_inventory, state.heartbeat, state.hearing) = (false, None, Hearing::default());
                 for job in &jobs {
-                    state.jobs.entry(*job).or_insert_with(Job::unwanted);
+                    state
+                        .jobs
+                        .entry(*job)
+                        .or_insert_with(|| Job { is_hearsay: hearsay.contains(job), ..Job::unwanted() });
                 }
             });
             self.context.emit(Event::HostSeen { host: self.host, inventory, tried: Vec::new() });

@@ -22,6 +22,7 @@ pub async fn receive(
     clock_offset: i64,
 ) -> Result<()> {
     let (context, host) = (&link.context, link.host);
+    let is_hearsay = |job| link.state().jobs.get(&job).is_none_or(|own| own.is_hearsay);
     loop {
         let next = tokio::time::timeout(SILENCE_LIMIT, frames.next())
             .await
@@ -39,6 +40,7 @@ pub async fn receive(
             // A host speaks only for its own jobs.
             FromAgent::Spool { job, .. } | FromAgent::State { job, .. }
                 if !link.state().jobs.contains_key(&job) => {}
+            FromAgent::Spool { job, .. } if is_hearsay(job) => {}
             // The server may be ending that log from another source.
             FromAgent::Spool { .. } if link.state().closing => {}
             FromAgent::Spool { job, offset } => {
@@ -50,11 +52,14 @@ pub async fn receive(
                 context.logs.notify(job.run);
             }
             FromAgent::State { job, mut state } => {
+                let is_believed = !is_hearsay(job);
                 if state.phase == Phase::Ended {
                     link.update(|link| link.jobs.get_mut(&job).map(|job| job.ended = true));
                 }
                 state.shift_clock(clock_offset);
-                context.emit(Event::Job { job, state });
+                if is_believed {
+                    context.emit(Event::Job { job, state });
+                }
             }
         }
     }

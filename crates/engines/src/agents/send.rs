@@ -171,8 +171,13 @@ impl<'a> Sender<'a> {
     }
 
     fn report_ended(&self, job: JobId, state: JobState) {
-        self.link.update(|link| link.jobs.get_mut(&job).map(|job| job.ended = true));
-        self.link.context.emit(Event::Job { job, state: Box::new(state) });
+        let end = |job: &mut Job| {
+            job.ended = true;
+            job.is_hearsay
+        };
+        if self.link.update(|link| link.jobs.get_mut(&job).map(end)) != Some(true) {
+            self.link.context.emit(Event::Job { job, state: Box::new(state) });
+        }
     }
 
     /// Says whether all the inputs were sent, and the job is still wanted.

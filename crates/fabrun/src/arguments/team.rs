@@ -154,6 +154,7 @@ pub enum TokenAction {
     /// Revoke a token, with the streams and the browsers' sessions that it has opened
     Revoke {
         /// As `fabrun token` lists it
+        #[arg(value_parser = |text: &str| text.parse::<uuid::Uuid>().or(Err("give the ID that `fabrun token` lists")))]
         id: uuid::Uuid,
     },
 }

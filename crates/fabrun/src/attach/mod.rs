@@ -230,7 +230,7 @@ pub fn waiting_for(run: &RunView) -> Option<String> {
 
 /// The verdict, if there is a fabric that the run could use.
 pub fn fabric_verdict(run: &RunView) -> Option<Verdict> {
-    run.fabric.filter(|verdict| *verdict != Verdict::None && run.jobs.len() > 1 && run.started_at.is_some())
+    run.fabric.filter(|verdict| *verdict != Verdict::None && run.node_count() > 1 && run.started_at.is_some())
 }
 
 pub fn warnings(run: &RunView) -> Vec<String> {

@@ -104,7 +104,10 @@ impl Team {
         match tls.connect(ServerName::try_from(host.clone())?, stream).await {
             Ok(stream) => Ok(Box::new(stream)),
             Err(error) if error.kind() == std::io::ErrorKind::InvalidData => {
-                let fix = "check the URL; for a private authority, set SSL_CERT_FILE to its certificate";
+                let fix = match error.to_string().contains("CaUsedAsEndEntity") {
+                    true => "make the server's certificate again with `-addext basicConstraints=CA:FALSE`",
+                    false => "check the URL; for a private authority, set SSL_CERT_FILE to its certificate",
+                };
                 Err(Problem::new(format!("there is no trusted TLS at {url}: {error}"), fix).into())
             }
             Err(error) => Err(error).context(Disconnected),
@@ -116,6 +119,7 @@ impl Client {
     /// Waits for a takeover if a server stands by, or if one has answered this command before.
     pub(super) async fn find_active(&self, team: &Team) -> Result<ServerInfo> {
         let (started, mut may_come) = (Instant::now(), team.has_answered.load(Ordering::Relaxed));
+        let mut has_told = false;
         loop {
             let mut failures = Vec::new();
             for _ in &team.addresses {
@@ -134,9 +138,16 @@ impl Client {
                 failures.push(format!("{}: {why}", team.address().url));
                 team.current.fetch_add(1, Ordering::Relaxed);
             }
+            let failures = failures.join("; ");
             if !may_come || started.elapsed() > TAKEOVER_PATIENCE {
-                let fix = "check FABRUN_SERVER, and whether it starts with https; jobs go on";
-                return Err(anyhow!("no server can be reached ({}); {fix}", failures.join("; ")));
+                let fix = match may_come {
+                    true => "list the active server in FABRUN_SERVER too, after a comma",
+                    false => "check FABRUN_SERVER, and whether it starts with https",
+                };
+                return Err(anyhow!("no server can be reached ({failures}); {fix}"));
+            }
+            if !std::mem::replace(&mut has_told, true) {
+                crate::terminal::say(format_args!("Waiting for an active server ({failures})."));
             }
             tokio::time::sleep(PAUSE).await;
         }

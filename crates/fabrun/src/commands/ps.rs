@@ -15,8 +15,9 @@ const TITLES: [&str; 9] =
 
 pub async fn run(client: &Client, arguments: Ps) -> Result<i32> {
     let Ps { all, last, listing } = arguments;
-    let query =
-        last.or(all.then_some(u32::MAX)).map(|count| format!("?finished={count}")).unwrap_or_default();
+    let finished =
+        last.or(all.then_some(u32::MAX)).map(|count| format!("&finished={count}")).unwrap_or_default();
+    let query = format!("?brief={}{finished}", !listing.verbose && !listing.format.is_json());
     super::show(listing.watch, async || {
         let mut list: RunList = client.get(&format!("/runs{query}")).await?;
         list.runs.truncate(last.map_or(usize::MAX, |count| count as usize));
@@ -36,7 +37,7 @@ pub async fn run(client: &Client, arguments: Ps) -> Result<i32> {
 fn run_row(run: &RunView, verbose: bool, shows_user: bool) -> Vec<String> {
     let backend =
         run.fleet.as_ref().map_or(run.backend.clone(), |fleet| format!("{} ({fleet})", run.backend));
-    let code = run.failed_rank.and_then(|rank| run.jobs.get(rank as usize)?.exit_code);
+    let code = run.failed_rank.and_then(|rank| run.jobs.iter().find(|job| job.rank == rank)?.exit_code);
     let status = style::status(run.status) + &code.map(|code| format!(" ({code})")).unwrap_or_default();
     let status = if run.attempts > 1 { format!("{status}, attempt {}", run.attempts) } else { status };
     let in_progress = || waiting_for(run).filter(|_| run.status != RunStatus::Submitted);
@@ -55,7 +56,7 @@ fn run_row(run: &RunView, verbose: bool, shows_user: bool) -> Vec<String> {
         run.name.clone(),
         if shows_user { run.user.clone() } else { String::new() },
         backend,
-        run.jobs.len().to_string(),
+        run.node_count().to_string(),
         run.jobs.first().and_then(|job| job.gpus.clone()).unwrap_or_default(),
         verdict.map(style::status).unwrap_or_default(),
         status,

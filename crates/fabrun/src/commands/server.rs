@@ -90,7 +90,10 @@ pub async fn control(arguments: Server) -> Result<i32> {
         }
         (_, Some(_)) => {
             client.stop_server().await?;
-            terminal::say("Stopped the server. Running jobs go on; the next command starts a new one.");
+            terminal::say(match client.home.postgres_marker().exists() {
+                true => "Stopped the active server. Running jobs go on, and any standby takes over.",
+                false => "Stopped the server. Running jobs go on; the next command starts a new one.",
+            });
         }
         (_, None) => terminal::say("No server is running."),
     }

@@ -93,13 +93,19 @@ impl<'a> FleetCapacity<'a> {
             return self.consider_with(hosts, task, runtime, back);
         }
         // A gang has one runtime, so Docker is the default only where all its hosts have it.
-        let with_docker = self.consider_with(hosts, task, Runtime::Docker, back);
-        if let FleetOption::Ready(..) = with_docker {
-            return with_docker;
-        }
-        match (with_docker, self.consider_with(hosts, task, Runtime::Process, back)) {
-            (later @ FleetOption::Later { .. }, FleetOption::Never(_)) => later,
-            (_, without) => without,
+        let with_docker = || self.consider_with(hosts, task, Runtime::Docker, back);
+        let has_docker =
+            |host: &&HostCapacity<'_>| host.inventory.is_some_and(|own| own.docker == DockerAccess::Ready);
+        let tried = match hosts.iter().any(has_docker).then(with_docker) {
+            Some(ready @ FleetOption::Ready(..)) => return ready,
+            tried => tried,
+        };
+        match self.consider_with(hosts, task, Runtime::Process, back) {
+            FleetOption::Never(problem) => match tried.unwrap_or_else(with_docker) {
+                later @ FleetOption::Later { .. } => later,
+                _ => FleetOption::Never(problem),
+            },
+            without => without,
         }
     }
 
@@ -136,7 +142,7 @@ impl<'a> FleetCapacity<'a> {
             // Nodes under one switch are taken together, and get adjacent ranks.
             let position = |host: &HostCapacity<'a>| (host.rented.map(|rented| rented.topology), host.number);
             let warm: HashSet<_> = back.hosts.iter().collect();
-            idle.sort_by_key(|(host, inventory)| {
+            idle.sort_by_cached_key(|(host, inventory)| {
                 (back.suspects.contains(&host.id), !warm.contains(&host.id), waste(inventory), position(host))
             });
             idle.truncate(needed);
@@ -191,7 +197,7 @@ impl<'a> FleetCapacity<'a> {
             Some(rented) => fit::rented(task, inventory, rented),
             None => fit::resources(task, inventory),
         }?;
-        fit::gpus(task, inventory, &inventory.gpus, 1)?;
+        fit::gpus(task, inventory, &inventory.gpus, 1).map(drop)?;
         fit::runtime(task, inventory, runtime)?;
         fabric::admit(
             task,

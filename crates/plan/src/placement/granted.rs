@@ -134,6 +134,6 @@ fn check(
             .at("resources.gpu"));
     }
     own.truncate(wanted);
-    fit::gpus(task, inventory, &own, 1)?;
+    fit::gpus(task, inventory, &own, 1).map(drop)?;
     Ok(Some(own))
 }

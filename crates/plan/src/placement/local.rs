@@ -27,7 +27,7 @@ impl LocalCapacity<'_> {
         fit::resources(task, inventory)?;
         fit::runtime(task, inventory, runtime)?;
         let visible = gpus::visible(&inventory.gpus, submission.local_gpus.as_deref());
-        fit::gpus(task, inventory, &visible, node_count)?;
+        fit::gpus(task, inventory, &visible, node_count).map(drop)?;
 
         if let Some((port, owner)) =
             task.ports.iter().find_map(|port| self.ports_taken.get_key_value(&port.container_port))
@@ -45,7 +45,7 @@ impl LocalCapacity<'_> {
             count(visible.len(), "GPU"),
             owners.join(", ")
         );
-        let Ok(shares) = fit::gpus(task, inventory, &free, node_count) else {
+        let Ok(shares) = fit::gpus(task, inventory, &free, node_count).map(Vec::from_iter) else {
             self.gpus_taken.extend(free.iter().map(|gpu| (gpu.index, format!("{run} (ahead in the queue)"))));
             return Ok(Decision::Busy(in_use));
         };

@@ -1,5 +1,6 @@
 //! The parts of a request. Unlike axum's own readers, these refuse in the API's one form, with a fix.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -10,7 +11,9 @@ use bytes::Bytes;
 use fabrun_protocol::api::MAX_JSON_BYTES;
 use fabrun_spec::Problem;
 use futures_util::StreamExt;
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 
 use super::ApiError;
 use crate::access::Caller;
@@ -79,6 +82,14 @@ fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
         Problem::new(message, if fix.is_empty() { SEE_DOCUMENT } else { &fix }).at(key).into()
     })?;
     reader.end().map_err(not_json)?;
+    #[derive(Deserialize)]
+    struct WithTask {
+        task: BTreeMap<String, Value>,
+    }
+    if let Ok(WithTask { task }) = serde_json::from_slice(bytes) {
+        let keys = task.iter().filter(|(key, value)| *key != "type" || *value != "task");
+        fabrun_spec::schema::check_task_keys(keys.map(|(key, _)| key.as_str()))?;
+    }
     Ok(value)
 }
 

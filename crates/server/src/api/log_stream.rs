@@ -23,6 +23,9 @@ use crate::control::Control;
 /// Between two states of a quiet run, so that a caller over a network can tell it from a dead server.
 const KEEP_ALIVE: Duration = Duration::from_secs(15);
 
+/// Any node's news makes the stream look at every node, so a large gang's is gathered for a moment first.
+const NODES_TO_A_MILLISECOND: usize = 32;
+
 /// Each chunk holds whole frames.
 pub fn open(control: Control, run: Uuid, request: LogRequest, keeps_alive: bool) -> mpsc::Receiver<Bytes> {
     let (sender, chunks) = mpsc::channel(2);
@@ -105,6 +108,9 @@ async fn stream(
         }
         shown = Some(run.clone());
         output.flush().await?;
+        if let milliseconds @ 1.. = (run.jobs.len() / NODES_TO_A_MILLISECOND) as u64 {
+            tokio::time::sleep(Duration::from_millis(milliseconds)).await;
+        }
         tokio::select! {
             changed = changes.changed() => changed?,
             () = tokio::time::sleep(KEEP_ALIVE), if keeps_alive => output.push(&state(), &[]),

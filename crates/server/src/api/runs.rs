@@ -75,7 +75,7 @@ pub fn check_attempt(run: &RunView, attempt: Option<u32>) -> Result<()> {
 
 #[derive(Deserialize, JsonSchema)]
 pub struct ListQuery {
-    /// Gives every unfinished run and this many finished ones, with no paging. With no parameter at all, it is 1 if no run is unfinished, and otherwise 0.
+    /// Gives every unfinished run and this many finished ones, with no paging. By default, it is 1 if no run is unfinished, and otherwise 0.
     finished: Option<u32>,
     /// Gives a page of runs, finished or not. With `cursor`, `user`, `name` or `active` it is 100 by default.
     #[schemars(range(min = 1, max = 1000))]
@@ -86,10 +86,12 @@ pub struct ListQuery {
     name: Option<String>,
     /// Only unfinished runs, or only finished ones.
     active: Option<bool>,
+    /// Leaves out `history`, and every job but the first and those with something to tell.
+    brief: Option<bool>,
 }
 
 pub async fn list(State(server): Shared, Query(query): Query<ListQuery>) -> Reply<RunList> {
-    let ListQuery { finished, limit, cursor, user, name, active } = query;
+    let ListQuery { finished, limit, cursor, user, name, active, brief } = query;
     let is_paged =
         limit.is_some() || active.is_some() || [&cursor, &user, &name].iter().any(|own| own.is_some());
     let page = RunPage {
@@ -99,7 +101,7 @@ pub async fn list(State(server): Shared, Query(query): Query<ListQuery>) -> Repl
         is_finished: active.map(|active| !active),
         limit: page_size(limit)?,
     };
-    Ok(Json(match (is_paged, finished) {
+    let mut list = match (is_paged, finished) {
         (false, _) => server.control.current_runs(finished).await?,
         (true, None) => server.control.page_of_runs(page).await?,
         (true, Some(_)) => {
@@ -108,7 +110,9 @@ pub async fn list(State(server): Shared, Query(query): Query<ListQuery>) -> Repl
                 .because("`finished` cannot be used with other parameters", fix)
                 .into());
         }
-    }))
+    };
+    list.runs.iter_mut().filter(|_| brief == Some(true)).for_each(|run| *run = Arc::new(run.brief()));
+    Ok(Json(list))
 }
 
 pub async fn get(State(server): Shared, Path(run): Path<String>) -> Reply<Arc<RunView>> {

@@ -13,7 +13,8 @@ use fabrun_spec::{Problem, closest};
 use uuid::Uuid;
 
 use super::hosts::Host;
-use super::planning::refuse_offline;
+use super::planning::{refuse_bare_names, refuse_offline};
+use super::standings::KnownFindings;
 use super::{Control, Controller, fleet_difference};
 use crate::access::{Caller, confinement};
 use crate::names::fleet_name;
@@ -37,6 +38,7 @@ pub struct Fleet {
     pub changing: u32,
     /// Set for a cloud fleet, whose record everything else here is taken from.
     pub rental: Option<Uuid>,
+    pub findings: KnownFindings,
 }
 
 pub struct Member {
@@ -116,18 +118,15 @@ impl Control {
         self.change(async move |mut controller| {
             let mut revision = replacement(&mut controller, &caller)?;
             let displaced = controller.displaced_runs(&name, &revision, force)?;
-            for record in displaced.iter().map(|run| &controller.runs[run].record) {
+            for run in displaced.iter().chain(&controller.runs_cut_short(&name, &revision)) {
+                let record = &controller.runs[run].record;
                 caller.check_owns(
                     &record.user,
-                    format_args!("the run {}, which this would abort,", record.name),
+                    format_args!("the run {}, which this would end,", record.name),
                 )?;
             }
             if !displaced.is_empty() {
-                controller.store.check_tenure()?;
-                for run in &displaced {
-                    controller.runs.entry(*run).and_modify(|run| run.stop(true, &caller.user));
-                }
-                controller.unsettled_runs.extend(&displaced);
+                controller.record_stops(&displaced, true, &caller.user).await?;
                 controller.fleets.entry(name.clone()).and_modify(|fleet| fleet.changing += 1);
                 controller.settle().await;
                 drop(controller);
@@ -168,6 +167,7 @@ impl Controller {
         self.refresh_config()?;
         request.fleet.check()?;
         request.fleet.check_applicable()?;
+        refuse_bare_names(&request.fleet.env)?;
         let (name, is_rented) =
             (fleet_name(&request.fleet, request.origin.as_deref()), request.fleet.ssh_config.is_none());
         self.check_fleet_owner(&name, caller)?;
@@ -292,6 +292,17 @@ impl Controller {
         Ok(displaced.into_iter().map(|(_, id)| id).collect())
     }
 
+    /// The fleet's runs, if the revision brings the end of its `ttl` forward.
+    fn runs_cut_short(&self, name: &str, revision: &Revision) -> Vec<Uuid> {
+        let Revision::Rented(records) = revision else { return Vec::new() };
+        let end = |record: &Rental| record.deadline().unwrap_or(Millis::MAX);
+        let now =
+            self.fleets.get(name).and_then(|fleet| self.rental_of(fleet)).map(|tended| end(&tended.record));
+        let runs =
+            records.last().filter(|record| Some(end(record)) < now).map(|_| self.runs_on(&revision.hosts()));
+        runs.into_iter().flatten().map(|(_, id)| id).collect()
+    }
+
     pub(super) fn runs_on(&self, hosts: &HashSet<HostId>) -> Vec<(String, Uuid)> {
         let on_hosts = self.runs.values().filter(|run| run.hosts().any(|host| hosts.contains(&host)));
         let mut runs: Vec<_> = on_hosts.map(|run| (run.record.name.clone(), run.record.id)).collect();
@@ -340,7 +351,18 @@ impl Controller {
         }
         self.fleets.insert(
             name.clone(),
-            Fleet { name, user, is_confined, origin, spec, created_at, members, changing: 0, rental: None },
+            Fleet {
+                name,
+                user,
+                is_confined,
+                origin,
+                spec,
+                created_at,
+                members,
+                changing: 0,
+                rental: None,
+                findings: KnownFindings::default(),
+            },
         );
         Ok(())
     }

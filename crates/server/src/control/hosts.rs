@@ -32,6 +32,8 @@ pub struct Host {
     pub contact: Contact,
     /// Unset until it has joined.
     pub inventory: Option<Arc<Inventory>>,
+    /// When that last changed in a way that findings could depend on.
+    pub changed_at: Instant,
     pub applied_at: Instant,
     pub seen_at: Option<Instant>,
     /// Since when a restarted run has missed it.
@@ -51,6 +53,7 @@ impl Host {
             internal_ip: None,
             contact,
             inventory: None,
+            changed_at: applied_at,
             applied_at,
             seen_at: None,
             missed_at: None,
@@ -139,6 +142,9 @@ impl Controller {
         // Each host sends one every minute, and the next tick is soon enough for what else it may have changed.
         let is_awaited = is_back || has_moved || host.tried != tried;
         (host.seen_at, host.tried, host.missed_at) = (Some(Instant::now()), tried, None);
+        if host.inventory.as_ref().is_none_or(|known| known.at_rest() != inventory.at_rest()) {
+            host.changed_at = Instant::now();
+        }
         host.inventory = Some(Arc::new(inventory));
         self.queue_may_move |= is_awaited;
         self.arrivals.extend((is_back || has_moved).then_some(id));

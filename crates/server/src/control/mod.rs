@@ -123,11 +123,16 @@ impl Control {
         let (board, settled) = (Board::default(), watch::Sender::default());
         let sessions = Arc::new(Sessions::new(store.server_id().await?, home.prices()));
         let (errands, mut waiting_errands) = mpsc::unbounded_channel();
+        let records = store.clone();
         let context = Arc::new(Context {
             dialer: dialer.clone(),
             logs: logs.clone(),
             uploads: home.uploads(),
             tenure: store.tenure.clone(),
+            was_placed: Box::new(move |job, host| {
+                let store = records.clone();
+                Box::pin(async move { store.was_placed(job, host).await })
+            }),
             events: event_sender,
         });
         let mut controller = Controller {
@@ -252,11 +257,18 @@ impl Control {
 
     /// The run with this id, or the latest with this name.
     pub async fn find_run(&self, name_or_id: &str) -> Result<Option<Arc<RunView>>> {
-        let unfinished = {
-            let board = self.board.read().expect("no holder of this lock panics");
-            let by_id = name_or_id.parse().ok().and_then(|id: Uuid| board.get(&id));
-            by_id.or_else(|| board.values().find(|run| run.name == name_or_id)).cloned()
-        };
+        let board = || self.board.read().expect("no holder of this lock panics");
+        // An id comes first, since a name may look like one.
+        if let Ok(id) = name_or_id.parse::<Uuid>() {
+            let unfinished = board().get(&id).cloned();
+            if let Some(run) = unfinished {
+                return Ok(Some(run));
+            }
+            if let Some(run) = self.store.finished_run(&id.to_string()).await?.filter(|run| run.id == id) {
+                return Ok(Some(Arc::new(run)));
+            }
+        }
+        let unfinished = board().values().find(|run| run.name == name_or_id).cloned();
         match unfinished {
             Some(run) => Ok(Some(run)),
             None => Ok(self.store.finished_run(name_or_id).await?.map(Arc::new)),

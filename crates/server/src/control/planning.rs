@@ -5,7 +5,7 @@ use fabrun_clouds::{ErrorKind, Survey, Want};
 use fabrun_protocol::api::{
     FleetAction, FleetPlan, FleetRequest, OfferList, OfferRequest, PurchasePlan, RunPlan, Submission,
 };
-use fabrun_spec::{Problem, Retry};
+use fabrun_spec::{Env, EnvValue, Problem, Retry};
 use uuid::Uuid;
 
 use super::fleets::{Revision, listed_hosts};
@@ -23,6 +23,16 @@ pub fn refuse_offline(is_offline: bool) -> Result<(), Problem> {
             "add --dry-run, or remove --offline",
         )),
         false => Ok(()),
+    }
+}
+
+/// The command line fills them in, and a script may forget to.
+pub fn refuse_bare_names(env: &Env) -> Result<(), Problem> {
+    match env.0.iter().find(|(_, value)| matches!(value, EnvValue::Inherited { .. })) {
+        Some((name, _)) => {
+            Err(Problem::new(format!("`{name}` has no value"), format!("send `{name}=VALUE`")).at("env"))
+        }
+        None => Ok(()),
     }
 }
 
@@ -112,6 +122,12 @@ impl Control {
     pub async fn submit(&self, submission: Submission, caller: &Caller) -> Result<Uuid> {
         if self.read().await.knows_run(submission.id).await? {
             return Ok(submission.id);
+        }
+        if submission.inputs.is_empty()
+            && !(submission.task.files.is_empty() && submission.task.repos.is_empty())
+        {
+            let fix = "send each to /uploads and name it in `inputs`, or use `fabrun apply`";
+            return Err(Problem::new("the server cannot fetch `files` or `repos`", fix).at("inputs").into());
         }
         let record = self.read().await.admit(submission, caller)?;
         let draft = match record.backend.is_scheduler() {

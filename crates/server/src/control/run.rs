@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use fabrun_engines::{StartOrder, Want};
-use fabrun_plan::Launcher;
-use fabrun_plan::lifecycle::{Gang, Past, Step, UserStop};
+use fabrun_plan::lifecycle::{Gang, Past, Step};
 use fabrun_plan::recovery::{self, GiveUp, Policy};
+use fabrun_plan::{Launcher, Roster};
 use fabrun_protocol::allocation::{Eviction, EvictionKind};
 use fabrun_protocol::evidence::{Diagnosis, NodeEvidence};
 use fabrun_protocol::job::{JobId, JobState, Phase, StopCause};
@@ -16,7 +16,7 @@ use fabrun_protocol::vigil::RollCall;
 use fabrun_spec::Problem;
 use uuid::Uuid;
 
-use crate::store::{AttemptRecord, NewEvent, RunChanges, RunRecord};
+use crate::store::{AttemptRecord, RunChanges, RunRecord};
 
 /// A step, and whether the job was ready when it was asked for.
 pub type Asked = (Step, bool);
@@ -157,16 +157,6 @@ impl Run {
         self.record.submission.inputs.iter().map(|input| input.upload)
     }
 
-    pub fn stop(&mut self, abort: bool, user: &str) {
-        if self.record.user_stop.is_none_or(|stop| abort && !stop.abort) {
-            let action = if abort { "run.aborted" } else { "run.stopped" };
-            self.unrecorded.events.push(NewEvent::new(Some(user), action, &self.record.name, ""));
-        }
-        let stop = self.record.user_stop.get_or_insert(UserStop { abort, at: fabrun_protocol::now() });
-        stop.abort |= abort;
-        self.unrecorded.user_stop = true;
-    }
-
     /// Takes in a job's state. What is known stays known, even if its supervisor has since been lost.
     pub fn update_job(&mut self, rank: usize, mut state: JobState) {
         let Some(known) = self.record.attempt.as_mut().and_then(|attempt| attempt.jobs.get_mut(rank)) else {
@@ -214,7 +204,7 @@ impl Run {
         let steps = self.gang().map(|gang| gang.steps()).unwrap_or_default();
         self.asked.resize(steps.len(), None);
         let Some(attempt) = &self.record.attempt else { return Ok(Vec::new()) };
-        let (mut wants, mut start) = (Vec::new(), None);
+        let (mut wants, mut start, mut roster) = (Vec::new(), None, None);
         for (rank, (step, job)) in steps.into_iter().zip(&attempt.jobs).enumerate() {
             // Killing it also ends the renewal of its lease.
             let step = if job.is_lost { Step::Kill } else { step };
@@ -223,9 +213,14 @@ impl Run {
                 continue;
             }
             let want = match (step, &self.launcher) {
-                (Step::Prepare, Some(launcher)) if job.ports.is_none() => Want::Prepared(Arc::new(
-                    launcher.job_spec(&attempt.placement, self.job_id(rank), &attempt.peer_key)?,
-                )),
+                (Step::Prepare, Some(launcher)) if job.ports.is_none() => {
+                    let roster = roster.get_or_insert_with(|| Roster::of(&attempt.placement));
+                    Want::Prepared(Arc::new(launcher.job_spec_from(
+                        roster,
+                        self.job_id(rank),
+                        &attempt.peer_key,
+                    )?))
+                }
                 (Step::Prepare, _) => Want::Watched,
                 (Step::Start, _) => {
                     let order = || {

@@ -126,6 +126,7 @@ impl Run {
             started_at: history.iter().find_map(|attempt| attempt.started_at),
             finished_at: is_finished.then(|| timestamp(fabrun_protocol::now())),
             jobs,
+            jobs_left_out: None,
             history,
         }
     }

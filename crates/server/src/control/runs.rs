@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use fabrun_engines::Want;
+use fabrun_plan::lifecycle::UserStop;
 use fabrun_plan::{Decision, Launcher, image_needs};
 use fabrun_protocol::api::{PurchasePlan, RunPlan, RunStatus, RunView, Submission};
 use fabrun_protocol::job::{JobId, JobState, Phase, Stop, StopCause};
@@ -13,13 +14,13 @@ use fabrun_spec::{Backend, BackendConfig, Env, ImageNeeds, Problem, Runtime, Tas
 use uuid::Uuid;
 
 use super::allocations::Draft;
-use super::planning::refuse_offline;
+use super::planning::{refuse_bare_names, refuse_offline};
 use super::run::{Asked, Run};
 use super::{Controller, Errand, run_events};
 use crate::access::{Caller, confinement};
 use crate::refusal::conflict;
 use crate::rental::{Ending, Rental};
-use crate::store::RunRecord;
+use crate::store::{NewEvent, RunRecord};
 use crate::{names, uploads};
 
 impl Controller {
@@ -30,6 +31,7 @@ impl Controller {
         let task = &submission.task;
         task.check()?;
         task.check_applicable()?;
+        refuse_bare_names(&task.env)?;
         let profile = &task.profile;
         for project in profile.fleets.iter().flatten().filter_map(|fleet| fleet.project.as_ref()) {
             self.config.check_project(project).map_err(|problem| problem.at("fleets"))?;
@@ -160,7 +162,8 @@ impl Controller {
     }
 
     pub async fn knows_run(&self, id: Uuid) -> Result<bool> {
-        Ok(self.runs.contains_key(&id) || self.store.finished_run(&id.to_string()).await?.is_some())
+        Ok(self.runs.contains_key(&id)
+            || self.store.finished_run(&id.to_string()).await?.is_some_and(|run| run.id == id))
     }
 
     /// A run on a scheduler comes with its `draft`.
@@ -224,13 +227,27 @@ impl Controller {
         self.runs.insert(run.record.id, run);
     }
 
+    /// All of them, or after an error none. It takes effect as they settle.
+    pub(super) async fn record_stops(&mut self, runs: &[Uuid], abort: bool, user: &str) -> Result<()> {
+        let records = runs.iter().filter_map(|id| Some(&self.runs.get(id)?.record));
+        let stop = |record: &RunRecord| {
+            let at = record.user_stop.map_or_else(fabrun_protocol::now, |earlier| earlier.at);
+            let action = if abort { "run.aborted" } else { "run.stopped" };
+            ((record.id, UserStop { abort, at }), NewEvent::new(Some(user), action, &record.name, ""))
+        };
+        let is_news = |record: &&RunRecord| record.user_stop.is_none_or(|earlier| abort && !earlier.abort);
+        let (stops, events): (Vec<_>, Vec<_>) = records.filter(is_news).map(stop).unzip();
+        self.store.save_stops(&stops, &events).await.context("the request to stop cannot be recorded")?;
+        for (id, stop) in stops {
+            self.runs.entry(id).and_modify(|run| run.record.user_stop = Some(stop));
+        }
+        self.unsettled_runs.extend(runs);
+        Ok(())
+    }
+
     pub async fn stop_run(&mut self, id: Uuid, abort: bool, user: &str) -> Result<()> {
-        self.store.check_tenure()?;
-        let Some(run) = self.runs.get_mut(&id) else { return Ok(()) };
-        run.stop(abort, user);
+        self.record_stops(&[id], abort, user).await?;
         self.schedulers.prompt();
-        self.unsettled_runs.insert(id);
-        self.settle_run(id).await.context("the request to stop cannot be recorded")?;
         self.settle().await;
         Ok(())
     }

@@ -1,5 +1,8 @@
 //! What keeps a host out of placement: a cordon, or a fault in its inventory.
 
+use std::sync::Mutex;
+use std::time::Instant;
+
 use anyhow::{Context, Result};
 use fabrun_fabric::findings;
 use fabrun_protocol::check::{Cordon, HostChoice};
@@ -12,6 +15,14 @@ use super::Controller;
 use super::fleets::{Fleet, Member};
 use crate::refusal::not_found;
 use crate::store::Standing;
+
+/// When each member's inventory last changed, and what was found in them then. Every placement needs the
+/// findings of the whole fleet, and they are most of its work.
+type Found = (Vec<Option<Instant>>, Vec<Vec<Finding>>);
+
+/// A fleet that changes gets a new one.
+#[derive(Default)]
+pub struct KnownFindings(Mutex<Found>);
 
 impl Controller {
     pub(super) fn cordon_of(&self, host: HostId) -> Option<&Cordon> {
@@ -32,19 +43,30 @@ impl Controller {
 
     /// For each member. A host that is out of reach has none, since its inventory is old.
     pub(super) fn findings_of(&self, fleet: &Fleet) -> Vec<Vec<Finding>> {
-        let current = |(member, offer): (&Member, _)| {
-            let host = Some(&self.hosts[&member.id]).filter(|host| host.is_connected())?;
-            Some(findings::Host { inventory: host.inventory.as_ref()?, offer })
-        };
-        let hosts: Vec<_> = fleet.members.iter().zip(self.offers_of(fleet)).map(current).collect();
-        let mut found = match fleet.spec.is_cluster() {
-            true => findings::of_fleet(&hosts.iter().flatten().copied().collect::<Vec<_>>()),
-            // Hosts that never work together need not be alike.
-            false => hosts.iter().flatten().flat_map(|host| findings::of_fleet(&[*host])).collect(),
+        let hosts = fleet
+            .members
+            .iter()
+            .map(|member| Some(&self.hosts[&member.id]).filter(|host| host.is_connected()));
+        let hosts: Vec<_> = hosts.collect();
+        let grounds: Vec<_> = hosts.iter().map(|host| Some((*host)?.changed_at)).collect();
+        let mut known = fleet.findings.0.lock().expect("no holder of this lock panics");
+        if known.0 != grounds {
+            let hosts = hosts.iter().copied().zip(self.offers_of(fleet));
+            let hosts: Vec<_> = hosts
+                .map(|(host, offer)| Some(findings::Host { inventory: host?.inventory.as_ref()?, offer }))
+                .collect();
+            let mut found = match fleet.spec.is_cluster() {
+                true => findings::of_fleet(&hosts.iter().flatten().copied().collect::<Vec<_>>()),
+                // Hosts that never work together need not be alike.
+                false => hosts.iter().flatten().flat_map(|host| findings::of_fleet(&[*host])).collect(),
+            }
+            .into_iter();
+            *known = (
+                grounds,
+                hosts.iter().map(|host| host.and_then(|_| found.next()).unwrap_or_default()).collect(),
+            );
         }
-        .into_iter();
-        let of_member = |(member, host): (&Member, Option<_>)| {
-            let mut findings = host.and_then(|_| found.next()).unwrap_or_default();
+        let of_member = |(member, mut findings): (&Member, Vec<Finding>)| {
             let accepted = self.standings.get(&member.id).map_or(&[][..], |standing| &standing.accepted);
             findings
                 .iter_mut()
@@ -52,7 +74,7 @@ impl Controller {
                 .for_each(|finding| finding.severity = Severity::Warning);
             findings
         };
-        fleet.members.iter().zip(hosts).map(of_member).collect()
+        fleet.members.iter().zip(known.1.iter().cloned()).map(of_member).collect()
     }
 
     /// After an error, nothing has changed.

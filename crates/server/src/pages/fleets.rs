@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use axum::extract::State;
 use fabrun_protocol::api::{FleetView, HostStatus, HostView};
+use fabrun_protocol::evidence::Severity;
 use fabrun_protocol::inventory::describe_gpus;
 use maud::{Markup, html};
 
@@ -22,19 +23,33 @@ const MOST_TROUBLES: usize = 100;
 fn health(host: &HostView) -> String {
     match host.status {
         HostStatus::Busy if host.cordon.is_some() => HostStatus::Cordoned.to_string(),
-        HostStatus::Busy | HostStatus::Idle if !host.findings.is_empty() => "degraded".into(),
+        HostStatus::Busy | HostStatus::Idle
+            if host.findings.iter().any(|own| own.severity == Severity::Error) =>
+        {
+            "degraded".into()
+        }
         status => status.to_string(),
     }
 }
 
-fn troubles(host: &HostView) -> Vec<String> {
-    let findings = host.findings.iter().map(|finding| format!("{}; {}", finding.message, finding.fix));
-    host.error
-        .clone()
-        .into_iter()
-        .chain(host.cordon.as_ref().map(|own| own.reason.clone()))
-        .chain(findings)
-        .collect()
+/// Each with its kind, and the nodes that have it.
+fn troubles(fleet: &FleetView) -> BTreeMap<(&'static str, String), Vec<&str>> {
+    let mut troubles = BTreeMap::<_, Vec<_>>::new();
+    for host in &fleet.nodes {
+        let findings = host.findings.iter().map(|own| {
+            (
+                if own.severity == Severity::Error { "degraded" } else { "warning" },
+                format!("{}; {}", own.message, own.fix),
+            )
+        });
+        let error = host.error.clone().map(|error| ("failed", error));
+        for trouble in
+            findings.chain(error).chain(host.cordon.as_ref().map(|own| ("cordoned", own.reason.clone())))
+        {
+            troubles.entry(trouble).or_default().push(host.hostname.as_str());
+        }
+    }
+    troubles
 }
 
 fn dots(fleet: &FleetView) -> Markup {
@@ -115,9 +130,7 @@ pub async fn list(State(server): Shared, caller: Caller) -> Answer {
 pub async fn show(State(server): Shared, caller: Caller, Path(name): Path<String>) -> Answer {
     let fleet = server.control.read().await.fleet_view(&name)?;
     let report = server.check_report(&fleet).await;
-    let troubled =
-        fleet.nodes.iter().map(|host| (host, troubles(host))).filter(|(_, troubles)| !troubles.is_empty());
-    let troubled: Vec<_> = troubled.take(MOST_TROUBLES).collect();
+    let troubles = troubles(&fleet);
     let body = html! {
         div #fleet data-live {
             div.heading { div.title { h1 { (fleet.name) } (badge(fleet.status)) } }
@@ -128,14 +141,10 @@ pub async fn show(State(server): Shared, caller: Caller, Path(name): Path<String
                 h2 { "Nodes" }
                 @if fleet.nodes.len() > MOST_TILES { (dots(&fleet)) } @else { ul.tiles { @for host in &fleet.nodes { (tile(host)) } } }
                 (tally(&fleet))
-                @if !troubled.is_empty() {
-                    (table(&["Node", "Health", "What is wrong"], html! {
-                        @for (host, troubles) in &troubled {
-                            tr {
-                                th scope="row" { (host.hostname) }
-                                td { (badge(health(host))) }
-                                td.wide { @for trouble in troubles { div { (message(trouble)) } } }
-                            }
+                @if !troubles.is_empty() {
+                    (table(&["Kind", "Nodes", "What is wrong"], html! {
+                        @for ((kind, what), hosts) in troubles.iter().take(MOST_TROUBLES) {
+                            tr { td { (badge(kind)) } th scope="row" { (fabrun_fabric::some_of(hosts)) } td.wide { (message(what)) } }
                         }
                     }))
                 }

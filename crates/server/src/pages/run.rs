@@ -174,7 +174,7 @@ fn usage(run: &RunView, samples: &[UsageSample]) -> Markup {
             section.card {
                 h2 { (title) @if index == 1 { span.muted { " sent by each node" } } }
                 @if chart.is_empty() { (empty_state("Nothing measured", html! { p { (advice) } })) }
-                @else { (chart.draw(title, |own| format!("{}{}", figure(own), chart.unit))) }
+                @else { (chart.draw(title, |own| format!("{}{}", figure((own * 1000.0).round() / 1000.0), chart.unit))) }
             }
         }
     }

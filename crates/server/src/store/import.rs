@@ -55,7 +55,7 @@ fn insert(table: &str, row: &AnyRow) -> Result<Statement<'static>> {
 impl Store {
     /// Copies all of it or nothing, and then renames the file. A database that has been used is left alone.
     pub(super) async fn import(&self, path: &Path) -> Result<()> {
-        if sqlx::query("SELECT server_id FROM identity").fetch_optional(&self.pool).await?.is_some() {
+        if self.stored_server_id().await?.is_some() {
             tracing::warn!("{} is not used, since the database has records of its own", path.display());
             return Ok(());
         }

@@ -28,6 +28,8 @@ pub struct Candidacy {
     pub log_folder: String,
     /// A SQLite file whose records are moved into this database, if that has none.
     pub earlier_database: Option<std::path::PathBuf>,
+    /// The id in the database that its home has used before.
+    pub known_server: Option<uuid::Uuid>,
     /// Whether to give a standby the first turn.
     pub defers: bool,
 }
@@ -47,7 +49,8 @@ pub struct Rival<'a> {
     pub is_alive: bool,
 }
 
-type Row = (i64, i64, Option<String>);
+/// The epoch, the beat, the holder unless it has resigned, and the holder even if it has.
+type Row = (i64, i64, Option<String>, Option<String>);
 
 impl Store {
     /// Waits until no other server is active, and becomes the active one. An error from `on_rival` ends the wait.
@@ -57,19 +60,23 @@ impl Store {
         mut on_rival: impl FnMut(Rival<'_>) -> Result<()>,
     ) -> Result<()> {
         migrations::version(&self.pool, migrations::ALL.len()).await?;
+        self.check_records(own).await?;
         let insert = "INSERT INTO leadership (only_row, epoch, beat) VALUES (1, 0, 0) ON CONFLICT DO NOTHING";
         sqlx::query(insert).execute(&self.pool).await?;
         let (name, log_folder) = (own.name.clone(), own.log_folder.clone());
         let holder = to_json(&Holder { name, log_folder, sealed_probe: self.keyring.seal(PROBE, &())? })?;
         let mut watched: Option<(Row, Instant)> = None;
         let epoch = loop {
-            let select = sqlx::query_as::<_, Row>("SELECT epoch, beat, holder FROM leadership");
+            let select = sqlx::query_as::<_, Row>("SELECT epoch, beat, holder, last_holder FROM leadership");
             let Ok(row) = within(BEAT * 2, select.fetch_one(&self.pool)).await else {
                 // The active server could not beat either.
                 watched = None;
                 tokio::time::sleep(LOOK).await;
                 continue;
             };
+            if let Some(last) = &row.3 {
+                self.check_twin(own, &serde_json::from_str(last)?)?;
+            }
             let is_alive = watched.as_ref().is_some_and(|(known, _)| *known != row);
             let since = watched.filter(|_| !is_alive).map_or_else(Instant::now, |(_, since)| since);
             let waited = since.elapsed().saturating_sub(if own.defers && row.0 > 0 {
@@ -80,9 +87,6 @@ impl Store {
             match row.2.as_deref().filter(|_| waited < SILENCE) {
                 Some(rival) => {
                     let rival: Holder = serde_json::from_str(rival)?;
-                    if is_alive {
-                        self.check_twin(own, &rival)?;
-                    }
                     on_rival(Rival { name: &rival.name, is_alive })?;
                 }
                 None if own.defers && row.0 > 0 && waited.is_zero() => {}
@@ -101,20 +105,47 @@ impl Store {
         Ok(())
     }
 
+    /// Refuses a database that would leave the records of the candidate's home with no server.
+    async fn check_records(&self, own: &Candidacy) -> Result<()> {
+        let stored = self.stored_server_id().await?;
+        let fix = "check the URL; or, to start anew there, use another FABRUN_HOME";
+        ensure!(
+            own.known_server.is_none_or(|id| stored == Some(id)),
+            "it is not the database that this home has used; {fix}"
+        );
+        if let Some(path) =
+            own.earlier_database.as_ref().filter(|_| stored.is_some() && own.known_server.is_none())
+        {
+            let earlier = Self::open_sqlite(path, self.keyring.clone()).await?.server_id().await?;
+            let fix = "use an empty one; or move that file away, if nothing in it is needed";
+            ensure!(
+                stored == Some(earlier),
+                "it has another server's records, and cannot take those of {}; {fix}",
+                path.display()
+            );
+        }
+        Ok(())
+    }
+
     fn check_twin(&self, own: &Candidacy, rival: &Holder) -> Result<()> {
         let cannot =
             || format!("this server could not take over from {}; give both one FABRUN_HOME", rival.name);
         self.keyring.open::<()>(PROBE, &rival.sealed_probe).with_context(cannot)?;
-        ensure!(own.log_folder == rival.log_folder, "{}: its log folder is another", cannot());
+        ensure!(
+            own.log_folder == rival.log_folder,
+            "{}: its log folder is another; if that is lost, write {} into server/logs/folder-id",
+            cannot(),
+            rival.log_folder
+        );
         Ok(())
     }
 
     /// The new epoch, unless the row has changed since it was read.
-    async fn replace(&self, (epoch, beat, _): &Row, holder: &str) -> Option<i64> {
+    async fn replace(&self, (epoch, beat, ..): &Row, holder: &str) -> Option<i64> {
         // By the clock too, so that agents also accept a server whose database is an old backup.
         let next = fabrun_protocol::now().max(epoch + 1);
         let update = sqlx::query(
-            "UPDATE leadership SET epoch = $1, holder = $2, last_write = NULL WHERE epoch = $3 AND beat = $4",
+            "UPDATE leadership SET epoch = $1, holder = $2, last_holder = $2, last_write = NULL WHERE epoch = $3 AND beat = $4",
         );
         let changed = update.bind(next).bind(holder).bind(epoch).bind(beat).execute(&self.pool).await;
         changed.is_ok_and(|changed| changed.rows_affected() == 1).then_some(next)

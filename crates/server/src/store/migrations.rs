@@ -16,7 +16,8 @@ pub const ALL: &[&str] = &[
 const GROUNDWORK: &str = "
     CREATE TABLE IF NOT EXISTS migrations (version BIGINT PRIMARY KEY, applied_at BIGINT NOT NULL);
     CREATE TABLE IF NOT EXISTS leadership (
-        only_row BIGINT PRIMARY KEY, epoch BIGINT NOT NULL, beat BIGINT NOT NULL, holder TEXT, last_write BIGINT
+        only_row BIGINT PRIMARY KEY, epoch BIGINT NOT NULL, beat BIGINT NOT NULL, holder TEXT, last_holder TEXT,
+        last_write BIGINT
     )";
 
 /// Gives how many migrations the database has had, unless that is more than `known`.
@@ -27,7 +28,7 @@ pub async fn version(pool: &AnyPool, known: usize) -> Result<usize> {
     }
     let current: i64 =
         sqlx::query_scalar("SELECT COALESCE(MAX(version), 0) FROM migrations").fetch_one(pool).await?;
-    if current > known as i64 {
+    if current as usize > known {
         bail!("its format is version {current}, and this fabrun knows up to {known}; upgrade fabrun");
     }
     Ok(current as usize)

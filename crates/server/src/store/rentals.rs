@@ -5,6 +5,8 @@ use uuid::Uuid;
 use super::Store;
 use crate::rental::Rental;
 
+const IDENTITY_MIGRATION: usize = 2;
+
 fn row_name(id: impl std::fmt::Display) -> String {
     format!("rental {id}")
 }
@@ -15,6 +17,16 @@ impl Store {
         sqlx::query(insert).bind(Uuid::new_v4().to_string()).execute(&self.pool).await?;
         let id: String = sqlx::query_scalar("SELECT server_id FROM identity").fetch_one(&self.pool).await?;
         Ok(id.parse()?)
+    }
+
+    /// `None` for a database that no server has used.
+    pub(super) async fn stored_server_id(&self) -> Result<Option<Uuid>> {
+        if super::migrations::version(&self.pool, usize::MAX).await? < IDENTITY_MIGRATION {
+            return Ok(None);
+        }
+        let id: Option<String> =
+            sqlx::query_scalar("SELECT server_id FROM identity").fetch_optional(&self.pool).await?;
+        Ok(id.map(|id| id.parse()).transpose()?)
     }
 
     /// All of them or none. One that is over is deleted.

@@ -5,7 +5,7 @@ use fabrun_protocol::Millis;
 use fabrun_protocol::allocation::AllocationId;
 use fabrun_protocol::api::{RunView, Submission};
 use fabrun_protocol::evidence::Diagnosis;
-use fabrun_protocol::job::JobState;
+use fabrun_protocol::job::{JobId, JobState};
 use fabrun_protocol::placement::{HostId, Placement};
 use fabrun_protocol::report::AttemptView;
 use fabrun_spec::Backend;
@@ -67,7 +67,6 @@ pub struct AttemptRecord {
 pub struct RunChanges {
     pub submitted: bool,
     pub placed: bool,
-    pub user_stop: bool,
     pub jobs: std::collections::BTreeSet<u32>,
     pub events: Vec<NewEvent>,
 }
@@ -103,13 +102,6 @@ impl Store {
             let insert = sqlx::query(insert).bind(&id).bind(&run.name).bind(run.backend.to_string());
             statements.push(insert.bind(submission).bind(run.submitted_at).bind(&run.user));
         }
-        if changes.user_stop {
-            statements.push(
-                sqlx::query("UPDATE runs SET user_stop = $1 WHERE id = $2")
-                    .bind(to_json(&run.user_stop)?)
-                    .bind(&id),
-            );
-        }
         if let Some(attempt) = &run.attempt {
             let number = i64::from(attempt.number);
             if changes.placed {
@@ -132,6 +124,15 @@ impl Store {
             statements.push(update.bind(fabrun_protocol::now()).bind(to_json(summary)?).bind(&id));
         }
         self.write_with(statements, &changes.events).await
+    }
+
+    pub async fn save_stops(&self, stops: &[(Uuid, UserStop)], events: &[NewEvent]) -> Result<()> {
+        let update = |(run, stop): &(Uuid, UserStop)| {
+            Ok(sqlx::query("UPDATE runs SET user_stop = $1 WHERE id = $2")
+                .bind(to_json(stop)?)
+                .bind(run.to_string()))
+        };
+        self.write_with(stops.iter().map(update).collect::<Result<_>>()?, events).await
     }
 
     pub async fn end_attempt(&self, run: Uuid, past: &PastAttempt, event: NewEvent) -> Result<()> {
@@ -161,6 +162,15 @@ impl Store {
             });
         }
         Ok(runs)
+    }
+
+    pub async fn was_placed(&self, job: JobId, host: HostId) -> Result<bool> {
+        let select = sqlx::query("SELECT placement FROM attempts WHERE run_id = $1 AND number = $2");
+        let row =
+            select.bind(job.run.to_string()).bind(i64::from(job.attempt)).fetch_optional(&self.pool).await?;
+        let placement: Option<Placement> = row.map(|row| from_json(&row, "placement")).transpose()?;
+        Ok(placement
+            .is_some_and(|own| own.nodes.get(job.rank as usize).is_some_and(|node| node.host == host)))
     }
 
     pub async fn past_attempts(&self, run: Uuid) -> Result<Vec<PastAttempt>> {
@@ -222,7 +232,7 @@ impl Store {
     /// The finished run with this id, or the latest with this name.
     pub async fn finished_run(&self, name_or_id: &str) -> Result<Option<RunView>> {
         let select = "SELECT summary FROM runs WHERE (id = $1 OR name = $1) AND summary IS NOT NULL \
-                      ORDER BY submitted_at DESC LIMIT 1";
+                      ORDER BY id = $1 DESC, submitted_at DESC LIMIT 1";
         let row = sqlx::query(select).bind(name_or_id).fetch_optional(&self.pool).await?;
         row.map(|row| from_json(&row, "summary")).transpose()
     }

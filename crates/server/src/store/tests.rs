@@ -3,7 +3,7 @@ use fabrun_plan::lifecycle::UserStop;
 use fabrun_protocol::api::RunView;
 use fabrun_protocol::check::CheckReport;
 use fabrun_protocol::inventory::Inventory;
-use fabrun_protocol::job::{JobState, Phase};
+use fabrun_protocol::job::{JobId, JobState, Phase};
 use fabrun_protocol::team::Role;
 use fabrun_spec::{Backend, Fleet, ServerConfig};
 use serde_json::{from_value, json};
@@ -94,14 +94,15 @@ async fn keeps_what_it_is_given(store: &Store) {
         attempt: Some(AttemptRecord { number: 1, placement, peer_key: "key".into(), placed_at: 3, jobs }),
         past: Vec::new(),
     };
-    let everything = RunChanges {
-        submitted: true,
-        placed: true,
-        user_stop: true,
-        jobs: [1].into(),
-        events: vec![event()],
-    };
+    let everything = RunChanges { submitted: true, placed: true, jobs: [1].into(), events: vec![event()] };
     store.save_run(&run, &everything, None).await.unwrap();
+    store.save_stops(&[(run.id, run.user_stop.unwrap())], &[event()]).await.unwrap();
+    for (rank, host, was_placed) in [(1, id, true), (1, Uuid::nil(), false), (2, id, false)] {
+        assert_eq!(
+            store.was_placed(JobId { run: run.id, attempt: 1, rank }, host).await.unwrap(),
+            was_placed
+        );
+    }
     let same_name = RunRecord { id: Uuid::new_v4(), ..run.clone() };
     assert!(store.save_run(&same_name, &everything, None).await.is_err());
     let [stored] = &store.unfinished_runs().await.unwrap()[..] else { panic!() };
@@ -208,7 +209,13 @@ async fn candidate(
     on_rival: impl FnMut(Rival<'_>) -> Result<()>,
 ) -> Result<Arc<Store>> {
     let earlier_database = Some(folder.path().join("old.db")).filter(|path| path.exists());
-    let own = Candidacy { name: "a test".into(), log_folder: "logs".into(), earlier_database, defers: false };
+    let own = Candidacy {
+        name: "a test".into(),
+        log_folder: "logs".into(),
+        earlier_database,
+        known_server: None,
+        defers: false,
+    };
     let mut store = Store::connect(url, keyring(folder)).await?;
     store.take_over(&own, on_rival).await?;
     // As a server would believe that has frozen, and has a clock that stood still with it.

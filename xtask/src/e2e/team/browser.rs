@@ -120,9 +120,12 @@ fn a_member_signs_in_watches_a_run_opens_the_heat_map_and_stops_it(lab: &Lab) {
     std::fs::remove_file(tool).unwrap();
     ada.task("name: on-tcp\nnodes: 2\ncommands: [NCCL_NET= stand-in-nccl Socket 2, sleep infinity]")
         .exits(125);
+    // The manual's picture is of a longer run.
+    let steps: u32 = std::env::var("FABRUN_PHOTO_STEPS").map_or(3, |own| own.parse().unwrap());
     let script = format!(
-        "stand-in-nccl IB 2; [ $FABRUN_ATTEMPT$DSTACK_NODE_RANK != 11 ] || exit 1
-  for n in $(seq 9999); do echo step $n; [ ! -e /tmp/go ] || echo '{MARKUP}'; grow-rdma-counters; sleep 0.3; done"
+        "stand-in-nccl IB 2; for n in $(seq $(((FABRUN_ATTEMPT - 1) * {steps} + 1)) 9999); do
+  [ $FABRUN_ATTEMPT$DSTACK_NODE_RANK.$n != 11.{steps} ] || exit 1; [ ! -e /tmp/go ] || echo '{MARKUP}'
+  echo step $n loss 1.$((999 - 2 * n - RANDOM % 9)); grow-rdma-counters; sleep 0.25; done"
     );
     ada.submit(
         "train",
@@ -132,13 +135,14 @@ fn a_member_signs_in_watches_a_run_opens_the_heat_map_and_stops_it(lab: &Lab) {
     browser.photograph("runs");
 
     browser.click(Locator::LinkText("train"));
-    browser.wait_for("#lines", "step 1");
-    browser.evaluate("window.isSamePage = true");
-    hosts[1].shell("touch /tmp/go");
-    browser.wait_for("#lines", MARKUP);
+    browser.wait_for("#lines", &format!("step {} ", 3 * steps));
     browser.wait_for("#usage", "Least busy GPU");
     browser.wait_for("#summary", "proven");
     browser.wait_for("#attempts", "rank 1 on gpu2 failed first");
+    browser.photograph("run");
+    browser.evaluate("window.isSamePage = true");
+    hosts[1].shell("touch /tmp/go");
+    browser.wait_for("#lines", MARKUP);
     let facts = "[isSamePage, document.title, document.querySelectorAll('#lines img, #lines script').length]";
     assert_eq!(browser.evaluate(facts), json!([true, "train · fabrun", 0]));
     assert_eq!(
@@ -147,7 +151,6 @@ fn a_member_signs_in_watches_a_run_opens_the_heat_map_and_stops_it(lab: &Lab) {
         ),
         json!([])
     );
-    browser.photograph("run");
     browser.press(&format!("/ONERROR{enter}"));
     browser.wait_for("#lines mark", "onerror");
     assert_eq!(

@@ -116,5 +116,5 @@ fn schemathesis_finds_no_server_error(lab: &Lab) {
     assert!(output.status.success(), "{report}{}", String::from_utf8_lossy(&output.stderr));
     let metrics = server.admin().get("/metrics").is(200).text;
     assert!(metrics.contains("status=\"422\"") && !metrics.contains("status=\"5"), "{metrics}");
-    println!("{}", report.lines().find(|line| line.contains(" generated")).unwrap_or_default());
+    println!("{}", report.lines().find(|line| line.contains(" generated, ")).unwrap_or_default());
 }

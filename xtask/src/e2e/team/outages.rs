@@ -91,6 +91,8 @@ fn killing_the_active_server_loses_nothing(lab: &Lab) {
     next.process.wait_for_text("it is active at");
     assert_eq!(operator.server_pid(), next.pid());
     drop(next);
+    operator.env.push(("FABRUN_DATABASE_URL".into(), "postgres://postgres@127.0.0.1/template1".into()));
+    operator.run(&["server", "--port", "0"]).exits(1).says("not the database that this home has used");
     operator.env.clear();
     operator.run(&["server", "--port", "0"]).exits(2).says("belongs to a server with PostgreSQL");
 }
@@ -157,6 +159,7 @@ fn jobs_go_on_while_the_disk_is_full(lab: &Lab) {
     server.process.wait_for_text("No space left on device");
     server.admin().send("POST", "/api/v1/uploads", vec![1; 1 << 20]).is(503).holds("make room");
     admin.start_task("commands: [date]", &["-d", "-n", "refused"]).finish().exits(1).says("database");
+    admin.run(&["stop", "-y", "train"]).exits(1).says("database");
     wait_for_progress(hosts);
     release(&admin, hosts);
     wait_until("the jobs to end", || hosts.iter().all(|host| host.processes("counted to").is_empty()));

@@ -53,6 +53,12 @@ pub async fn apply(
         };
         if is_for_team {
             let private = Some(std::fs::read_to_string(&path).map_err(unreadable)?);
+            if !private.as_ref().is_some_and(|text| text.contains("PRIVATE KEY-----")) {
+                let fix =
+                    "a team's server cannot use your SSH agent, so name a private key with no passphrase";
+                let problem = Problem::new(format!("{} is not a private key", path.display()), fix);
+                return Err(problem.at(format!("{key}.identity_file")).into());
+            }
             terminal::say(format_args!(
                 "The key {} goes to the server, which keeps it with the fleet.",
                 path.display()

@@ -9,6 +9,7 @@ use super::{LOCAL_JOBS, Team, team};
 
 const WAITING: &str = "commands: [echo started, sleep infinity]";
 const OWN_KEY: &str = "name: lab\nssh_config: {identity_file: key, hosts: [gpu1]}";
+const KEY: &str = "only its armour is looked at: PRIVATE KEY-----";
 /// Notes its arguments, and refuses.
 const SSH: &str = "#!/bin/sh\necho \"$@\" >>~/ssh-calls; [ \"$1\" = -G ] || { echo 'Permission denied (publickey).' >&2; exit 255; }";
 
@@ -97,8 +98,8 @@ fn members_stop_and_delete_only_what_they_own() {
     ada.submit("train", WAITING);
     bo.wait_for_log("train", "started");
     ada.run(&["secret", "set", "hf", "value"]).exits(0);
-    ada.write("key", "a private key");
-    bo.write("key", "another");
+    ada.write("key", KEY);
+    bo.write("key", KEY);
     ada.fleet(OWN_KEY, &[]).exits(1).says("the key was refused");
     for command in [
         &["stop", "-y", "train"][..],
@@ -193,7 +194,9 @@ fn a_members_fleet_uses_nothing_of_the_servers_account() {
     }
     assert_eq!(operator.read("ssh-calls"), "");
 
-    ada.write("key", "a private key");
+    ada.write("key", "ssh-ed25519 AAAA");
+    ada.fleet(OWN_KEY, &[]).exits(2).says("not a private key");
+    ada.write("key", KEY);
     ada.fleet(OWN_KEY, &[]).exits(1).says("goes to the server");
     drop(server);
     operator.run(&["fleet"]).exits(0);
@@ -202,6 +205,39 @@ fn a_members_fleet_uses_nothing_of_the_servers_account() {
         let expected = ["-F /dev/null", "IdentityAgent=none", "IdentitiesOnly=yes", "keys/lab/known_hosts"];
         assert!(expected.iter().all(|option| call.contains(option)), "{call}");
     }
+}
+
+#[test]
+fn neither_a_members_host_nor_a_name_can_stand_for_another_users_run() {
+    let Team { server, operator } = team("");
+    // Its logins are shells on this machine, so its agent's folder is where the test can put a job.
+    operator.install("ssh", "#!/bin/sh\nexec sh");
+    let (ada, token) = server.add("ada", "member");
+    ada.write("key", KEY);
+    ada.fleet(OWN_KEY, &[]).exits(0);
+    let id = "abcdef00-0000-4000-8000-000000000000";
+    server
+        .admin()
+        .post("/api/v1/runs", json!({"id": id, "task": {"name": "victim", "commands": ["echo true words"]}}))
+        .is(200);
+    operator.run(&["attach", "victim"]).exits(0);
+    server
+        .client(&token)
+        .post("/api/v1/runs", json!({"task": {"name": id, "commands": ["echo false words"]}}))
+        .is(200);
+    operator.wait_for_status(id, "done");
+    assert_eq!(operator.run(&["logs", id]).stdout, "true words\n");
+
+    let log = operator.read(&format!("home/server/logs/{id}/1-0.spool"));
+    drop(server);
+    let host =
+        std::fs::read_dir(operator.path(".fabrun/agent/hosts")).unwrap().next().unwrap().unwrap().path();
+    // Rank 1 was never on that host.
+    let job = host.join(format!("{}.1.1", id.replace('-', "")));
+    std::fs::create_dir(&job).and_then(|()| std::fs::write(job.join("spool"), log)).unwrap();
+    operator.run(&["fleet"]).exits(0);
+    xtask::wait_until("the job to be removed", || !job.exists());
+    assert!(!operator.path(&format!("home/server/logs/{id}/1-1.spool")).exists());
 }
 
 #[test]

@@ -31,6 +31,23 @@ fn a_reader_that_has_stopped_reading_stalls_no_job() {
 }
 
 #[test]
+fn the_tail_of_many_ranks_has_no_gap_although_one_prints_most() {
+    let Team { server, operator } = &team(LOCAL_JOBS);
+    // Rank 0 waits for rank 1, and its last lines are longer than the first look back.
+    let rank_0 = "until [ -e ~/go ]; do sleep 0.05; done; seq -f %5000.0f 40";
+    operator.submit(
+        "uneven",
+        &format!("nodes: 2\ncommands: ['[ $DSTACK_NODE_RANK = 0 ] || exec seq 30', '{rank_0}']"),
+    );
+    operator.wait_for_log("uneven", "[1] 30");
+    operator.write("go", "");
+    operator.wait_for_status("uneven", "done");
+    let lines = server.admin().get("/api/v1/runs/uneven/stream?tail=20").events(Some("line"));
+    let numbers = lines.iter().map(|line| line["text"].as_str().unwrap().trim().parse::<u32>().unwrap());
+    assert!(numbers.eq(21..=40));
+}
+
+#[test]
 fn the_quota_cuts_the_middle_of_a_flood_before_it_takes_another_runs_log() {
     let user = user();
     user.write("home/server/config.yml", "log_quota: 4MB");
@@ -65,6 +82,8 @@ fn the_quota_cuts_the_middle_of_a_flood_before_it_takes_another_runs_log() {
 #[test]
 fn retention_takes_only_the_logs_of_finished_runs() {
     let user = user();
+    user.write("home/server/config.yml", "log_retention: 90");
+    user.run(&["ps"]).exits(2).says("`90d`");
     user.write("home/server/config.yml", "log_retention: 1s");
     user.submit("going", "commands: [echo still here, sleep infinity]");
     user.wait_for_log("going", "still here");

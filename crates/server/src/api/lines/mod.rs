@@ -2,7 +2,7 @@
 
 mod assembler;
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::convert::Infallible;
 
 use anyhow::{Result, bail, ensure};
@@ -100,8 +100,10 @@ impl Feed {
         let mut window =
             LEAST_WINDOW_BYTES.max(tail as u64 * BYTES_PER_LINE / self.request.offsets.len() as u64);
         loop {
-            let is_whole =
-                self.start_before_end(if self.search.is_empty() { window } else { u64::MAX }).await?;
+            self.start_before_end(if self.search.is_empty() { window } else { u64::MAX }).await?;
+            // A rank that starts within its log has been read far enough back once a line of it is too old.
+            let started_within = self.request.offsets.iter().filter(|(_, offset)| **offset > 0);
+            let mut unsure: HashSet<_> = started_within.map(|(rank, _)| *rank).collect();
             let mut frames =
                 self.open(LogRequest { follow: false, only_attempt: true, ..self.request.clone() });
             let (mut lines, mut has_more) = (VecDeque::new(), false);
@@ -111,9 +113,12 @@ impl Feed {
                         .into_iter()
                         .filter_map(|piece| if let Piece::Line(line) = piece { Some(line) } else { None }),
                 );
-                has_more |= lines.drain(..lines.len().saturating_sub(tail)).len() > 0;
+                for dropped in lines.drain(..lines.len().saturating_sub(tail)) {
+                    has_more = true;
+                    unsure.remove(&dropped.rank);
+                }
             }
-            if is_whole || has_more {
+            if unsure.is_empty() {
                 return Ok((lines.into(), has_more));
             }
             window = window.saturating_mul(16);
@@ -127,8 +132,8 @@ impl Feed {
         lines
     }
 
-    /// Moves each offset to about `window` before its log's end, and says whether all are at the start.
-    async fn start_before_end(&mut self, window: u64) -> Result<bool> {
+    /// Moves each offset to about `window` before its log's end.
+    async fn start_before_end(&mut self, window: u64) -> Result<()> {
         let (logs, run, attempt) = (self.control.logs.clone(), self.run, self.request.attempt.unwrap_or(1));
         let mut offsets = std::mem::take(&mut self.request.offsets);
         let seek = move || {
@@ -141,7 +146,7 @@ impl Feed {
         };
         (self.request.offsets, self.assembler) =
             (tokio::task::spawn_blocking(seek).await?, Assembler::default());
-        Ok(self.request.offsets.values().all(|offset| *offset == 0))
+        Ok(())
     }
 
     fn open(&mut self, request: LogRequest) -> mpsc::Receiver<bytes::Bytes> {

@@ -124,6 +124,7 @@ impl Control {
                 members: Vec::new(),
                 changing: 0,
                 rental: None,
+                findings: Default::default(),
             };
             controller.adopt_allocation(draft.record, false);
             controller.begin_check(&name, request, Vec::new(), Vec::new(), Some(fleet));

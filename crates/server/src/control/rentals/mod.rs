@@ -181,6 +181,7 @@ impl Controller {
             members: members.collect(),
             changing: self.fleets.get(name).map_or(0, |fleet| fleet.changing),
             rental: Some(record.id()),
+            findings: Default::default(),
         };
         self.fleets.insert(name.to_owned(), fleet);
     }

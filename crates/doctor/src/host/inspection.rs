@@ -1,12 +1,11 @@
-//! This machine, as `fabrun doctor host` sees it.
+//! Looks at a Linux machine.
 
 use std::time::Duration;
 
 use fabrun_fabric::{findings, machines, ports};
 use fabrun_host::inventory::{self, pci, rdma};
-use fabrun_protocol::evidence::Finding;
-use fabrun_protocol::inventory::{Inventory, describe_gpus};
 
+use super::Host;
 use crate::job::{Job, Kind};
 use crate::source::{Place, SourceFile};
 use crate::target::Target;
@@ -16,23 +15,6 @@ use crate::trace::{State, Tracer};
 
 /// How long the ports' error counters are watched.
 const WATCH: Duration = Duration::from_secs(1);
-
-pub struct Host {
-    pub inventory: Inventory,
-    /// What `fabrun check` would say of it.
-    pub findings: Vec<Finding>,
-    pub rising_errors: Vec<String>,
-    /// PCI bridges that send peer-to-peer traffic up to the CPU.
-    pub bridges_with_acs: Vec<String>,
-}
-
-impl Host {
-    pub fn describe(&self) -> String {
-        let gpus = describe_gpus(&self.inventory.gpus).unwrap_or("no GPU".into());
-        let fabric = ports::describe(&self.inventory.hardware.rdma_ports).unwrap_or("no RDMA port up".into());
-        format!("{}: {gpus}, {fabric}", self.inventory.hostname)
-    }
-}
 
 /// The host, with this process's own variables as a job's.
 pub fn job(target: &Target) -> std::io::Result<Job> {
