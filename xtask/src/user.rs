@@ -178,6 +178,8 @@ impl User {
         command.env("PATH", format!("{}:/usr/local/bin:/usr/bin:/bin", self.path("bin").display()));
         command
             .envs(NO_CLOUDS)
+            // The machine's own engine would pull images from outside.
+            .env("DOCKER_HOST", "unix:///no/docker.sock")
             .env("HOME", self.folder.path())
             .env("FABRUN_HOME", self.home())
             .envs(self.env.iter().cloned());

@@ -34,6 +34,16 @@ pub fn timestamp(millis: Millis) -> jiff::Timestamp {
     jiff::Timestamp::from_millisecond(millis).unwrap_or_default()
 }
 
+/// `45s`, `12m 5s`, `3h 20m`, `2d 4h`.
+pub fn span(seconds: i64) -> String {
+    match seconds.max(0) {
+        seconds @ ..60 => format!("{seconds}s"),
+        seconds @ ..3600 => format!("{}m {}s", seconds / 60, seconds % 60),
+        seconds @ ..86_400 => format!("{}h {}m", seconds / 3600, seconds / 60 % 60),
+        seconds => format!("{}d {}h", seconds / 86_400, seconds / 3600 % 24),
+    }
+}
+
 /// Describes a `jiff::Timestamp` in the OpenAPI document.
 #[derive(schemars::JsonSchema)]
 #[schemars(inline, description = "", extend("format" = "date-time"))]

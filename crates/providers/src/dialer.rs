@@ -43,6 +43,7 @@ fn own_binary_for(arch: &str) -> Result<PathBuf, Failure> {
 }
 
 /// What this process has loaded. A binary from `agent_binaries` must do with what its host has.
+#[cfg_attr(not(target_os = "linux"), expect(unused_variables))]
 fn libraries_of(binary: &Path) -> Vec<PathBuf> {
     #[cfg(target_os = "linux")]
     if binary == AgentBinary::own_path() {

@@ -19,7 +19,7 @@ use self::events::{RunEvent, RunEvents};
 use crate::client::Client;
 use crate::commands::diagnose;
 use crate::terminal::progress::Progress;
-use crate::terminal::{self, OutputClosed, style, table};
+use crate::terminal::{self, OutputClosed, style};
 
 const DETACHED_BY_CLOSED_PIPE: i32 = 141;
 
@@ -181,7 +181,8 @@ impl Session<'_> {
     fn summarise(&self, run: &RunView) {
         let took =
             run.started_at.zip(run.finished_at).map(|(start, end)| end.duration_since(start).as_secs());
-        let took = took.map(|seconds| format!(" after {}", table::span(seconds))).unwrap_or_default();
+        let took =
+            took.map(|seconds| format!(" after {}", fabrun_protocol::span(seconds))).unwrap_or_default();
         let took = if run.attempts > 1 { format!("{took} and {} attempts", run.attempts) } else { took };
         let reason = run.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
         let headline = format!("{} {}{took}{reason}", style::strong(&run.name), style::status(run.status));

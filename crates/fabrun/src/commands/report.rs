@@ -28,7 +28,7 @@ pub fn duration(seconds: f64) -> String {
         ..1.0 => format!("{:.0}ms", seconds * 1000.0),
         ..10.0 => format!("{seconds:.2}s"),
         ..60.0 => format!("{seconds:.1}s"),
-        _ => table::span(seconds as i64),
+        _ => fabrun_protocol::span(seconds as i64),
     }
 }
 

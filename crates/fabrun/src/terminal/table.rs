@@ -1,6 +1,7 @@
 //! Aligned columns.
 
 use comfy_table::{Table, presets};
+use fabrun_protocol::span;
 use jiff::Timestamp;
 
 use super::style;
@@ -19,16 +20,6 @@ pub fn render(titles: &[&str], rows: Vec<Vec<String>>) -> String {
         column.set_padding((0, 2));
     }
     table.trim_fmt()
-}
-
-/// `45s`, `12m 5s`, `3h 20m`, `2d 4h`.
-pub fn span(seconds: i64) -> String {
-    match seconds.max(0) {
-        seconds @ ..60 => format!("{seconds}s"),
-        seconds @ ..3600 => format!("{}m {}s", seconds / 60, seconds % 60),
-        seconds @ ..86_400 => format!("{}h {}m", seconds / 3600, seconds / 60 % 60),
-        seconds => format!("{}d {}h", seconds / 86_400, seconds / 3600 % 24),
-    }
 }
 
 pub fn ago(time: Timestamp) -> String {

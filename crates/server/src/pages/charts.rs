@@ -1,8 +1,9 @@
 //! Line charts in SVG.
 
+use fabrun_protocol::span;
 use maud::{Markup, html};
 
-use super::words::{figure, span};
+use super::words::figure;
 
 const WIDTH: f64 = 560.0;
 const HEIGHT: f64 = 170.0;

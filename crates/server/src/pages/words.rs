@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 
+use fabrun_protocol::span;
 use jiff::Timestamp;
 use maud::{Markup, html};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
@@ -57,15 +58,6 @@ const PLAIN_WORDS: [&str; 20] = [
     "a", "an", "the", "this", "there", "it", "its", "no", "rank", "attempt", "stopped", "aborted", "needs",
     "fleet", "only", "ask", "try", "use", "open", "did",
 ];
-
-pub fn span(seconds: i64) -> String {
-    match seconds.max(0) {
-        seconds @ ..60 => format!("{seconds}s"),
-        seconds @ ..3600 => format!("{}m {}s", seconds / 60, seconds % 60),
-        seconds @ ..86_400 => format!("{}h {}m", seconds / 3600, seconds / 60 % 60),
-        seconds => format!("{}d {}h", seconds / 86_400, seconds / 3600 % 24),
-    }
-}
 
 /// Up to now, if it has no end.
 pub fn span_between(start: Timestamp, end: Option<Timestamp>) -> String {

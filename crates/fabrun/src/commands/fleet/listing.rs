@@ -33,7 +33,7 @@ fn fleet_row(fleet: &FleetView, verbose: bool) -> Vec<String> {
         fleet.activity.clone(),
         fleet.obstacle.clone(),
         fleet.error.clone(),
-        left.map(|left| format!("ends in {}", table::span(left))),
+        left.map(|left| format!("ends in {}", fabrun_protocol::span(left))),
         fleet.origin.clone().filter(|_| verbose),
     ];
     vec![
