@@ -404,3 +404,22 @@ async fn what_version_5_stored_still_opens() {
     assert!(run.attempt.is_none() && run.past.len() == last.view.number as usize);
     assert_eq!((last.view.cause.as_deref(), last.failure.highest_step), (Some("user-error"), Some(1)));
 }
+
+#[tokio::test]
+async fn what_version_6_stored_still_opens() {
+    let (key, rows) =
+        (include_str!("../../fixtures/version-4.key"), include_str!("../../fixtures/version-6.sql"));
+    let folder = TempDir::new().unwrap();
+    let store = upgraded(&folder, 6, key, rows).await;
+    assert!(store.users().await.unwrap().contains(&("grafana".into(), Role::Viewer)));
+    let [(_, unrevoked)] = &store.tokens().await.unwrap()[..] else { panic!() };
+    assert_eq!(unrevoked.view.user, "ada");
+    assert_eq!(store.secret_values().await.unwrap()["hf"], "value");
+    let [fleet] = &store.fleets().await.unwrap()[..] else { panic!() };
+    assert!(fleet.user == "ada" && fleet.is_confined);
+    assert_eq!(store.check_report("lab").await.unwrap().unwrap().pairs[0].hosts, ["gpu1", "gpu2"]);
+    assert_eq!(store.finished_run("hello").await.unwrap().unwrap().user, "ada");
+    let events = store.events_after(0).await.unwrap();
+    assert_eq!((events.len(), events[11].run.as_ref().unwrap().exit_code), (12, Some(0)));
+    assert_eq!(store.webhook_places().await.unwrap().len(), 1);
+}
