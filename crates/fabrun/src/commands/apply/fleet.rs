@@ -52,18 +52,18 @@ pub async fn apply(
                 .at(format!("{key}.identity_file"))
         };
         if is_for_team {
-            let private = Some(std::fs::read_to_string(&path).map_err(unreadable)?);
-            if !private.as_ref().is_some_and(|text| text.contains("PRIVATE KEY-----")) {
+            let private = std::fs::read_to_string(&path).map_err(unreadable)?;
+            if let Some(flaw) = flaw_for_a_server(&private) {
                 let fix =
                     "a team's server cannot use your SSH agent, so name a private key with no passphrase";
-                let problem = Problem::new(format!("{} is not a private key", path.display()), fix);
+                let problem = Problem::new(format!("{} {flaw}", path.display()), fix);
                 return Err(problem.at(format!("{key}.identity_file")).into());
             }
             terminal::say(format_args!(
                 "The key {} goes to the server, which keeps it with the fleet.",
                 path.display()
             ));
-            ssh_key.get_or_insert(SshKey { public: String::new(), private });
+            ssh_key.get_or_insert(SshKey { public: String::new(), private: Some(private) });
         } else {
             // The key itself may be a link, and OpenSSH looks for its certificate beside that.
             let folder =
@@ -222,4 +222,15 @@ fn report(mut view: FleetView, json: bool, verbose: bool) -> Result<i32> {
         terminal::say(format_args!("{} {error}", style::bad("error:")));
     }
     Ok(if errors.is_empty() { 0 } else { crate::FAILURE })
+}
+
+fn flaw_for_a_server(key: &str) -> Option<&'static str> {
+    // OpenSSH's format starts with its magic and then its cipher, here `none`, in Base64.
+    const WITH_NO_CIPHER: &str = "b3BlbnNzaC1rZXktdjEAAAAABG5vbmU";
+    let is_locked =
+        key.contains("ENCRYPTED") || key.contains("BEGIN OPENSSH") && !key.contains(WITH_NO_CIPHER);
+    match key.contains("PRIVATE KEY-----") {
+        true => is_locked.then_some("has a passphrase"),
+        false => Some("is not a private key"),
+    }
 }

@@ -196,6 +196,11 @@ fn a_members_fleet_uses_nothing_of_the_servers_account() {
 
     ada.write("key", "ssh-ed25519 AAAA");
     ada.fleet(OWN_KEY, &[]).exits(2).says("not a private key");
+    ada.write(
+        "key",
+        "-----BEGIN OPENSSH PRIVATE KEY-----\nb3BlbnNzaC1rZXktdjEAAAAACmFlczI1Ni1jdHIAAAAGYmNyeXB0",
+    );
+    ada.fleet(OWN_KEY, &[]).exits(2).says("has a passphrase");
     ada.write("key", KEY);
     ada.fleet(OWN_KEY, &[]).exits(1).says("goes to the server");
     drop(server);
