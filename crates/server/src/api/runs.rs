@@ -271,7 +271,7 @@ pub async fn shell(
         return Err(conflict(format!("job {rank} of {} is {}", run.name, job.status), fix).into());
     };
     let mut process = opening.await.with_context(|| format!("cannot reach {node}"))?;
-    server.note(NewEvent::new(Some(&caller.user), "run.entered", &run.name, format!("rank {rank}"))).await;
+    server.note(NewEvent::done_to_run(Some(&caller.user), "run.entered", &run, format!("rank {rank}"))).await;
     let dismissal = server.directory.dismissal(caller);
     tokio::spawn(async move {
         let (mut from_client, mut to_client) =

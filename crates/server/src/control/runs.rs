@@ -229,14 +229,16 @@ impl Controller {
 
     /// All of them, or after an error none. It takes effect as they settle.
     pub(super) async fn record_stops(&mut self, runs: &[Uuid], abort: bool, user: &str) -> Result<()> {
-        let records = runs.iter().filter_map(|id| Some(&self.runs.get(id)?.record));
-        let stop = |record: &RunRecord| {
-            let at = record.user_stop.map_or_else(fabrun_protocol::now, |earlier| earlier.at);
+        let stop = |run: &Run| {
+            let (id, at) =
+                (run.record.id, run.record.user_stop.map_or_else(fabrun_protocol::now, |earlier| earlier.at));
             let action = if abort { "run.aborted" } else { "run.stopped" };
-            ((record.id, UserStop { abort, at }), NewEvent::new(Some(user), action, &record.name, ""))
+            let view = run.view(&self.hosts, self.allocations.get(&id));
+            ((id, UserStop { abort, at }), NewEvent::done_to_run(Some(user), action, &view, ""))
         };
-        let is_news = |record: &&RunRecord| record.user_stop.is_none_or(|earlier| abort && !earlier.abort);
-        let (stops, events): (Vec<_>, Vec<_>) = records.filter(is_news).map(stop).unzip();
+        let is_news = |run: &&Run| run.record.user_stop.is_none_or(|earlier| abort && !earlier.abort);
+        let (stops, events): (Vec<_>, Vec<_>) =
+            runs.iter().filter_map(|id| self.runs.get(id)).filter(is_news).map(stop).unzip();
         self.store.save_stops(&stops, &events).await.context("the request to stop cannot be recorded")?;
         for (id, stop) in stops {
             self.runs.entry(id).and_modify(|run| run.record.user_stop = Some(stop));

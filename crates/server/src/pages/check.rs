@@ -27,7 +27,7 @@ pub fn section(fleet: &str, report: Option<&CheckReport>) -> Markup {
                 ("Result", Some(badge(if report.passed { "passed" } else { "failed" }))),
                 ("Fabric", Some(badge(report.fabric))),
                 ("Method", report.method.map(text)),
-                ("Pairs", Some(text(report.pairs.len()))),
+                ("Pair tests", Some(text(report.pairs.len()))),
                 ("Finished", Some(ago(report.finished_at))),
             ]))
             @if let Some(evidence) = report.evidence.first() { p.muted { (sentence(evidence)) } }

@@ -172,7 +172,7 @@ fn usage(run: &RunView, samples: &[UsageSample]) -> Markup {
     html! {
         @for (index, (title, chart)) in charts.iter().enumerate() {
             section.card {
-                h2 { (title) @if index == 1 { span.muted { " sent by each node" } } }
+                h2 { (title) span.muted { " in " (chart.unit.trim()) @if index == 1 { ", sent by each node" } } }
                 @if chart.is_empty() { (empty_state("Nothing measured", html! { p { (advice) } })) }
                 @else { (chart.draw(title, |own| format!("{}{}", figure((own * 1000.0).round() / 1000.0), chart.unit))) }
             }

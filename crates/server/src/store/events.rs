@@ -31,8 +31,15 @@ impl NewEvent {
 
     /// One that happens at most once in each attempt, however often it is recorded.
     pub fn of_run(user: Option<&str>, action: &str, run: &RunView, detail: impl Into<String>) -> Self {
-        let view = EventView { run: Some(run.into()), ..Self::new(user, action, &run.name, detail).view };
-        Self { occasion: format!("{action} {} {}", run.id, run.attempts), view }
+        let occasion = format!("{action} {} {}", run.id, run.attempts);
+        Self { occasion, ..Self::done_to_run(user, action, run, detail) }
+    }
+
+    /// One that may happen to a run any number of times.
+    pub fn done_to_run(user: Option<&str>, action: &str, run: &RunView, detail: impl Into<String>) -> Self {
+        let mut event = Self::new(user, action, &run.name, detail);
+        event.view.run = Some(run.into());
+        event
     }
 
     /// One that is recorded only once for this `id`.

@@ -123,7 +123,7 @@ fn a_member_signs_in_watches_a_run_opens_the_heat_map_and_stops_it(lab: &Lab) {
     // The manual's picture is of a longer run.
     let steps: u32 = std::env::var("FABRUN_PHOTO_STEPS").map_or(3, |own| own.parse().unwrap());
     let script = format!(
-        "stand-in-nccl IB 2; for n in $(seq $(((FABRUN_ATTEMPT - 1) * {steps} + 1)) 9999); do
+        "LOCAL_WORLD_SIZE=8 stand-in-nccl IB 2; for n in $(seq $(((FABRUN_ATTEMPT - 1) * {steps} + 1)) 9999); do
   [ $FABRUN_ATTEMPT$DSTACK_NODE_RANK.$n != 11.{steps} ] || exit 1; [ ! -e /tmp/go ] || echo '{MARKUP}'
   echo step $n loss 1.$((999 - 2 * n - RANDOM % 9)); grow-rdma-counters; sleep 0.25; done"
     );

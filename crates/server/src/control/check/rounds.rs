@@ -306,12 +306,13 @@ impl Inspection {
         for (node, standing) in nodes.iter().copied().zip(&standings) {
             let own: Vec<_> = outcomes.iter().filter(|(pair, _)| pair.contains(&node)).collect();
             let best = own.iter().filter_map(|(_, outcome)| outcome.busbw()).reduce(f64::max);
-            let told: Vec<_> = own
-                .iter()
-                .map(|(pair, outcome)| {
-                    tell(outcome, self.name(if pair[0] == node { pair[1] } else { pair[0] }))
-                })
-                .collect();
+            let mut told = Vec::new();
+            for (pair, outcome) in &own {
+                // A pair may meet twice, and the same result is told once.
+                let result = tell(outcome, self.name(if pair[0] == node { pair[1] } else { pair[0] }));
+                told.retain(|earlier| *earlier != result);
+                told.push(result);
+            }
             let (status, evidence) = match best {
                 Some(_) if *standing == Standing::Good => (NodeStatus::Ok, told.join("; ")),
                 Some(_) => (NodeStatus::Slow, format!("{}, where {yardstick}", told.join("; "))),
