@@ -163,12 +163,10 @@ impl Link {
         state.route.clone().filter(|_| !state.closing)
     }
 
-    /// A member controls the hosts of their fleet, and could have one name the job of anybody's run.
+    /// Whoever owns a host or has run a job there could have it name the job of anybody's run.
     async fn hearsay_among(&self, jobs: &[JobId]) -> anyhow::Result<HashSet<JobId>> {
-        let is_confined =
-            self.route().is_some_and(|route| route.login().is_some_and(|login| login.is_confined));
         let mut hearsay = HashSet::new();
-        for job in jobs.iter().filter(|job| is_confined && !self.state().jobs.contains_key(job)) {
+        for job in jobs.iter().filter(|job| !self.state().jobs.contains_key(job)) {
             if !(self.context.was_placed)(*job, self.host).await? {
                 hearsay.insert(*job);
             }

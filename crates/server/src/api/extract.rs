@@ -87,7 +87,9 @@ fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
         task: BTreeMap<String, Value>,
     }
     if let Ok(WithTask { task }) = serde_json::from_slice(bytes) {
-        let keys = task.iter().filter(|(key, value)| *key != "type" || *value != "task");
+        // A newer command line sends null for the keys that it has and the file leaves out.
+        let keys =
+            task.iter().filter(|(key, value)| !value.is_null() && (*key != "type" || *value != "task"));
         fabrun_spec::schema::check_task_keys(keys.map(|(key, _)| key.as_str()))?;
     }
     Ok(value)

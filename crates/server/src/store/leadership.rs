@@ -66,9 +66,14 @@ impl Store {
         let (name, log_folder) = (own.name.clone(), own.log_folder.clone());
         let holder = to_json(&Holder { name, log_folder, sealed_probe: self.keyring.seal(PROBE, &())? })?;
         let mut watched: Option<(Row, Instant)> = None;
+        let mut was_read = true;
         let epoch = loop {
             let select = sqlx::query_as::<_, Row>("SELECT epoch, beat, holder, last_holder FROM leadership");
-            let Ok(row) = within(BEAT * 2, select.fetch_one(&self.pool)).await else {
+            let answer = within(BEAT * 2, select.fetch_one(&self.pool)).await;
+            if let (true, Err(error)) = (std::mem::replace(&mut was_read, answer.is_ok()), &answer) {
+                tracing::warn!("waiting for the database, which does not say who is active: {error:#}");
+            }
+            let Ok(row) = answer else {
                 // The active server could not beat either.
                 watched = None;
                 tokio::time::sleep(LOOK).await;

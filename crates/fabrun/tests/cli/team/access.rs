@@ -213,13 +213,12 @@ fn a_members_fleet_uses_nothing_of_the_servers_account() {
 }
 
 #[test]
-fn neither_a_members_host_nor_a_name_can_stand_for_another_users_run() {
+fn neither_a_host_nor_a_name_can_stand_for_another_users_run() {
     let Team { server, operator } = team("");
     // Its logins are shells on this machine, so its agent's folder is where the test can put a job.
     operator.install("ssh", "#!/bin/sh\nexec sh");
-    let (ada, token) = server.add("ada", "member");
-    ada.write("key", KEY);
-    ada.fleet(OWN_KEY, &[]).exits(0);
+    let (_, token) = server.add("ada", "member");
+    operator.fleet("name: lab\nssh_config: {hosts: [gpu1]}", &[]).exits(0);
     let id = "abcdef00-0000-4000-8000-000000000000";
     server
         .admin()

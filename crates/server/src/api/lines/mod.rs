@@ -2,7 +2,7 @@
 
 mod assembler;
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::convert::Infallible;
 
 use anyhow::{Result, bail, ensure};
@@ -97,10 +97,13 @@ impl Feed {
     /// The last `tail` lines so far, and whether there are earlier ones.
     pub async fn backlog(&mut self) -> Result<(Vec<LogLine>, bool)> {
         let tail = self.tail.unwrap_or(0);
-        let mut window =
-            LEAST_WINDOW_BYTES.max(tail as u64 * BYTES_PER_LINE / self.request.offsets.len() as u64);
+        let window = match self.search.is_empty() {
+            true => LEAST_WINDOW_BYTES.max(tail as u64 * BYTES_PER_LINE / self.request.offsets.len() as u64),
+            false => u64::MAX,
+        };
+        let mut windows: HashMap<_, _> = self.request.offsets.keys().map(|rank| (*rank, window)).collect();
         loop {
-            self.start_before_end(if self.search.is_empty() { window } else { u64::MAX }).await?;
+            self.start_before_end(windows.clone()).await?;
             // A rank that starts within its log has been read far enough back once a line of it is too old.
             let started_within = self.request.offsets.iter().filter(|(_, offset)| **offset > 0);
             let mut unsure: HashSet<_> = started_within.map(|(rank, _)| *rank).collect();
@@ -121,7 +124,9 @@ impl Feed {
             if unsure.is_empty() {
                 return Ok((lines.into(), has_more));
             }
-            window = window.saturating_mul(16);
+            for rank in unsure {
+                windows.entry(rank).and_modify(|window| *window = window.saturating_mul(16));
+            }
         }
     }
 
@@ -132,15 +137,17 @@ impl Feed {
         lines
     }
 
-    /// Moves each offset to about `window` before its log's end.
-    async fn start_before_end(&mut self, window: u64) -> Result<()> {
+    /// Moves each offset to about its rank's window before its log's end.
+    async fn start_before_end(&mut self, windows: HashMap<u32, u64>) -> Result<()> {
         let (logs, run, attempt) = (self.control.logs.clone(), self.run, self.request.attempt.unwrap_or(1));
         let mut offsets = std::mem::take(&mut self.request.offsets);
         let seek = move || {
             for (rank, offset) in &mut offsets {
                 let job = JobId { run, attempt, rank: *rank };
-                *offset =
-                    logs.length(job).checked_sub(window).map_or(0, |start| logs.record_near(job, start));
+                *offset = logs
+                    .length(job)
+                    .checked_sub(windows[rank])
+                    .map_or(0, |start| logs.record_near(job, start));
             }
             offsets
         };
