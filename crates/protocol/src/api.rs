@@ -322,7 +322,27 @@ impl RunView {
         };
         let jobs: Vec<_> = self.jobs.iter().filter(is_told).cloned().collect();
         let jobs_left_out = Some((self.node_count() - jobs.len()) as u32);
-        Self { jobs, jobs_left_out, history: Vec::new(), ..self.clone() }
+        // Copying every job, only to drop most, would be much of the work of `ps`.
+        Self {
+            jobs,
+            jobs_left_out,
+            history: Vec::new(),
+            name: self.name.clone(),
+            user: self.user.clone(),
+            reason: self.reason.clone(),
+            progress: self.progress.clone(),
+            fabric_evidence: self.fabric_evidence.clone(),
+            cause: self.cause.clone(),
+            diagnosis: self.diagnosis.clone(),
+            warnings: self.warnings.clone(),
+            backend: self.backend.clone(),
+            fleet: self.fleet.clone(),
+            scheduler: self.scheduler.clone(),
+            resources: self.resources.clone(),
+            ports: self.ports.clone(),
+            tags: self.tags.clone(),
+            ..*self
+        }
     }
 
     /// An estimate in US dollars, up to its end or `now`; `None` unless every attempt's price is known.

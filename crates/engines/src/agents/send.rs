@@ -72,21 +72,20 @@ impl<'a> Sender<'a> {
                 std::mem::take(&mut state.wants_metrics).then_some(ToAgent::Measure),
             ];
             self.sent_peers.clone_from(&state.peers);
-            (state.jobs.clone(), messages)
+            (Vec::from_iter(state.jobs.iter().map(|(id, job)| (*id, job.ended, job.released))), messages)
         };
         for message in messages.into_iter().flatten() {
             self.send(message).await?;
         }
         // Removals wait for the disk, so they come after what others are waiting for.
-        let (finished, live): (Vec<_>, Vec<_>) = jobs.into_iter().partition(|(_, job)| job.ended);
-        for (id, _) in live {
+        for &(id, ..) in jobs.iter().filter(|(_, ended, _)| !ended) {
             // An upload for an earlier job may have taken a while.
             let Some(job) = self.link.state().jobs.get(&id).filter(|job| !job.ended).cloned() else {
                 continue;
             };
             self.advance(id, &job).await?;
         }
-        for (id, _) in finished.into_iter().filter(|(_, job)| job.released) {
+        for &(id, ..) in jobs.iter().filter(|(_, ended, released)| *ended && *released) {
             self.remove(id).await?;
         }
         Ok(())
