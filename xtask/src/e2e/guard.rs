@@ -123,8 +123,13 @@ fn a_named_network_that_is_missing_is_diagnosed(lab: &Lab) {
 fn users_see_real_nccls_log_as_they_would_have(lab: &Lab) {
     let user = lab.user_with(lab.plain_hosts());
     let program = format!(
-        "import ctypes, glob, os\nnccl = ctypes.CDLL(glob.glob('{}/lib/*/site-packages/nvidia/nccl/lib/libnccl.so.2')[0])\n\
-         if nccl.ncclGetUniqueId(ctypes.create_string_buffer(128)): os._exit(3)\nos._exit(0)",
+        r#"import ctypes, glob, os, pathlib, time
+nccl = ctypes.CDLL(glob.glob('{}/lib/*/site-packages/nvidia/nccl/lib/libnccl.so.2')[0])
+if nccl.ncclGetUniqueId(ctypes.create_string_buffer(128)): os._exit(3)
+# The bootstrap's thread logs too, until it sleeps in wait for a peer.
+threads = [task for task in pathlib.Path('/proc/self/task').iterdir() if task.name != str(os.getpid())]
+while not all('(sleeping)' in (thread / 'status').read_text() for thread in threads): time.sleep(0.01)
+os._exit(0)"#,
         cached("torch").display()
     );
     user.write("start.py", program);
@@ -145,7 +150,8 @@ fn users_see_real_nccls_log_as_they_would_have(lab: &Lab) {
         ),
     ] {
         let guarded = output("warn", env, command);
-        assert!(guarded == output("off", env, command) && guarded.contains(shows), "{env}: {guarded}");
+        assert_eq!(guarded, output("off", env, command), "{env}");
+        assert!(guarded.contains(shows), "{env}: {guarded}");
     }
     let hidden = user.task(&format!("files: [start.py]\nenv: [{broken}]\ncommands: [python3 start.py]"));
     hidden.exits(3).says("wrong-interface").says("no socket interface found");
