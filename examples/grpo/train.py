@@ -28,7 +28,8 @@ import storage
 from problems import Problem
 from settings import Settings, from_environment
 
-ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
+# As Llama and its kin name them, and as GPT-2 does, whose MLP has a `c_proj` too.
+ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj", "attn.c_attn", "attn.c_proj"]
 COMPLETIONS_PER_PROBLEM = 4
 COMPLETIONS_PER_RANK = 16
 

@@ -1,6 +1,6 @@
 #!/bin/bash
 # Installs what the test hosts need into the cache folder $1. The other arguments name the parts:
-# hosts, e2e, schedulers, lint, bench. Whatever is there already is kept.
+# hosts, e2e, schedulers, lint, bench, grpo. Whatever is there already is kept.
 set -euo pipefail
 cache=$1
 shift
@@ -77,10 +77,11 @@ make_large_image() {
     tar -C "$1" -cf "$1/image.tar" debian.tgz torch.tgz config.json manifest.json
 }
 
+# The model's name, any files beyond the usual ones, and the folder.
 download_model() {
-    HF_HUB_DISABLE_TELEMETRY=1 "$cache/torch/bin/hf" download --quiet HuggingFaceTB/SmolLM2-135M-Instruct --local-dir "$1" \
-        {,generation_,tokenizer_}config.json model.safetensors tokenizer.json special_tokens_map.json >/dev/null
-    chmod -R a+rX "$1"
+    HF_HUB_DISABLE_TELEMETRY=1 "$cache/torch/bin/hf" download --quiet "$1" --local-dir "${*: -1}" \
+        {,generation_,tokenizer_}config.json model.safetensors tokenizer.json "${@:2:$#-2}" >/dev/null
+    chmod -R a+rX "${*: -1}"
 }
 
 # Debian has no Kubernetes, so it comes from conda-forge.
@@ -123,7 +124,7 @@ for part in "$@"; do
         apt_install postgresql chromium chromium-driver fonts-inter fonts-dejavu-core nginx-light openssl musl
         once schemathesis make_environment 'schemathesis==4.*'
         once torch make_environment "${torch[@]}"
-        once smollm2 download_model
+        once distilgpt2 download_model distilbert/distilgpt2
         once py-spy make_environment py-spy
         once nccl make_environment nvidia-nccl-cu12==2.27.5
         once cyclonedx make_environment 'cyclonedx-python-lib[json-validation]'
@@ -139,6 +140,11 @@ for part in "$@"; do
         once debian.tar make_debian_image
         once busybox.tar make_busybox_image
         once pod-images make_pod_images
+        ;;
+    grpo)
+        once uv make_uv
+        once torch make_environment "${torch[@]}"
+        once smollm2 download_model HuggingFaceTB/SmolLM2-135M-Instruct special_tokens_map.json
         ;;
     lint)
         apt_install shellcheck postgresql

@@ -8,7 +8,7 @@ use crate::lab::{Lab, cached};
 
 crate::e2e::tests![a_few_steps, in_full];
 
-fn train(lab: &Lab, settings: &[&str], kill_after: u32) {
+fn train(lab: &Lab, model: &str, settings: &[&str], kill_after: u32) {
     let (hosts, shared) = (lab.plain_hosts(), lab.shared_folder("grpo-"));
     let user = lab.user_with(hosts);
     for entry in fs::read_dir(crate::repository().join("examples/grpo"))
@@ -22,8 +22,7 @@ fn train(lab: &Lab, settings: &[&str], kill_after: u32) {
     let activate = format!(". {}/bin/activate", cached("torch").display());
     let task = user.read("train.dstack.yml").replace("uv pip install --quiet -r requirements.txt", &activate);
     user.write("train.dstack.yml", task.replace("python: 3.11\n", ""));
-    let places =
-        [format!("SHARED_DIR={}", shared.display()), format!("MODEL={}", cached("smollm2").display())];
+    let places = [format!("SHARED_DIR={}", shared.display()), format!("MODEL={}", cached(model).display())];
     let env = places
         .iter()
         .map(String::as_str)
@@ -53,10 +52,13 @@ fn train(lab: &Lab, settings: &[&str], kill_after: u32) {
     );
 }
 
+/// With a smaller model, which cannot add: this shows resuming, and only `in_full` shows learning.
 fn a_few_steps(lab: &Lab) {
-    train(lab, &["STEPS=4", "SAVE_EVERY=1", "EVAL_PROBLEMS=8"], 2);
+    train(lab, "distilgpt2", &["STEPS=4", "SAVE_EVERY=1", "EVAL_PROBLEMS=8"], 2);
 }
 
 fn in_full(lab: &Lab) {
-    train(lab, &[], 32);
+    let fetch = format!("bash xtask/scripts/install.sh {} grpo", cached("").display());
+    assert!(cached("smollm2.done").exists(), "run `{fetch}` first");
+    train(lab, "smollm2", &[], 32);
 }
