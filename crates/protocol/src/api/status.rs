@@ -1,0 +1,41 @@
+//! The statuses of runs, jobs, fleets and hosts.
+
+use std::fmt;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+macro_rules! statuses {
+    ($name:ident { $($variant:ident),* }) => {
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+        #[serde(rename_all = "lowercase")]
+        pub enum $name { $($variant),* }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+                formatter.write_str(&format!("{self:?}").to_lowercase())
+            }
+        }
+    };
+}
+
+statuses!(RunStatus { Submitted, Pending, Provisioning, Running, Terminating, Done, Failed, Terminated });
+statuses!(JobStatus {
+    Submitted,
+    Provisioning,
+    Pulling,
+    Running,
+    Terminating,
+    Done,
+    Failed,
+    Terminated,
+    Aborted
+});
+statuses!(FleetStatus { Submitted, Active, Failed, Terminating, Terminated });
+statuses!(HostStatus { Provisioning, Idle, Busy, Unreachable, Failed, Terminating, Cordoned });
+
+impl RunStatus {
+    pub fn is_finished(self) -> bool {
+        matches!(self, Self::Done | Self::Failed | Self::Terminated)
+    }
+}

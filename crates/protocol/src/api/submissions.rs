@@ -1,0 +1,122 @@
+//! A task as it is sent, and its plan.
+
+use fabrun_spec::Task;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use super::PurchasePlan;
+use crate::job::{Input, Variables};
+use crate::placement::Placement;
+
+/// A task to run. It holds the values of `env`, so it is stored encrypted and never sent back.
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+pub struct Submission {
+    /// Becomes the run's id. A caller that got no answer submits it again, and gets the same run.
+    #[serde(default = "Uuid::new_v4")]
+    #[schemars(skip_serializing_if = "crate::always")]
+    pub id: Uuid,
+    pub task: Task,
+    /// What `${{ run.args }}` stands for.
+    #[serde(default)]
+    pub args: Vec<String>,
+    /// The path of the task's file, by which its virtual environment is cached.
+    #[serde(default)]
+    pub origin: Option<String>,
+    #[serde(default)]
+    pub inputs: Vec<Input>,
+    #[serde(default)]
+    pub repo_id: Option<String>,
+    /// The part of the caller's environment that a job on the caller's own machine starts from.
+    #[serde(default)]
+    pub local_env: Variables,
+    #[serde(default)]
+    pub local_umask: Option<u32>,
+    /// The caller's `CUDA_VISIBLE_DEVICES`, which bounds the local GPUs.
+    #[serde(default)]
+    pub local_gpus: Option<String>,
+    #[serde(default)]
+    pub terminal_columns: Option<u16>,
+    /// Plans from the bundled catalogue.
+    #[serde(default)]
+    pub offline: bool,
+    #[serde(default)]
+    pub scheduler_env: SchedulerEnv,
+}
+
+/// The caller's own settings for `kubectl` and `sbatch`, which a server that started earlier may not share.
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct SchedulerEnv {
+    /// `KUBECONFIG`, as absolute paths.
+    pub kubeconfig: Vec<String>,
+    /// `SBATCH_ACCOUNT` and the like.
+    pub sbatch: Variables,
+}
+
+impl Submission {
+    /// With no files, and nothing of a caller's.
+    pub fn of(task: Task) -> Self {
+        let (args, origin, inputs, repo_id, local_env, local_umask, local_gpus, terminal_columns, offline) =
+            Default::default();
+        Self {
+            id: Uuid::new_v4(),
+            task,
+            args,
+            origin,
+            inputs,
+            repo_id,
+            local_env,
+            local_umask,
+            local_gpus,
+            terminal_columns,
+            offline,
+            scheduler_env: SchedulerEnv::default(),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct Upload {
+    pub id: Uuid,
+}
+
+/// What submitting a task now would do.
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct RunPlan {
+    pub name: String,
+    pub backend: String,
+    pub nodes: u32,
+    pub resources: String,
+    /// Unset while the run would wait.
+    pub placement: Option<Placement>,
+    pub image: Option<String>,
+    /// Why the run would wait.
+    pub waiting: Option<String>,
+    /// The names of the variables that the task sets, without their values.
+    pub env: Vec<String>,
+    pub notes: Vec<String>,
+    /// Whether an unfinished run has this name.
+    pub name_in_use: bool,
+    /// The fleet that would grow for it.
+    #[serde(default)]
+    pub grows: Option<String>,
+    /// Set if a scheduler will choose the nodes.
+    #[serde(default)]
+    pub scheduler: Option<SchedulerPlan>,
+    #[serde(flatten)]
+    pub purchase: PurchasePlan,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct SchedulerPlan {
+    /// Slurm's cluster, or the context of Kubernetes.
+    pub cluster: String,
+    pub namespace: Option<String>,
+    /// `job` on Slurm; `Job` or `RayJob` on Kubernetes.
+    pub kind: String,
+    /// For each node.
+    pub gpus: u32,
+    /// The options of `sbatch`, or each pod's resources.
+    pub request: Vec<String>,
+}
