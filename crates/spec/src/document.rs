@@ -83,14 +83,15 @@ impl Document {
         &self.source
     }
 
-    /// Reads the file as whichever kind its content shows it to be.
+    /// Reads the file as whichever kind its content or its path shows it to be.
     pub fn configuration(&self) -> Result<Configuration, FileError> {
         let root = &self.root;
         let has = |key: &str| root.entry(key).is_some();
         if !has("type") && has("profiles") {
             return self.profiles().map(Configuration::Profiles);
         }
-        if !has("type") && keys_of::<ServerConfig>().iter().any(|key| has(key)) {
+        let is_servers = self.source.name.ends_with("server/config.yml");
+        if !has("type") && (is_servers || keys_of::<ServerConfig>().iter().any(|key| has(key))) {
             return self.server_config().map(|config| Configuration::Server(Box::new(config)));
         }
         self.placed(by_type(root))

@@ -86,6 +86,7 @@ fn a_task_runs_here_unasked_only_while_nothing_else_is_named() {
     user.task("commands: [date]").exits(2).says("there is no fleet to run on");
     user.write("home/server/config.yml", "default_imag: debian");
     user.task("commands: [date]").exits(2).says("config.yml:1:1").says("`default_image`");
+    user.run(&["validate", "home/server/config.yml"]).exits(2).says("`default_image`");
 }
 
 #[test]
