@@ -42,6 +42,12 @@ pub async fn apply(
     complete_env(&mut fleet.env, &arguments.env)?;
     let is_for_team = Client::from_env()?.team_url().is_some();
     for (key, identity_file, ssh_key) in fleet.ssh_config.iter_mut().flat_map(|config| config.keys()) {
+        if let Some(private) = ssh_key.as_ref().and_then(|own| own.private.as_ref()).filter(|_| is_for_team) {
+            check_for_a_server(private, "this key")
+                .map_err(|problem| problem.at(format!("{key}.ssh_key")))?;
+            // The inline key is the one that is used.
+            *identity_file = None;
+        }
         let Some(path) = identity_file.take().map(|written| inputs::local_path(&written, &file.folder))
         else {
             continue;
@@ -53,17 +59,13 @@ pub async fn apply(
         };
         if is_for_team {
             let private = std::fs::read_to_string(&path).map_err(unreadable)?;
-            if let Some(flaw) = flaw_for_a_server(&private) {
-                let fix =
-                    "a team's server cannot use your SSH agent, so name a private key with no passphrase";
-                let problem = Problem::new(format!("{} {flaw}", path.display()), fix);
-                return Err(problem.at(format!("{key}.identity_file")).into());
-            }
+            check_for_a_server(&private, &path.to_string_lossy())
+                .map_err(|problem| problem.at(format!("{key}.identity_file")))?;
             terminal::say(format_args!(
                 "The key {} goes to the server, which keeps it with the fleet.",
                 path.display()
             ));
-            ssh_key.get_or_insert(SshKey { public: String::new(), private: Some(private) });
+            *ssh_key = Some(SshKey { public: String::new(), private: Some(private) });
         } else {
             // The key itself may be a link, and OpenSSH looks for its certificate beside that.
             let folder =
@@ -224,13 +226,16 @@ fn report(mut view: FleetView, json: bool, verbose: bool) -> Result<i32> {
     Ok(if errors.is_empty() { 0 } else { crate::FAILURE })
 }
 
-fn flaw_for_a_server(key: &str) -> Option<&'static str> {
+fn check_for_a_server(key: &str, name: &str) -> Result<(), Problem> {
     // OpenSSH's format starts with its magic and then its cipher, here `none`, in Base64.
     const WITH_NO_CIPHER: &str = "b3BlbnNzaC1rZXktdjEAAAAABG5vbmU";
     let is_locked =
         key.contains("ENCRYPTED") || key.contains("BEGIN OPENSSH") && !key.contains(WITH_NO_CIPHER);
-    match key.contains("PRIVATE KEY-----") {
-        true => is_locked.then_some("has a passphrase"),
-        false => Some("is not a private key"),
-    }
+    let flaw = match key.contains("PRIVATE KEY-----") {
+        true if is_locked => "has a passphrase",
+        true => return Ok(()),
+        false => "is not a private key",
+    };
+    let fix = "a team's server cannot use your SSH agent, so give a private key with no passphrase";
+    Err(Problem::new(format!("{name} {flaw}"), fix))
 }

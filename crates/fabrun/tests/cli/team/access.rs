@@ -201,6 +201,11 @@ fn a_members_fleet_uses_nothing_of_the_servers_account() {
         "-----BEGIN OPENSSH PRIVATE KEY-----\nb3BlbnNzaC1rZXktdjEAAAAACmFlczI1Ni1jdHIAAAAGYmNyeXB0",
     );
     ada.fleet(OWN_KEY, &[]).exits(2).says("has a passphrase");
+    let inline = format!(
+        "name: lab\nssh_config: {{hosts: [gpu1], ssh_key: {{public: '', private: {:?}}}}}",
+        ada.read("key")
+    );
+    ada.fleet(&inline, &[]).exits(2).says("has a passphrase");
     ada.write("key", KEY);
     ada.fleet(OWN_KEY, &[]).exits(1).says("goes to the server");
     drop(server);
