@@ -24,12 +24,14 @@ const RUNS_IN_A_QUOTA: u64 = 4;
 type Sizes = HashMap<Uuid, u64>;
 
 pub async fn keep(control: Control, home: Home) {
-    let (mut finished, mut measured_at, mut last_error) = (Sizes::new(), Instant::now(), None);
+    let (mut finished, mut measured_at, mut last_error) = (Sizes::new(), None::<Instant>, None);
     loop {
         tokio::time::sleep(INTERVAL).await;
-        if measured_at.elapsed() > REMEASURE {
-            (finished, measured_at) = (Sizes::new(), Instant::now());
+        if measured_at.is_none_or(|time| time.elapsed() > REMEASURE) {
+            (finished, measured_at) = (Sizes::new(), Some(Instant::now()));
             control.read().await.prune_uploads();
+            // If the database is away, the next turn will do.
+            let _ = remove_latecomers(&control).await;
         }
         let error = sweep(&control, &home, &mut finished).await.err().map(|error| format!("{error:#}"));
         if let Some(error) = error.as_ref().filter(|_| error != last_error) {
@@ -100,10 +102,13 @@ fn size_of(logs: &LogFolder, run: Uuid) -> u64 {
     files.filter_map(|file| file.metadata().ok()).map(|file| file.blocks() * 512).sum()
 }
 
-fn measure(logs: &LogFolder, known: Sizes) -> Sizes {
+fn runs_in(logs: &LogFolder) -> impl Iterator<Item = Uuid> {
     let folders = std::fs::read_dir(logs.root()).into_iter().flatten().flatten();
-    let runs = folders.filter_map(|folder| folder.file_name().to_str()?.parse().ok());
-    runs.map(|run| (run, known.get(&run).copied().unwrap_or_else(|| size_of(logs, run)))).collect()
+    folders.filter_map(|folder| folder.file_name().to_str()?.parse().ok())
+}
+
+fn measure(logs: &LogFolder, known: Sizes) -> Sizes {
+    runs_in(logs).map(|run| (run, known.get(&run).copied().unwrap_or_else(|| size_of(logs, run)))).collect()
 }
 
 /// If they take more than `limit` together, cuts each that takes more than `share` down to that.
@@ -114,6 +119,17 @@ fn shorten(logs: &LogFolder, sizes: &mut Sizes, limit: u64, share: u64) -> Resul
                 .map_err(|error| anyhow::anyhow!("part of a file cannot be freed: {error}"))?;
             *size = size_of(logs, *run);
         }
+    }
+    Ok(())
+}
+
+/// A lost host may bring its output after the run's logs were removed, and no other step would take that.
+async fn remove_latecomers(control: &Control) -> Result<()> {
+    let (logs, removed) = (control.logs.clone(), control.store.runs_without_logs().await?);
+    if !removed.is_empty() {
+        let remove =
+            move || runs_in(&logs).filter(|run| removed.contains(run)).for_each(|run| logs.remove(run));
+        tokio::task::spawn_blocking(remove).await?;
     }
     Ok(())
 }

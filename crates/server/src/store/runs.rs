@@ -1,3 +1,5 @@
+use std::collections::HashSet;
+
 use anyhow::{Context, Result};
 use fabrun_plan::lifecycle::UserStop;
 use fabrun_plan::recovery::Failure;
@@ -220,6 +222,11 @@ impl Store {
                       ORDER BY finished_at LIMIT 50";
         let rows = sqlx::query(select).bind(time).fetch_all(&self.pool).await?;
         rows.iter().map(|row| from_json(row, "summary")).collect()
+    }
+
+    pub async fn runs_without_logs(&self) -> Result<HashSet<Uuid>> {
+        let select = sqlx::query_scalar::<_, String>("SELECT id FROM runs WHERE logs_removed_at IS NOT NULL");
+        select.fetch_all(&self.pool).await?.iter().map(|id| Ok(id.parse()?)).collect()
     }
 
     /// `run` is to say so itself.

@@ -91,4 +91,12 @@ fn retention_takes_only_the_logs_of_finished_runs() {
     wait_until("its logs to go", || user.run(&["logs", "old"]).stderr.contains("`log_retention` of 1s"));
     assert!(user.run(&["logs", "old"]).stdout.is_empty() && user.describe("old")["exit_code"] == 3);
     user.run(&["logs", "going"]).exits(0).prints("still here");
+
+    // As when a lost host comes back with its output.
+    let late = format!("home/server/logs/{}", user.describe("old")["id"].as_str().unwrap());
+    user.run(&["server", "stop"]).exits(0);
+    user.write(&format!("{late}/output"), "late");
+    user.run(&["ps"]).exits(0);
+    wait_until("them to go again", || !user.path(&late).exists());
+    user.run(&["logs", "going"]).exits(0).prints("still here");
 }
