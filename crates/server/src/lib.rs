@@ -18,6 +18,7 @@ mod report;
 mod retention;
 mod shopping;
 mod store;
+mod succession;
 mod uploads;
 mod usage;
 mod webhooks;
@@ -112,6 +113,7 @@ async fn take_turn(
         () = &mut signalled => return Ok(None),
     };
     let store = Arc::new(store);
+    succession::announce(&home, &store.tenure);
     // A task of its own, so that a long start does not hold up the beat.
     let mut tenure = tokio::spawn({
         let store = store.clone();
@@ -119,6 +121,7 @@ async fn take_turn(
     });
     let served = tokio::select! {
         superseded = &mut tenure => return Err(superseded?),
+        () = succession::wait_for_successor(&home, &store.tenure) => return Err(store::superseded()),
         served = serve(&home, store.clone(), lasting, service, signalled, on_settled) => served,
     };
     tenure.abort();

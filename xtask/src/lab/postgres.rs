@@ -43,6 +43,10 @@ impl Postgres {
         self.server = Some(server);
     }
 
+    pub fn sql(&self, statement: &str) {
+        Running::start(program("psql").args(["-h", "127.0.0.1", "-c", statement])).finish().exits(0);
+    }
+
     /// With no shutdown, so that it has to recover.
     pub fn crash(&mut self) {
         let Some(mut server) = self.server.take() else { return };

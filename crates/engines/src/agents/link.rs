@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::net::IpAddr;
+use std::pin::pin;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
@@ -11,6 +12,7 @@ use fabrun_protocol::job::JobId;
 use fabrun_protocol::placement::HostId;
 use fabrun_protocol::{Millis, frame};
 use fabrun_providers::{AgentProcess, Failure, Input, Route};
+use futures_util::FutureExt;
 use tokio::io::AsyncRead;
 use tokio::sync::Notify;
 
@@ -23,6 +25,8 @@ const SLOWEST_RETRY: Duration = Duration::from_secs(10);
 /// For a refused key and the like, which trying often would only get the server banned for.
 const LASTING_FAILURE_RETRY: Duration = Duration::from_secs(600);
 const CLOCK_READINGS: usize = 3;
+/// For how long a new connection waits for the database, and the pause before that is asked again.
+const LOOK_UP_PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
 pub struct Job {
@@ -163,15 +167,20 @@ impl Link {
         state.route.clone().filter(|_| !state.closing)
     }
 
-    /// Whoever owns a host or has run a job there could have it name the job of anybody's run.
-    async fn hearsay_among(&self, jobs: &[JobId]) -> anyhow::Result<HashSet<JobId>> {
-        let mut hearsay = HashSet::new();
-        for job in jobs.iter().filter(|job| !self.state().jobs.contains_key(job)) {
-            if !(self.context.was_placed)(*job, self.host).await? {
-                hearsay.insert(*job);
-            }
+    /// Takes on the jobs that only the host knows of, to end them. Whoever owns a host or has run a job
+    /// there could have it name the job of anybody's run, so each waits until the database has answered.
+    async fn adopt(&self, unknown: Vec<JobId>) {
+        for job in unknown {
+            let is_hearsay = loop {
+                match (self.context.was_placed)(job, self.host).await {
+                    Ok(was_placed) => break !was_placed,
+                    Err(_) => tokio::time::sleep(LOOK_UP_PATIENCE).await,
+                }
+            };
+            self.update(|state| {
+                state.jobs.entry(job).or_insert(Job { is_hearsay, ..Job::unwanted() });
+            });
         }
-        Ok(hearsay)
     }
 
     /// Works with a connected agent until the connection ends, and says why it did.
@@ -192,20 +201,18 @@ impl Link {
             else {
                 return Ok(());
             };
-            let hearsay = self.hearsay_among(&jobs).await?;
+            let unknown = jobs.iter().copied().filter(|job| !self.state().jobs.contains_key(job));
+            // With the database down, the host's other jobs must go on being followed.
+            let mut adoption = pin!(self.adopt(unknown.collect()).fuse());
+            let _ = tokio::time::timeout(LOOK_UP_PATIENCE, &mut adoption).await;
             self.update(|state| {
                 (state.wants_inventory, state.heartbeat, state.hearing) = (false, None, Hearing::default());
-                for job in &jobs {
-                    state
-                        .jobs
-                        .entry(*job)
-                        .or_insert_with(|| Job { is_hearsay: hearsay.contains(job), ..Job::unwanted() });
-                }
             });
             self.context.emit(Event::HostSeen { host: self.host, inventory, tried: Vec::new() });
             tokio::select! {
                 result = receive(self, &mut frames, clock_offset) => result,
                 () = Sender::new(self, input, HashSet::from_iter(jobs)).run() => Ok(()),
+                result = adoption.then(|()| std::future::pending()) => result,
                 () = self.hang_up.notified() => Err(anyhow::anyhow!("it has stopped answering")),
             }
         };

@@ -3,7 +3,7 @@
 use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use fabrun_protocol::agent::{FromAgent, HEARTBEAT_SECONDS};
 use fabrun_protocol::frame;
 use fabrun_protocol::job::Phase;
@@ -44,6 +44,8 @@ pub async fn receive(
             // The server may be ending that log from another source.
             FromAgent::Spool { .. } if link.state().closing => {}
             FromAgent::Spool { job, offset } => {
+                // What came before was passed over as hearsay, or has been removed since.
+                ensure!(offset <= context.logs.length(job), "the log of {job} must be copied again");
                 // It is not kept open, since a server may have more jobs than file descriptors.
                 let log = context.logs.open_for_writing(job);
                 log.and_then(|log| log.write_all_at(&payload, offset)).with_context(|| {

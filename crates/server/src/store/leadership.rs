@@ -134,7 +134,7 @@ impl Store {
 
     fn check_twin(&self, own: &Candidacy, rival: &Holder) -> Result<()> {
         let cannot =
-            || format!("this server could not take over from {}; give both one FABRUN_HOME", rival.name);
+            || format!("this server cannot take over from {}; give it the same FABRUN_HOME", rival.name);
         self.keyring.open::<()>(PROBE, &rival.sealed_probe).with_context(cannot)?;
         ensure!(
             own.log_folder == rival.log_folder,
@@ -238,6 +238,6 @@ impl Store {
     }
 }
 
-fn superseded() -> anyhow::Error {
+pub fn superseded() -> anyhow::Error {
     unavailable("another server has taken over", "use that one; this one stands by if it is started again")
 }

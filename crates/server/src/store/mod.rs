@@ -23,7 +23,7 @@ use anyhow::{Context, Result};
 pub use events::NewEvent;
 use fabrun_engines::Tenure;
 pub use fleets::{FleetRecord, HostRecord};
-pub use leadership::{Candidacy, Rival};
+pub use leadership::{Candidacy, Rival, superseded};
 use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
 pub use runs::{AttemptRecord, Blame, PastAttempt, RunChanges, RunFilter, RunRecord};
 use sqlx::any::{AnyArguments, AnyPoolOptions, AnyRow};

@@ -16,6 +16,7 @@ use crate::run;
 crate::e2e::tests![
     killing_the_active_server_loses_nothing,
     a_frozen_server_is_replaced_and_refused,
+    a_server_that_alone_loses_the_database_gives_way,
     jobs_go_on_while_the_database_is_down,
     jobs_go_on_while_the_disk_is_full,
 ];
@@ -68,7 +69,7 @@ fn killing_the_active_server_loses_nothing(lab: &Lab) {
     ada.run(&["logs", "earlier"]).exits(0).prints("from SQLite");
     let mut stranger = lab.user();
     stranger.env.clone_from(&operator.env);
-    stranger.run(&["server", "--port", "0"]).exits(1).says("give both one FABRUN_HOME");
+    stranger.run(&["server", "--port", "0"]).exits(1).says("give it the same FABRUN_HOME");
 
     let mut attached = ada.start_task(COUNTING, &["-n", "train"]);
     attached.wait_for_text("[1] 20\n");
@@ -111,8 +112,9 @@ fn a_frozen_server_is_replaced_and_refused(lab: &Lab) {
         fleet["nodes"].as_array().unwrap().iter().all(|node| node["status"] == "busy")
     });
 
-    // With the database away, only the agents can tell it that it has been replaced.
+    // With the database and the note in the log folder away, only the agents can tell it that it has been replaced.
     postgres.crash();
+    let _ = std::fs::remove_file(operator.home().join("server/logs/epoch"));
     processes::signal(old.pid(), Signal::SIGCONT);
     old.process.wait_for_text("this one is refused");
     old.admin().post("/api/v1/runs/train/stop", json!({"abort": true})).is(503);
@@ -122,6 +124,30 @@ fn a_frozen_server_is_replaced_and_refused(lab: &Lab) {
     release(&ada, hosts);
     assert_whole(&ada, &ada.run(&["attach", "train"]).exits(0).stdout);
     assert_eq!(operator.server_pid(), new.pid());
+}
+
+fn a_server_that_alone_loses_the_database_gives_way(lab: &Lab) {
+    let (hosts, mut operator) = (lab.plain_hosts(), lab.user());
+    let postgres = Postgres::for_user(lab, &mut operator);
+    postgres.sql("CREATE ROLE unlucky LOGIN SUPERUSER");
+    operator.env.push(("FABRUN_DATABASE_URL".into(), "postgres://unlucky@127.0.0.1/postgres".into()));
+    let mut old = Server::start(&operator, &[]);
+    operator.env.pop();
+    let mut new = Server::start_until(&operator, &[], "standing by");
+    operator.fleet(&crate::lab::fleet_of("node1, node2"), &[]).exits(0);
+    let mut ada = old.add("ada", "member").0;
+    ada.env.push(("FABRUN_SERVER".into(), format!("{},{}", old.url, new.url)));
+    let mut attached = ada.start_task(COUNTING, &["-n", "train"]);
+    attached.wait_for_text("[1] 20\n");
+
+    postgres.sql("ALTER ROLE unlucky NOLOGIN");
+    postgres.sql("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = 'unlucky'");
+    new.process.wait_for_text("it is active at");
+    // Otherwise it would go on showing its old state, and taking tokens that have been revoked since.
+    old.process.wait_for_text("error: another server has taken over");
+    wait_for_progress(hosts);
+    release(&ada, hosts);
+    assert_whole(&ada, &attached.finish().exits(0).stdout);
 }
 
 fn jobs_go_on_while_the_database_is_down(lab: &Lab) {
@@ -136,12 +162,23 @@ fn jobs_go_on_while_the_database_is_down(lab: &Lab) {
     active.admin().get("/health").is(503);
     ada.start_task("commands: [date]", &["-d", "-n", "refused"]).finish().exits(1).says("database");
     ada.run(&["ps"]).exits(0).prints("running");
+    // Only the database could say whose this job is, and the host must reconnect all the same.
+    let own =
+        hosts[1].shell(&format!("find /home -type d -name {}.1.1 ! -path '*/work/*'", id.replace('-', "")));
+    let (own, leftover) = (own.trim(), own.trim().replace(&id.replace('-', ""), &"7".repeat(32)));
+    hosts[1].shell(&format!(
+        "mkdir {leftover}; cp {own}/*spool {leftover}; chown -R --reference {own} {leftover}"
+    ));
+    hosts[1].processes("agent serve").into_iter().for_each(kill_and_wait);
     hosts.iter().for_each(|host| drop(host.shell(&format!("touch /tmp/{id}"))));
     attached.wait_for_text("[1] counted to");
 
     postgres.start();
     assert_whole(&ada, &attached.finish().exits(0).stdout);
     active.admin().get("/health").is(200);
+    wait_until("the leftover to go", || {
+        hosts[1].shell(&format!("test -e {leftover} || echo gone")).contains("gone")
+    });
     assert!(ada.describe("refused").is_null() && !standby.process.stderr().contains("it is active at"));
 }
 

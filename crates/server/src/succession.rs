@@ -1,0 +1,29 @@
+//! Tells a server that has lost the database, and so cannot ask it, that another has taken over.
+//! Both have one log folder, in which each new active server leaves its epoch.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use fabrun_engines::Tenure;
+use fabrun_host::private;
+
+use crate::home::Home;
+
+const LOOK: Duration = Duration::from_millis(250);
+
+fn note(home: &Home) -> PathBuf {
+    home.logs().join("epoch")
+}
+
+/// A full disk is no reason not to take over: the database and the agents refuse the older server anyway.
+pub fn announce(home: &Home, tenure: &Tenure) {
+    let _ = tenure.claim.map(|claim| private::write(&note(home), claim.epoch.to_string().as_bytes()));
+}
+
+pub async fn wait_for_successor(home: &Home, tenure: &Tenure) {
+    let Some(own) = tenure.claim else { return std::future::pending().await };
+    let latest = async || tokio::fs::read_to_string(note(home)).await.ok()?.parse::<i64>().ok();
+    while tenure.is_held() || latest().await <= Some(own.epoch) {
+        tokio::time::sleep(LOOK).await;
+    }
+}
