@@ -49,6 +49,13 @@ fn assert_whole(user: &User, output: &str) {
     assert_eq!(user.describe("train")["attempts"], 1);
 }
 
+#[track_caller]
+fn wait_until_replaced(server: &mut Server) {
+    let status = xtask::wait_for("the old server to exit", || server.process.child.try_wait().unwrap());
+    assert_eq!(status.code(), Some(1));
+    server.process.wait_for_text("this one stands by if it is started again");
+}
+
 fn two_servers(operator: &User) -> (Server, Server, User) {
     let (active, standby) = (Server::start(operator, &[]), Server::start_until(operator, &[], "standing by"));
     let mut ada = active.add("ada", "member").0;
@@ -119,7 +126,7 @@ fn a_frozen_server_is_replaced_and_refused(lab: &Lab) {
     old.process.wait_for_text("this one is refused");
     old.admin().post("/api/v1/runs/train/stop", json!({"abort": true})).is(503);
     postgres.start();
-    old.process.wait_for_text("error: another server has taken over");
+    wait_until_replaced(&mut old);
     wait_for_progress(hosts);
     release(&ada, hosts);
     assert_whole(&ada, &ada.run(&["attach", "train"]).exits(0).stdout);
@@ -144,7 +151,7 @@ fn a_server_that_alone_loses_the_database_gives_way(lab: &Lab) {
     postgres.sql("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = 'unlucky'");
     new.process.wait_for_text("it is active at");
     // Otherwise it would go on showing its old state, and taking tokens that have been revoked since.
-    old.process.wait_for_text("error: another server has taken over");
+    wait_until_replaced(&mut old);
     wait_for_progress(hosts);
     release(&ada, hosts);
     assert_whole(&ada, &attached.finish().exits(0).stdout);
