@@ -135,6 +135,9 @@ pub struct CheckedNode {
 pub struct PairResult {
     pub round: u32,
     pub hosts: [String; 2],
+    /// Their numbers in the fleet, since hosts on different ports may have one name.
+    #[serde(default)]
+    pub instances: [u32; 2],
     pub busbw: Option<f64>,
     pub error: Option<String>,
 }

@@ -1,6 +1,6 @@
 //! A fleet's last check.
 
-use fabrun_fabric::{bandwidth, machines, size};
+use fabrun_fabric::{bandwidth, size};
 use fabrun_protocol::bench::BenchResult;
 use fabrun_protocol::check::{CheckReport, NodeStatus};
 use maud::{Markup, html};
@@ -9,6 +9,8 @@ use super::charts::{Axis, Chart, REFERENCE, Series};
 use super::layout::{empty_state, facts};
 use super::words::{ago, badge, message, sentence, text};
 use super::{heat_map, run};
+
+const MOST_FAULTED: usize = 20;
 
 pub fn section(fleet: &str, report: Option<&CheckReport>) -> Markup {
     let Some(report) = report else {
@@ -31,9 +33,10 @@ pub fn section(fleet: &str, report: Option<&CheckReport>) -> Markup {
                 ("Finished", Some(ago(report.finished_at))),
             ]))
             @if let Some(evidence) = report.evidence.first() { p.muted { (sentence(evidence)) } }
-            @for node in faulted.take(20) {
+            @for node in faulted.clone().take(MOST_FAULTED) {
                 p { (badge(node.status)) " " strong { (node.hostname) } " " (message(&node.evidence.join("; "))) }
             }
+            @if let more @ 1.. = faulted.count().saturating_sub(MOST_FAULTED) { p.muted { "And " (more) " more." } }
             @for problem in &report.problems { p.notice.bad { (sentence(problem)) } }
         }
         @if let Some(found) = &report.diagnosis { section.card { (run::diagnosis(found)) } }
@@ -60,14 +63,11 @@ fn curve(result: &BenchResult) -> Markup {
     let measured = result.rows.iter().filter(|row| row.bytes > 0).map(|row| (row.bytes as f64, row.busbw));
     let mut series =
         vec![Series { name: "Measured".into(), class: "first", lines: vec![measured.collect()] }];
-    if let Some(machine) = result.machine.as_deref().and_then(machines::named) {
-        let figures = machine
-            .figures_for(&result.collective, nodes)
-            .map(|figure| (figure.bytes() as f64, figure.busbw));
+    if let Some((machine, own)) = result.machine.as_ref().zip(result.published.as_ref()) {
         series.push(Series {
-            name: format!("Published for {}", machine.name),
+            name: format!("Published for {machine}"),
             class: REFERENCE,
-            lines: vec![figures.collect()],
+            lines: vec![vec![(own.bytes as f64, own.published_busbw)]],
         });
     }
     let (chart, title) = (
@@ -76,7 +76,8 @@ fn curve(result: &BenchResult) -> Markup {
     );
     html! {
         h3 { (title) }
-        @if chart.is_empty() { p { "Its peak is " (bandwidth(result.peak_busbw)) "." } } @else { (chart.draw(&title, bandwidth)) }
+        // A stream has no message size.
+        @if chart.is_empty() || result.collective == "tcp" { p { "Its peak is " (bandwidth(result.peak_busbw)) "." } } @else { (chart.draw(&title, bandwidth)) }
         p.muted {
             @match &result.published {
                 Some(own) => {
@@ -85,5 +86,32 @@ fn curve(result: &BenchResult) -> Markup {
                 None => "No published figure fits these machines, this method and this many nodes.",
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use fabrun_protocol::bench::BenchRow;
+
+    use super::*;
+
+    #[test]
+    fn the_curve_shows_only_the_figure_that_was_compared_with() {
+        let machine = fabrun_fabric::machines::named("p5.48xlarge").unwrap();
+        let figures = Vec::from_iter(machine.figures_for("all_reduce", 2));
+        let mut result = BenchResult {
+            collective: "all_reduce".into(),
+            ranks: Some(16),
+            nodes: Some(2),
+            machine: Some(machine.name.clone()),
+            rows: vec![BenchRow { bytes: figures[0].bytes(), busbw: 100.0, ..BenchRow::default() }],
+            ..BenchResult::default()
+        };
+        assert!(!curve(&result).into_string().contains("Published"));
+        result.published = machine.share(&result);
+        let page = curve(&result).into_string();
+        assert!(page.contains(&bandwidth(figures[0].busbw)) && !page.contains(&bandwidth(figures[1].busbw)));
+        result.collective = "tcp".into();
+        assert!(!curve(&result).into_string().contains("<svg"));
     }
 }

@@ -130,7 +130,8 @@ pub async fn list(State(server): Shared, caller: Caller) -> Answer {
 pub async fn show(State(server): Shared, caller: Caller, Path(name): Path<String>) -> Answer {
     let fleet = server.control.read().await.fleet_view(&name)?;
     let report = server.check_report(&fleet).await;
-    let troubles = troubles(&fleet);
+    let mut troubles = Vec::from_iter(troubles(&fleet));
+    troubles.sort_by_key(|((kind, _), _)| *kind != "failed");
     let body = html! {
         div #fleet data-live {
             div.heading { div.title { h1 { (fleet.name) } (badge(fleet.status)) } }
@@ -147,6 +148,9 @@ pub async fn show(State(server): Shared, caller: Caller, Path(name): Path<String
                             tr { td { (badge(kind)) } th scope="row" { (fabrun_fabric::some_of(hosts)) } td.wide { (message(what)) } }
                         }
                     }))
+                    @if let more @ 1.. = troubles.len().saturating_sub(MOST_TROUBLES) {
+                        p.muted { "And " (more) " more, which " code { "fabrun fleet" } " lists." }
+                    }
                 }
             }
         }

@@ -42,11 +42,11 @@ fn outcome(pair: &PairResult) -> String {
 
 pub fn of(report: &CheckReport) -> Markup {
     let places: HashMap<_, _> =
-        report.nodes.iter().enumerate().map(|(index, node)| (&node.hostname, index)).collect();
+        report.nodes.iter().enumerate().map(|(index, node)| (node.instance, index)).collect();
     let mut cells = BTreeMap::new();
     // A pair that was tested again shows its last result.
     for pair in &report.pairs {
-        if let [Some(one), Some(other)] = pair.hosts.each_ref().map(|host| places.get(host)) {
+        if let [Some(one), Some(other)] = pair.instances.map(|instance| places.get(&instance)) {
             cells.insert((*one.min(other), *one.max(other)), pair);
         }
     }
@@ -97,5 +97,31 @@ pub fn of(report: &CheckReport) -> Markup {
                 }
             }))
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use fabrun_protocol::check::CheckedNode;
+
+    use super::*;
+
+    #[test]
+    fn hosts_with_one_name_have_cells_of_their_own() {
+        let node = |instance| CheckedNode { instance, hostname: "gateway".into(), ..CheckedNode::default() };
+        let pair = |instances, busbw| PairResult {
+            round: 1,
+            hosts: ["gateway"; 2].map(String::from),
+            instances,
+            busbw,
+            error: None,
+        };
+        let report = CheckReport {
+            nodes: [0, 1, 2, 5].map(node).into(),
+            pairs: vec![pair([0, 1], None), pair([2, 5], Some(400.0))],
+            ..CheckReport::default()
+        };
+        let map = of(&report).into_string();
+        assert_eq!([FAILED, "heat-0"].map(|class| map.matches(&format!("cell {class}")).count()), [2, 2]);
     }
 }

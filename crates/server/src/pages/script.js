@@ -2,6 +2,7 @@
 "use strict";
 
 const REFRESH_MILLISECONDS = 2000;
+const PATIENCE_MILLISECONDS = 15000;
 const MOST_LINES = 5000;
 const root = document.documentElement;
 if (localStorage.theme) root.dataset.theme = localStorage.theme;
@@ -44,7 +45,8 @@ async function refresh() {
   refreshTimer = null;
   const started = performance.now();
   if (!document.hidden) {
-    const response = await fetch(location.href, { headers: { "fabrun-refresh": "1" } }).catch(() => null);
+    const options = { headers: { "fabrun-refresh": "1" }, signal: AbortSignal.timeout(PATIENCE_MILLISECONDS) };
+    const response = await fetch(location.href, options).catch(() => null);
     if (response && [401, 404].includes(response.status)) return location.reload();
     const text = response?.ok && (await response.text().catch(() => null));
     document.getElementById("stale").hidden = Boolean(text);
@@ -55,7 +57,8 @@ async function refresh() {
     }
   }
   // A page that is slow to make is asked for less often.
-  scheduleRefresh(Math.max(REFRESH_MILLISECONDS, 10 * (performance.now() - started)));
+  const pause = Math.min(PATIENCE_MILLISECONDS, 10 * (performance.now() - started));
+  scheduleRefresh(Math.max(REFRESH_MILLISECONDS, pause));
 }
 
 function scheduleRefresh(delay) {

@@ -248,7 +248,7 @@ impl Controller {
 
 /// A new node has to earn its place, so it is cordoned also for faults that may not be its own.
 fn judge(standing: &mut Standing, node: &CheckedNode, report: &CheckReport, is_new: bool) {
-    let is_paired = report.pairs.iter().any(|pair| pair.hosts.contains(&node.hostname));
+    let is_paired = report.pairs.iter().any(|pair| pair.instances.contains(&node.instance));
     let never_passed = is_new && is_paired && node.status != NodeStatus::Ok;
     let own_fault = node.evidence.first();
     let fault = own_fault
@@ -311,7 +311,13 @@ mod tests {
             nodes: vec![node],
             method: Some(method),
             problems: problem.into_iter().map(str::to_owned).collect(),
-            pairs: vec![PairResult { round: 1, hosts: ["a".into(), "b".into()], busbw: None, error: None }],
+            pairs: vec![PairResult {
+                round: 1,
+                hosts: ["a".into(), "b".into()],
+                instances: [0, 1],
+                busbw: None,
+                error: None,
+            }],
             ..CheckReport::default()
         }
     }

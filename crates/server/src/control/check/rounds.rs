@@ -275,7 +275,8 @@ impl Inspection {
                 self.tested_pairs.insert(pair);
                 let (hosts, error) =
                     (pair.map(|node| self.name(node).to_owned()), outcome.result.clone().err());
-                self.report.pairs.push(PairResult { round, hosts, busbw: outcome.busbw(), error });
+                let instances = pair.map(|node| self.report.nodes[node].instance);
+                self.report.pairs.push(PairResult { round, hosts, instances, busbw: outcome.busbw(), error });
                 self.report.diagnosis = self.report.diagnosis.take().or_else(|| outcome.diagnosis());
                 outcome.output.clear();
                 outcomes.push((pair, outcome));
