@@ -18,6 +18,8 @@ use crate::store::NewEvent;
 const INTERVAL: Duration = Duration::from_secs(3);
 /// A finished run's log grows only if a lost host comes back, so it is seldom measured again.
 const REMEASURE: Duration = Duration::from_secs(600);
+/// A log that has been written within this time may still be arriving, and would be copied again if removed.
+const ARRIVAL: Duration = Duration::from_secs(60);
 /// One run is held to this part of the quota before any other loses its log.
 const RUNS_IN_A_QUOTA: u64 = 4;
 
@@ -102,6 +104,11 @@ fn size_of(logs: &LogFolder, run: Uuid) -> u64 {
     files.filter_map(|file| file.metadata().ok()).map(|file| file.blocks() * 512).sum()
 }
 
+fn is_arriving(logs: &LogFolder, run: Uuid) -> bool {
+    let files = std::fs::read_dir(logs.folder_of(run)).into_iter().flatten().flatten();
+    files.filter_map(|file| file.metadata().ok()?.modified().ok()?.elapsed().ok()).any(|age| age < ARRIVAL)
+}
+
 fn runs_in(logs: &LogFolder) -> impl Iterator<Item = Uuid> {
     let folders = std::fs::read_dir(logs.root()).into_iter().flatten().flatten();
     folders.filter_map(|folder| folder.file_name().to_str()?.parse().ok())
@@ -127,8 +134,11 @@ fn shorten(logs: &LogFolder, sizes: &mut Sizes, limit: u64, share: u64) -> Resul
 async fn remove_latecomers(control: &Control) -> Result<()> {
     let (logs, removed) = (control.logs.clone(), control.store.runs_without_logs().await?);
     if !removed.is_empty() {
-        let remove =
-            move || runs_in(&logs).filter(|run| removed.contains(run)).for_each(|run| logs.remove(run));
+        let remove = move || {
+            runs_in(&logs)
+                .filter(|run| removed.contains(run) && !is_arriving(&logs, *run))
+                .for_each(|run| logs.remove(run))
+        };
         tokio::task::spawn_blocking(remove).await?;
     }
     Ok(())

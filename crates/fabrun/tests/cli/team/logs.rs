@@ -95,7 +95,8 @@ fn retention_takes_only_the_logs_of_finished_runs() {
     // As when a lost host comes back with its output.
     let late = format!("home/server/logs/{}", user.describe("old")["id"].as_str().unwrap());
     user.run(&["server", "stop"]).exits(0);
-    user.write(&format!("{late}/output"), "late");
+    let output = user.write(&format!("{late}/output"), "late");
+    std::fs::File::open(output).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
     user.run(&["ps"]).exits(0);
     wait_until("them to go again", || !user.path(&late).exists());
     user.run(&["logs", "going"]).exits(0).prints("still here");
