@@ -142,6 +142,7 @@ for part in "$@"; do
         once pod-images make_pod_images
         ;;
     grpo)
+        apt_install python3-venv
         once uv make_uv
         once torch make_environment "${torch[@]}"
         once smollm2 download_model HuggingFaceTB/SmolLM2-135M-Instruct special_tokens_map.json
