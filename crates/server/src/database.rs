@@ -1,6 +1,6 @@
 //! Opens the server's database, once no other server is active on it.
 
-use std::fs::File;
+use std::fs::{File, TryLockError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -85,9 +85,22 @@ pub async fn open(
     };
     store.take_over(&own, on_rival).await.map_err(explain)?;
     let _ = store.tenure.claim.map(|claim| private::write(&marker, claim.server.to_string().as_bytes()));
-    // A server that has frozen may still hold it, and the database has settled which is active.
-    let lock = lock.or_else(|| File::create(home.server_lock()).ok().inspect(|lock| drop(lock.try_lock())));
-    Ok((store, lock))
+    Ok((store, lock.or_else(|| inherit_lock(home))))
+}
+
+/// The database has settled which server is active, so this does not wait for the older one to let go.
+fn inherit_lock(home: &Home) -> Option<File> {
+    let lock = File::create(home.server_lock()).ok()?;
+    let is_taken = |lock: &File| matches!(lock.try_lock(), Err(TryLockError::WouldBlock));
+    if is_taken(&lock) {
+        let twin = lock.try_clone().ok()?;
+        tokio::spawn(async move {
+            while is_taken(&twin) {
+                tokio::time::sleep(RETRY).await;
+            }
+        });
+    }
+    Some(lock)
 }
 
 /// With `is_patient`, it waits for a database that is down, as after a power cut.

@@ -131,6 +131,9 @@ fn a_frozen_server_is_replaced_and_refused(lab: &Lab) {
     release(&ada, hosts);
     assert_whole(&ada, &ada.run(&["attach", "train"]).exits(0).stdout);
     assert_eq!(operator.server_pid(), new.pid());
+    // `server stop` waits on this lock, which the old server held during the takeover.
+    let lock = operator.home().join("server/server.lock");
+    wait_until("the lock", || std::fs::File::open(&lock).unwrap().try_lock_shared().is_err());
 }
 
 fn a_server_that_alone_loses_the_database_gives_way(lab: &Lab) {
@@ -140,7 +143,7 @@ fn a_server_that_alone_loses_the_database_gives_way(lab: &Lab) {
     operator.env.push(("FABRUN_DATABASE_URL".into(), "postgres://unlucky@127.0.0.1/postgres".into()));
     let mut old = Server::start(&operator, &[]);
     operator.env.pop();
-    let mut new = Server::start_until(&operator, &[], "standing by");
+    let new = Server::start_until(&operator, &[], "standing by");
     operator.fleet(&crate::lab::fleet_of("node1, node2"), &[]).exits(0);
     let mut ada = old.add("ada", "member").0;
     ada.env.push(("FABRUN_SERVER".into(), format!("{},{}", old.url, new.url)));
@@ -148,8 +151,11 @@ fn a_server_that_alone_loses_the_database_gives_way(lab: &Lab) {
     attached.wait_for_text("[1] 20\n");
 
     postgres.sql("ALTER ROLE unlucky NOLOGIN");
-    postgres.sql("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = 'unlucky'");
-    new.process.wait_for_text("it is active at");
+    wait_until("the takeover", || {
+        // A login may have been under way.
+        postgres.sql("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = 'unlucky'");
+        new.process.stderr().contains("it is active at")
+    });
     // Otherwise it would go on showing its old state, and taking tokens that have been revoked since.
     wait_until_replaced(&mut old);
     wait_for_progress(hosts);
