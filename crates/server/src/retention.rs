@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::os::unix::fs::MetadataExt;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
 use fabrun_engines::LogFolder;
@@ -72,6 +72,11 @@ async fn sweep(control: &Control, home: &Home, finished: &mut Sizes) -> Result<(
         (sizes, shortened)
     };
     let (mut sizes, mut shortened) = tokio::task::spawn_blocking(measure).await?;
+    if sizes.values().sum::<u64>() > bytes {
+        // A latecomer goes anyway, so no other run loses its log to make room for it.
+        let removed = control.store.runs_without_logs().await?;
+        sizes.iter_mut().filter(|(run, _)| removed.contains(run)).for_each(|(_, size)| *size = 0);
+    }
     // What the unfinished runs take beyond half is their own to give up.
     let of_live = live.iter().filter_map(|run| sizes.get(run)).sum::<u64>();
     let mut total = sizes.values().sum::<u64>() - of_live.saturating_sub(bytes / 2);
@@ -106,7 +111,9 @@ fn size_of(logs: &LogFolder, run: Uuid) -> u64 {
 
 fn is_arriving(logs: &LogFolder, run: Uuid) -> bool {
     let files = std::fs::read_dir(logs.folder_of(run)).into_iter().flatten().flatten();
-    files.filter_map(|file| file.metadata().ok()?.modified().ok()?.elapsed().ok()).any(|age| age < ARRIVAL)
+    // A file server's clock may be ahead of this one.
+    let is_recent = |time: SystemTime| time.elapsed().unwrap_or_default() < ARRIVAL;
+    files.filter_map(|file| file.metadata().ok()?.modified().ok()).any(is_recent)
 }
 
 fn runs_in(logs: &LogFolder) -> impl Iterator<Item = Uuid> {

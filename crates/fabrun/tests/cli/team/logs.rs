@@ -101,3 +101,23 @@ fn retention_takes_only_the_logs_of_finished_runs() {
     wait_until("them to go again", || !user.path(&late).exists());
     user.run(&["logs", "going"]).exits(0).prints("still here");
 }
+
+#[test]
+fn a_late_log_pushes_no_other_out_of_the_quota() {
+    let user = user();
+    user.write("home/server/config.yml", "log_retention: 1s");
+    user.task("name: late\ncommands: [date]").exits(0);
+    wait_until("its logs to go", || user.run(&["logs", "late"]).stderr.contains("`log_retention`"));
+    user.run(&["server", "stop"]).exits(0);
+    user.write("home/server/config.yml", "log_quota: 4MB");
+    user.task("name: older\ncommands: [date]").exits(0);
+    user.task("name: newer\ncommands: [echo kept]").exits(0);
+
+    let ids = ["late", "older"].map(|name| user.describe(name)["id"].as_str().unwrap().to_owned());
+    user.run(&["server", "stop"]).exits(0);
+    for id in ids {
+        user.write(&format!("home/server/logs/{id}/output"), "x".repeat(5 << 20));
+    }
+    wait_until("the older to go", || user.run(&["logs", "older"]).stderr.contains("`log_quota`"));
+    user.run(&["logs", "newer"]).exits(0).prints("kept");
+}
