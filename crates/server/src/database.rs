@@ -14,6 +14,7 @@ use crate::store::{Candidacy, Rival, Store};
 const URL_VARIABLE: &str = "FABRUN_DATABASE_URL";
 /// A server that is giving way to this one needs a moment to exit.
 const LOCK_PATIENCE: Duration = Duration::from_secs(3);
+const LOCK_LOOK: Duration = Duration::from_millis(10);
 const RETRY: Duration = Duration::from_secs(2);
 
 pub fn url() -> Result<Option<String>, Problem> {
@@ -36,7 +37,7 @@ async fn take_lock(home: &Home) -> Result<File> {
             Instant::now() < deadline,
             "another server is using {home}; stop it with `fabrun server stop`"
         );
-        tokio::time::sleep(Duration::from_millis(10)).await;
+        tokio::time::sleep(LOCK_LOOK).await;
     }
     Ok(lock)
 }
@@ -96,7 +97,7 @@ fn inherit_lock(home: &Home) -> Option<File> {
         let twin = lock.try_clone().ok()?;
         tokio::spawn(async move {
             while is_taken(&twin) {
-                tokio::time::sleep(RETRY).await;
+                tokio::time::sleep(LOCK_LOOK).await;
             }
         });
     }

@@ -113,7 +113,7 @@ async fn take_turn(
         () = &mut signalled => return Ok(None),
     };
     let store = Arc::new(store);
-    succession::announce(&home, &store.tenure);
+    tokio::spawn(succession::announce(home.clone(), store.tenure.clone()));
     // A task of its own, so that a long start does not hold up the beat.
     let mut tenure = tokio::spawn({
         let store = store.clone();

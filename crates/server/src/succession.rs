@@ -2,6 +2,7 @@
 //! Both have one log folder, in which each new active server leaves its epoch.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use fabrun_engines::Tenure;
@@ -15,9 +16,18 @@ fn note(home: &Home) -> PathBuf {
     home.logs().join("epoch")
 }
 
-/// A full disk is no reason not to take over: the database and the agents refuse the older server anyway.
-pub fn announce(home: &Home, tenure: &Tenure) {
-    let _ = tenure.claim.map(|claim| private::write(&note(home), claim.epoch.to_string().as_bytes()));
+/// A full disk is no reason not to take over, since the database and the agents refuse the older server
+/// anyway. So this keeps trying beside the server's work.
+pub async fn announce(home: Home, tenure: Arc<Tenure>) {
+    let Some(own) = tenure.claim else { return };
+    loop {
+        let path = note(&home);
+        let write = move || private::write(&path, own.epoch.to_string().as_bytes());
+        if tenure.is_held() && tokio::task::spawn_blocking(write).await.is_ok_and(|written| written.is_ok()) {
+            return;
+        }
+        tokio::time::sleep(LOOK).await;
+    }
 }
 
 pub async fn wait_for_successor(home: &Home, tenure: &Tenure) {

@@ -150,12 +150,16 @@ fn a_server_that_alone_loses_the_database_gives_way(lab: &Lab) {
     let mut attached = ada.start_task(COUNTING, &["-n", "train"]);
     attached.wait_for_text("[1] 20\n");
 
+    // A folder in its place fails the first writes of the note, as a full disk would.
+    let note = operator.home().join("server/logs/epoch");
+    std::fs::remove_file(&note).and_then(|()| std::fs::create_dir(&note)).unwrap();
     postgres.sql("ALTER ROLE unlucky NOLOGIN");
     wait_until("the takeover", || {
         // A login may have been under way.
         postgres.sql("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = 'unlucky'");
         new.process.stderr().contains("it is active at")
     });
+    std::fs::remove_dir(note).unwrap();
     // Otherwise it would go on showing its old state, and taking tokens that have been revoked since.
     wait_until_replaced(&mut old);
     wait_for_progress(hosts);
