@@ -84,7 +84,8 @@ impl Store {
     /// It may be of an earlier fleet with this name.
     pub async fn check_report(&self, fleet: &str) -> Result<Option<CheckReport>> {
         let select = sqlx::query("SELECT report FROM check_reports WHERE fleet = $1").bind(fleet);
-        select.fetch_optional(&self.pool).await?.map(|row| from_json(&row, "report")).transpose()
+        let row = select.fetch_optional(&self.pool).await?;
+        row.map(|row| from_json(&row, "report").map(with_numbered_pairs)).transpose()
     }
 
     pub async fn fleets(&self) -> Result<Vec<FleetRecord>> {
@@ -118,4 +119,15 @@ impl Store {
         }
         Ok(fleets)
     }
+}
+
+/// A stored pair may give only its hosts' names.
+fn with_numbered_pairs(mut report: CheckReport) -> CheckReport {
+    let number = |name: &String| Some(report.nodes.iter().find(|node| node.hostname == *name)?.instance);
+    for pair in report.pairs.iter_mut().filter(|pair| pair.instances[0] == pair.instances[1]) {
+        if let [Some(one), Some(other)] = pair.hosts.each_ref().map(number) {
+            pair.instances = [one, other];
+        }
+    }
+    report
 }

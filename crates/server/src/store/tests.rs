@@ -417,7 +417,8 @@ async fn what_version_6_stored_still_opens() {
     assert_eq!(store.secret_values().await.unwrap()["hf"], "value");
     let [fleet] = &store.fleets().await.unwrap()[..] else { panic!() };
     assert!(fleet.user == "ada" && fleet.is_confined);
-    assert_eq!(store.check_report("lab").await.unwrap().unwrap().pairs[0].hosts, ["gpu1", "gpu2"]);
+    let pair = &store.check_report("lab").await.unwrap().unwrap().pairs[0];
+    assert_eq!((&pair.hosts, pair.instances), (&["gpu1".into(), "gpu2".into()], [0, 1]));
     assert_eq!(store.finished_run("hello").await.unwrap().unwrap().user, "ada");
     let events = store.events_after(0).await.unwrap();
     assert_eq!((events.len(), events[11].run.as_ref().unwrap().exit_code), (12, Some(0)));
