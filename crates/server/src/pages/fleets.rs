@@ -149,7 +149,7 @@ pub async fn show(State(server): Shared, caller: Caller, Path(name): Path<String
                         }
                     }))
                     @if let more @ 1.. = troubles.len().saturating_sub(MOST_TROUBLES) {
-                        p.muted { "And " (more) " more, which " code { "fabrun fleet" } " lists." }
+                        p.muted { "And " (more) " more, which " code { "fabrun fleet --json" } " has." }
                     }
                 }
             }
