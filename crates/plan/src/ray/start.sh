@@ -8,6 +8,8 @@ ray_log=$(mktemp -p "${RAY_TMPDIR:-/tmp}")
 ray_flags="--node-ip-address=$FABRUN_NODE_IP --num-gpus=$FABRUN_GPUS_PER_NODE --min-worker-port=0 --max-worker-port=0"
 ray_flags="$ray_flags --dashboard-agent-listen-port=0 ${SLURM_CPUS_ON_NODE:+--num-cpus=$SLURM_CPUS_ON_NODE} ${FABRUN_RAY_FLAGS-}"
 if [ "$FABRUN_NODE_RANK" != 0 ]; then
+    # The head opens its port before it starts its dashboard, and only then registers. Ray would wait 20 turns of 2 s for that.
+    export RAY_NUM_REDIS_GET_RETRIES="${RAY_NUM_REDIS_GET_RETRIES:-150}"
     # The head's own commands may take any time, so only a head that does not even refuse is given up on.
     "$ray_python" -c 'import socket, sys, time
 deadline = time.time() + 300
