@@ -59,11 +59,11 @@ struct Holder<'a> {
 }
 
 /// The exit code says nothing of the job: a failed pod would have Kubernetes delete the others, and their logs.
-pub async fn hold(root: &Path, may_hand_over: bool) -> Result<i32> {
+pub async fn hold(root: &Path, may_hand_over: bool, is_terminated: bool) -> Result<i32> {
+    let terminations = signal(SignalKind::terminate())?;
     let _reaper = Processes::adopt_orphans()?;
     println!("fabrun runs a job in this pod; `fabrun logs` shows its output");
-    let terminations = signal(SignalKind::terminate())?;
-    let mut holder = Holder { root, terminations, is_terminated: false, attended_at: Instant::now() };
+    let mut holder = Holder { root, terminations, is_terminated, attended_at: Instant::now() };
     let mut has_had_job = false;
     loop {
         if let Some(job) = HostFolder::all(root)

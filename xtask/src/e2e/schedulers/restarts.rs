@@ -76,7 +76,10 @@ fn kubernetes_resubmits_after_a_deleted_pod_a_hang_and_a_lost_node(lab: &Lab) {
         waiting_gang(4).replace("sleep 4010 & wait", "[ $FABRUN_ATTEMPT = 2 ] || echo .; sleep 0.5 & wait");
     user.submit("lasting", &format!("{BUSYBOX}resources: {{gpu: 8}}\nhang_timeout: 4{task}"));
     wait_for_attempt(&user, "lasting", 1);
-    cluster.kubectl("delete pod --wait=false -l batch.kubernetes.io/job-completion-index=1");
+    let second_pod = "-l batch.kubernetes.io/job-completion-index=1";
+    // A job can be ahead of its pod's holder, which cannot catch a signal while it is being loaded.
+    wait_until("the holder", || cluster.kubectl(&format!("logs {second_pod}")).contains("runs a job"));
+    cluster.kubectl(&format!("delete pod --wait=false {second_pod}"));
     wait_for_attempt(&user, "lasting", 3);
     cluster.without_kube2(|| {
         wait_until("the loss", || user.describe("lasting")["history"][2]["cause"] == "node-lost");

@@ -37,11 +37,13 @@ pub struct Objects {
 }
 
 /// Needs only `sh` and `sleep`. It looks often at first, since the server usually comes at once.
+/// A job may start between two looks, so SIGTERM is followed by one more.
 fn wait_for_binary(flags: &str) -> String {
     format!(
-        r#"trap 'exit 143' TERM; turns=0
+        r#"terminated=; trap 'terminated=--terminated' TERM; turns=0
 while :; do
-  for fabrun in {POD_ROOT}/bin/*/{STARTER}; do [ ! -x "$fabrun" ] || exec "$fabrun" agent hold {POD_ROOT}{flags}; done
+  for fabrun in {POD_ROOT}/bin/*/{STARTER}; do [ ! -x "$fabrun" ] || exec "$fabrun" agent hold {POD_ROOT}{flags} $terminated; done
+  [ -z "$terminated" ] || exit 143
   turns=$((turns + 1)); [ $turns -lt {} ] || exit {UNATTENDED}
   if [ $turns -lt 50 ]; then sleep 0.1 || sleep 1; else sleep 1; fi
 done"#,
@@ -127,4 +129,26 @@ pub fn objects(
         has_ray: has_kuberay,
     };
     Ok(Objects { service: (!has_kuberay).then(|| pod.service(&name)), name, workload, secrets, scheduled })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::{Command, Output};
+
+    use super::*;
+
+    /// SIGTERM comes during the first pause, after `meanwhile`.
+    fn terminate_after(meanwhile: &str) -> Output {
+        let folder = tempfile::TempDir::new().unwrap();
+        let script = wait_for_binary("").replace(POD_ROOT, ".");
+        let script = format!("sleep() {{ {meanwhile}; kill $$; }}\n{script}");
+        Command::new("sh").args(["-c", &script]).current_dir(&folder).output().unwrap()
+    }
+
+    #[test]
+    fn a_pod_that_is_deleted_as_the_binary_arrives_leaves_its_end_to_the_holder() {
+        let arrival = format!("mkdir -p bin/1; echo 'echo $*' >bin/1/{STARTER}; chmod +x bin/1/*");
+        assert_eq!(terminate_after(&arrival).stdout, b"agent hold . --terminated\n");
+        assert_eq!(terminate_after(":").status.code(), Some(143));
+    }
 }
