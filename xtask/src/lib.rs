@@ -9,8 +9,8 @@ pub mod user;
 
 use std::time::{Duration, Instant};
 
-/// Long enough for a loaded machine. Only a failing test waits this long.
-pub const PATIENCE: Duration = Duration::from_secs(150);
+/// Long enough to build, push and pull an image on a slow, loaded machine. Only a failing test waits this long.
+pub const PATIENCE: Duration = Duration::from_secs(360);
 
 /// Polls until `probe` gives a value.
 #[track_caller]
