@@ -3,23 +3,27 @@
 //! A regular expression's SIMD search raises many false candidates with this many words, and is not
 //! used at all beyond 64. This looks up three bytes at every second position.
 
+/// Each word of only three bytes takes 256 slots, which in a smaller table raise many false candidates.
+const HASH_BITS: u32 = 16;
+
 pub struct Cues {
     words: Vec<Vec<u8>>,
     /// By the hash of three bytes: 0, or one more than an index into `candidates`.
-    table: Box<[u16; 1 << 14]>,
+    table: Box<[u16; 1 << HASH_BITS]>,
     /// Each word that has those bytes, and how far into it they are.
     candidates: Vec<Vec<(usize, usize)>>,
 }
 
-fn hash([first, second, third, _]: [u8; 4]) -> usize {
-    (u32::from_le_bytes([first, second, third, 0]).wrapping_mul(0x9e37_79b1) >> 18) as usize
+/// Of the first three bytes. Four take one load, and the shift drops the last.
+fn hash(bytes: [u8; 4]) -> usize {
+    ((u32::from_le_bytes(bytes) << 8).wrapping_mul(0x9e37_79b1) >> (32 - HASH_BITS)) as usize
 }
 
 impl Cues {
     /// Each word has at least three bytes.
     pub fn new(words: &[String]) -> Self {
         let words: Vec<_> = words.iter().map(|word| word.as_bytes().to_vec()).collect();
-        let (mut table, mut candidates) = (Box::new([0; 1 << 14]), Vec::<Vec<_>>::new());
+        let (mut table, mut candidates) = (Box::new([0; 1 << HASH_BITS]), Vec::<Vec<_>>::new());
         for (index, word) in words.iter().enumerate() {
             let fourth = word.get(3).map_or(0..=u8::MAX, |byte| *byte..=*byte);
             let later = fourth.map(|byte| (1, [word[1], word[2], byte, 0]));
@@ -38,19 +42,28 @@ impl Cues {
     /// Where the first word in `text` starts.
     pub fn find(&self, text: &[u8]) -> Option<usize> {
         let mut at = 0;
-        while let Some(bytes) = text[at..].first_chunk() {
-            if let Some(slot) = self.table[hash(*bytes)].checked_sub(1) {
-                let start = |(word, offset): &(usize, usize)| {
-                    at.checked_sub(*offset).filter(|start| text[*start..].starts_with(&self.words[*word]))
-                };
-                if let Some(start) = self.candidates[usize::from(slot)].iter().filter_map(start).min() {
-                    return Some(start);
-                }
+        while let Some(window) = text[at..].first_chunk::<10>() {
+            let slot =
+                |step: usize| self.table[hash(*window[step..].first_chunk().expect("it is in the window"))];
+            let slots = [slot(0), slot(2), slot(4), slot(6)];
+            // Nearly always none is taken, which one branch can tell for all four.
+            if slots[0] | slots[1] | slots[2] | slots[3] != 0
+                && let Some(start) = (0..4).find_map(|step| self.confirm(slots[step], text, at + 2 * step))
+            {
+                return Some(start);
             }
-            at += 2;
+            at += 8;
         }
         (at.saturating_sub(1)..text.len())
             .find(|start| self.words.iter().any(|word| text[*start..].starts_with(word)))
+    }
+
+    /// The start of the first of `slot`'s candidates that does stand around `at`.
+    fn confirm(&self, slot: u16, text: &[u8], at: usize) -> Option<usize> {
+        let start = |(word, offset): &(usize, usize)| {
+            at.checked_sub(*offset).filter(|start| text[*start..].starts_with(&self.words[*word]))
+        };
+        self.candidates[usize::from(slot.checked_sub(1)?)].iter().filter_map(start).min()
     }
 }
 
@@ -65,7 +78,7 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
         #[test]
-        fn it_agrees_with_a_plain_search(words in prop::collection::vec("[abc]{3,5}", 1..4), text in "[abc]{0,40}") {
+        fn it_agrees_with_a_plain_search(words in prop::collection::vec("[abc]{3,5}", 1..4), text in "[a-e]{0,60}") {
             prop_assert_eq!(Cues::new(&words).find(text.as_bytes()), words.iter().filter_map(|word| text.find(word)).min());
         }
     }

@@ -212,7 +212,9 @@ impl Scanner {
             _ => !RULES[*index].is_excepted(text),
         };
         let raised = RAISED.filter(|_| part == Part::Raised);
-        let matched: BTreeSet<_> = PATTERNS.matches(text).into_iter().filter(counts).chain(raised).collect();
+        // Most lines match no rule, and asking whether any does is several times quicker than asking which.
+        let matches = PATTERNS.is_match(text).then(|| PATTERNS.matches(text));
+        let matched: BTreeSet<_> = matches.into_iter().flatten().filter(counts).chain(raised).collect();
         let is_explained = matched.iter().any(|index| match RULES[*index].role {
             Role::Sign(sign) => !matches!(sign.weight, Weight::Exception | Weight::Hint),
             Role::Mark(name, _) => matches!(name, "consequence" | "ended" | "root-cause"),

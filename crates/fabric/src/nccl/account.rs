@@ -1,8 +1,9 @@
 //! What NCCL says of its own transport, process by process.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 
 use fabrun_protocol::evidence::{NodeEvidence, Transport};
+use foldhash::HashMap;
 use memchr::memmem;
 
 use super::line::Line;
@@ -115,7 +116,7 @@ pub struct Account<Q> {
 impl<Q> Default for Account<Q> {
     fn default() -> Self {
         Self {
-            indexes: HashMap::new(),
+            indexes: HashMap::default(),
             processes: Vec::new(),
             gpudirect: None,
             nics: None,
