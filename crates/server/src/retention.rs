@@ -8,7 +8,7 @@ use anyhow::Result;
 use fabrun_engines::LogFolder;
 use fabrun_protocol::Millis;
 use fabrun_protocol::api::RunView;
-use fabrun_spec::Retention;
+use fabrun_spec::{Gigabytes, Retention};
 use uuid::Uuid;
 
 use crate::control::Control;
@@ -49,39 +49,43 @@ async fn sweep(control: &Control, home: &Home, finished: &mut Sizes) -> Result<(
         return Ok(());
     }
     let config = home.config().map_err(|error| anyhow::anyhow!("{}: {}", error.file, error.problem))?;
-    if let Some(Retention(retention)) = config.log_retention {
-        let before = fabrun_protocol::now() - retention.0 as Millis * 1000;
-        while let runs @ [_, ..] = &mut control.store.runs_with_logs(before).await?[..] {
-            for run in runs {
-                finished.remove(&run.id);
-                remove(
-                    control,
-                    run,
-                    &format!("they were older than the server's `log_retention` of {retention}"),
-                )
+    if let Some(retention) = config.log_retention {
+        remove_expired(control, retention, finished).await?;
+    }
+    match config.log_quota {
+        Some(quota) => fit_into(control, quota, finished).await,
+        None => Ok(()),
+    }
+}
+
+async fn remove_expired(control: &Control, Retention(age): Retention, finished: &mut Sizes) -> Result<()> {
+    let before = fabrun_protocol::now() - age.0 as Millis * 1000;
+    while let runs @ [_, ..] = &mut control.store.runs_with_logs(before).await?[..] {
+        for run in runs {
+            finished.remove(&run.id);
+            remove(control, run, &format!("they were older than the server's `log_retention` of {age}"))
                 .await?;
-            }
         }
     }
-    let Some(quota) = config.log_quota else { return Ok(()) };
+    Ok(())
+}
+
+async fn fit_into(control: &Control, quota: Gigabytes, finished: &mut Sizes) -> Result<()> {
     let (live, bytes) = (Vec::from_iter(control.unfinished_runs().iter().map(|run| run.id)), quota.bytes());
     let (logs, known) = (control.logs.clone(), finished.clone());
-    let measure = move || {
-        let mut sizes = measure(&logs, known);
-        let shortened = shorten(&logs, &mut sizes, bytes, bytes / RUNS_IN_A_QUOTA);
-        (sizes, shortened)
-    };
-    let (mut sizes, mut shortened) = tokio::task::spawn_blocking(measure).await?;
-    if sizes.values().sum::<u64>() > bytes {
-        // A latecomer goes anyway, so no other run loses its log to make room for it.
+    let mut sizes = tokio::task::spawn_blocking(move || measure(&logs, known)).await?;
+    if total_of(&sizes) > bytes {
+        // A latecomer goes anyway, so no other run loses output to make room for it.
         let removed = control.store.runs_without_logs().await?;
         sizes.iter_mut().filter(|(run, _)| removed.contains(run)).for_each(|(_, size)| *size = 0);
     }
+    let logs = control.logs.clone();
+    let cut_largest = move || (shorten(&logs, &mut sizes, bytes, bytes / RUNS_IN_A_QUOTA), sizes);
+    let (shortened, mut sizes) = tokio::task::spawn_blocking(cut_largest).await?;
     // What the unfinished runs take beyond half is their own to give up.
     let of_live = live.iter().filter_map(|run| sizes.get(run)).sum::<u64>();
-    let mut total = sizes.values().sum::<u64>() - of_live.saturating_sub(bytes / 2);
-    let is_over = sizes.values().sum::<u64>() > bytes;
-    while is_over && total > bytes {
+    let mut total = total_of(&sizes) - of_live.saturating_sub(bytes / 2);
+    while total > bytes {
         let mut runs = control.store.runs_with_logs(Millis::MAX).await?;
         runs.retain(|run| !live.contains(&run.id));
         if runs.is_empty() {
@@ -96,12 +100,14 @@ async fn sweep(control: &Control, home: &Home, finished: &mut Sizes) -> Result<(
     }
     let (mut live_sizes, finished_sizes): (Sizes, Sizes) =
         sizes.into_iter().partition(|(run, _)| live.contains(run));
-    let room = bytes.saturating_sub(finished_sizes.values().sum()).max(bytes / 2);
+    let room = bytes.saturating_sub(total_of(&finished_sizes)).max(bytes / 2);
     let (logs, share) = (control.logs.clone(), room / live.len().max(1) as u64);
     *finished = finished_sizes;
-    shortened = shortened
-        .and(tokio::task::spawn_blocking(move || shorten(&logs, &mut live_sizes, room, share)).await?);
-    shortened
+    shortened.and(tokio::task::spawn_blocking(move || shorten(&logs, &mut live_sizes, room, share)).await?)
+}
+
+fn total_of(sizes: &Sizes) -> u64 {
+    sizes.values().sum()
 }
 
 fn size_of(logs: &LogFolder, run: Uuid) -> u64 {
@@ -127,7 +133,7 @@ fn measure(logs: &LogFolder, known: Sizes) -> Sizes {
 
 /// If they take more than `limit` together, cuts each that takes more than `share` down to that.
 fn shorten(logs: &LogFolder, sizes: &mut Sizes, limit: u64, share: u64) -> Result<()> {
-    if sizes.values().sum::<u64>() > limit {
+    if total_of(sizes) > limit {
         for (run, size) in sizes.iter_mut().filter(|(_, size)| **size > share) {
             logs.shorten(*run, share)
                 .map_err(|error| anyhow::anyhow!("part of a file cannot be freed: {error}"))?;

@@ -121,3 +121,21 @@ fn a_late_log_pushes_no_other_out_of_the_quota() {
     wait_until("the older to go", || user.run(&["logs", "older"]).stderr.contains("`log_quota`"));
     user.run(&["logs", "newer"]).exits(0).prints("kept");
 }
+
+#[test]
+fn a_late_log_cuts_no_other_that_fits_into_the_quota() {
+    let user = user();
+    user.write("home/server/config.yml", "log_retention: 1s\nlog_quota: 4MB");
+    user.submit("large", "commands: [seq -f %200.0f 10000, echo flooded, sleep infinity]");
+    user.wait_for_log("large", "flooded");
+    let expire = |name| {
+        user.task(&format!("name: {name}\ncommands: [date]")).exits(0);
+        wait_until("its logs to go", || user.run(&["logs", name]).stderr.contains("`log_retention`"));
+    };
+    expire("late");
+    let late = user.describe("late")["id"].as_str().unwrap().to_owned();
+    user.write(&format!("home/server/logs/{late}/output"), "x".repeat(5 << 20));
+    // The quota has been applied between these two.
+    ["first", "second"].into_iter().for_each(expire);
+    assert_eq!(user.run(&["logs", "large"]).stdout.lines().count(), 10_001);
+}
