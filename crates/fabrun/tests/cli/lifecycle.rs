@@ -138,3 +138,9 @@ fn what_can_never_fit_is_refused_unless_retry_says_to_wait() {
     user.submit("queued", &waiting.replace("duration: 1", "duration: 1h"));
     user.run(&["stop", "-y", "queued"]).exits(0).says("terminated");
 }
+
+#[test]
+fn the_holder_of_a_pod_that_has_had_its_sigterm_waits_for_no_job() {
+    let user = user();
+    user.run(&["agent", "hold", user.path("pod").to_str().unwrap(), "--terminated"]).exits(143);
+}
