@@ -10,7 +10,8 @@ pub mod user;
 use std::time::{Duration, Instant};
 
 /// Long enough to build, push and pull an image on a slow, loaded machine. Only a failing test waits this long.
-pub const PATIENCE: Duration = Duration::from_secs(360);
+/// It stays under fabrun's defaults of five minutes, so that a test fails if its shorter setting is ignored.
+pub const PATIENCE: Duration = Duration::from_secs(285);
 
 /// Polls until `probe` gives a value.
 #[track_caller]
