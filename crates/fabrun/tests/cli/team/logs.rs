@@ -18,6 +18,11 @@ fn bytes_of_logs(user: &User) -> u64 {
     files.filter_map(|file| file.metadata().ok()).map(|file| file.blocks() * 512).sum()
 }
 
+fn run_until_expired(user: &User, name: &str) {
+    user.task(&format!("name: {name}\ncommands: [date]")).exits(0);
+    wait_until("its logs to go", || user.run(&["logs", name]).stderr.contains("`log_retention`"));
+}
+
 #[test]
 fn a_reader_that_has_stopped_reading_stalls_no_job() {
     let Team { server, operator } = &team(LOCAL_JOBS);
@@ -106,8 +111,7 @@ fn retention_takes_only_the_logs_of_finished_runs() {
 fn a_late_log_pushes_no_other_out_of_the_quota() {
     let user = user();
     user.write("home/server/config.yml", "log_retention: 1s");
-    user.task("name: late\ncommands: [date]").exits(0);
-    wait_until("its logs to go", || user.run(&["logs", "late"]).stderr.contains("`log_retention`"));
+    run_until_expired(&user, "late");
     user.run(&["server", "stop"]).exits(0);
     user.write("home/server/config.yml", "log_quota: 4MB");
     user.task("name: older\ncommands: [date]").exits(0);
@@ -128,14 +132,11 @@ fn a_late_log_cuts_no_other_that_fits_into_the_quota() {
     user.write("home/server/config.yml", "log_retention: 1s\nlog_quota: 4MB");
     user.submit("large", "commands: [seq -f %200.0f 10000, echo flooded, sleep infinity]");
     user.wait_for_log("large", "flooded");
-    let expire = |name| {
-        user.task(&format!("name: {name}\ncommands: [date]")).exits(0);
-        wait_until("its logs to go", || user.run(&["logs", name]).stderr.contains("`log_retention`"));
-    };
-    expire("late");
+    run_until_expired(&user, "late");
     let late = user.describe("late")["id"].as_str().unwrap().to_owned();
     user.write(&format!("home/server/logs/{late}/output"), "x".repeat(5 << 20));
     // The quota has been applied between these two.
-    ["first", "second"].into_iter().for_each(expire);
+    run_until_expired(&user, "first");
+    run_until_expired(&user, "second");
     assert_eq!(user.run(&["logs", "large"]).stdout.lines().count(), 10_001);
 }
