@@ -78,7 +78,7 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
         #[test]
-        fn it_agrees_with_a_plain_search(words in prop::collection::vec("[abc]{3,5}", 1..4), text in "[a-e]{0,60}") {
+        fn it_agrees_with_a_plain_search(words in prop::collection::vec("[abc]{3,5}", 1..4), text in "[abc]{0,40}|[a-e]{0,60}") {
             prop_assert_eq!(Cues::new(&words).find(text.as_bytes()), words.iter().filter_map(|word| text.find(word)).min());
         }
     }
