@@ -24,8 +24,8 @@ use std::sync::Arc;
 pub use error::{CloudError, ErrorKind, Result};
 use fabrun_protocol::cloud::Offer;
 use fabrun_spec::{Backend, BackendConfig};
-pub use listing::{Listing, Want};
-pub use order::{Keep, Order, Owner, Reached, Request, Scope, Site, Tagged, Tidied};
+pub use listing::{Listing, OfferQuery};
+pub use order::{Collected, DesiredResources, Order, Owner, Reached, Request, Scope, Site, Tagged};
 pub use prices::{PriceList, PriceQuery};
 pub use session::{Session, Survey};
 use uuid::Uuid;
@@ -35,10 +35,10 @@ pub trait Cloud: Send + Sync {
     fn backend(&self) -> Backend;
 
     /// What may satisfy `want`, from the bundled catalogue and with no call.
-    fn bundled(&self, want: &Want) -> Listing;
+    fn bundled(&self, want: &OfferQuery) -> Listing;
 
     /// What may satisfy `want`, without prices.
-    async fn list(&self, want: &Want) -> Result<Listing>;
+    async fn list(&self, want: &OfferQuery) -> Result<Listing>;
 
     /// Where the offer's price is found, if it has one.
     fn price_query(&self, offer: &Offer) -> Option<PriceQuery>;
@@ -63,7 +63,7 @@ pub trait Cloud: Send + Sync {
     }
 
     /// Removes, as far as it can at once, what has the scope's tags and is not in `keep`.
-    async fn tidy(&self, scope: &Scope, keep: &Keep) -> Result<Tidied>;
+    async fn garbage_collect(&self, scope: &Scope, keep: &DesiredResources) -> Result<Collected>;
 
     /// Everything with the tags of any fabrun server.
     async fn tagged(&self) -> Result<Tagged>;

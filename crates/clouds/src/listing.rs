@@ -6,7 +6,7 @@ use fabrun_spec::{Backend, Problem, Selection, closest, is_allowed};
 use crate::catalogue::{self, Entry};
 
 #[derive(Debug, Clone, Default)]
-pub struct Want {
+pub struct OfferQuery {
     pub selection: Selection,
     pub cluster: bool,
     /// Shows each machine with its fabric attached, even outside a cluster.
@@ -31,7 +31,7 @@ pub(crate) fn is_in_region(zone: &str, region: &str) -> bool {
     rest.is_some_and(|rest| rest.starts_with(|first: char| !first.is_ascii_digit()))
 }
 
-impl Want {
+impl OfferQuery {
     /// Whether machines get a fabric that they can also be rented without.
     pub(crate) fn shows_fabric(&self) -> bool {
         self.cluster || self.is_browsing
@@ -110,7 +110,7 @@ pub(crate) fn offers(
 pub(crate) fn from_catalogue(
     backend: Backend,
     configured: &Option<Vec<String>>,
-    want: &Want,
+    want: &OfferQuery,
     describe: impl Fn(&Entry, Option<&str>) -> (Machine, Vec<Market>),
 ) -> Listing {
     let selection = &want.selection;

@@ -160,7 +160,7 @@ pub struct Reached {
 }
 
 #[derive(Debug, Clone, Default, PartialEq)]
-pub struct Keep {
+pub struct DesiredResources {
     pub instances: BTreeSet<String>,
     pub parts: BTreeSet<String>,
     /// Whether the fleet has instances here or is still looking for some.
@@ -175,14 +175,14 @@ pub struct Keep {
     pub only_ends: Option<BTreeSet<String>>,
 }
 
-impl Keep {
+impl DesiredResources {
     pub(crate) fn spares(&self, instance: &str) -> bool {
         self.only_ends.as_ref().is_some_and(|ending| !ending.contains(instance))
     }
 }
 
 #[derive(Debug, Default)]
-pub struct Tidied {
+pub struct Collected {
     /// Those of the kept instances that still run.
     pub running: BTreeSet<String>,
     /// What was there to remove. Only a pass that finds nothing shows that it is gone.

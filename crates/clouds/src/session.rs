@@ -14,7 +14,7 @@ use uuid::Uuid;
 use crate::listing::is_in_region;
 use crate::memo::Memo;
 use crate::prices::Dated;
-use crate::{Cloud, CloudError, ErrorKind, Listing, PriceQuery, Result, Want, catalogue};
+use crate::{Cloud, CloudError, ErrorKind, Listing, OfferQuery, PriceQuery, Result, catalogue};
 
 pub struct Session {
     clouds: Vec<Arc<dyn Cloud>>,
@@ -74,7 +74,7 @@ impl Session {
     }
 
     /// The offers that satisfy `want`, or why there is none.
-    pub async fn survey(&self, want: &Want) -> Result<Survey> {
+    pub async fn survey(&self, want: &OfferQuery) -> Result<Survey> {
         let selection = &want.selection;
         let clouds: Vec<_> =
             self.clouds.iter().filter(|cloud| selection.allows_backend(cloud.backend())).collect();

@@ -4,25 +4,25 @@
 //! This crate's Rust API is internal to fabrun and may change in any release.
 
 mod agents;
+mod leader_lease;
 mod logs;
 pub mod schedulers;
-mod tenure;
 mod vital;
 
 use std::net::IpAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-pub use agents::{AgentEngine, Hearing};
+pub use agents::{AgentEngine, LastSeen};
 use fabrun_protocol::allocation::AllocationId;
 use fabrun_protocol::hardware::Metrics;
 use fabrun_protocol::inventory::Inventory;
 use fabrun_protocol::job::{JobId, JobSpec, JobState, Order, Start};
 use fabrun_protocol::placement::HostId;
-use fabrun_providers::{Dialer, Failure};
+use fabrun_providers::{ConnectError, Dialer};
 use futures_util::future::BoxFuture;
+pub use leader_lease::{Deadline, LeaderLease};
 pub use logs::{LogFolder, Records};
-pub use tenure::{Deadline, Tenure};
 use tokio::sync::mpsc;
 pub use vital::spawn_vital;
 
@@ -43,7 +43,7 @@ pub struct Context {
     pub logs: Arc<LogFolder>,
     /// Holds each input's archive under its upload id.
     pub uploads: PathBuf,
-    pub tenure: Arc<Tenure>,
+    pub lease: Arc<LeaderLease>,
     pub look_up: Box<dyn Fn(JobId, HostId) -> BoxFuture<'static, anyhow::Result<OnRecord>> + Send + Sync>,
     pub events: mpsc::UnboundedSender<Event>,
 }
@@ -56,7 +56,7 @@ impl Context {
 }
 
 #[derive(Clone)]
-pub enum Want {
+pub enum DesiredJob {
     /// Create the job if the host does not have it, and get it ready.
     Prepared(Arc<JobSpec>),
     /// Only watch it. It has been ready before, so a host without it has lost it.
@@ -81,7 +81,7 @@ impl From<Start> for StartOrder {
 pub enum Event {
     Allocation {
         id: AllocationId,
-        news: schedulers::News,
+        news: schedulers::AllocationEvent,
     },
     /// On connecting, and again from time to time.
     HostSeen {
@@ -96,7 +96,7 @@ pub enum Event {
     },
     HostOutOfReach {
         host: HostId,
-        failure: Failure,
+        failure: ConnectError,
     },
     /// Why the job's log cannot be stored, or `None` once it can again. It waits on its host meanwhile.
     LogStalled {

@@ -1,5 +1,5 @@
 use fabrun_fabric::diagnosis::hang::{is_ras_steady, outlier, summary};
-use fabrun_protocol::vigil::{InspectedNode, InspectedProcess, Inspection};
+use fabrun_protocol::watchdog::{InspectedNode, InspectedProcess, Inspection};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 

@@ -4,7 +4,7 @@
 use fabrun_fabric::nccl::settings;
 use fabrun_fabric::{machines, ports};
 use fabrun_protocol::cloud::Fabric;
-use fabrun_protocol::evidence::{Finding, Guard, Setting, Severity};
+use fabrun_protocol::evidence::{Finding, MonitorConfig, Setting, Severity};
 use fabrun_protocol::hardware::RdmaPort;
 use fabrun_protocol::inventory::Inventory;
 use fabrun_protocol::node::HostPlugin;
@@ -160,9 +160,9 @@ impl Choice<'_> {
     }
 }
 
-pub fn guard(task: &Task, placement: &Placement, node: &PlacedNode) -> Option<Guard> {
+pub fn guard(task: &Task, placement: &Placement, node: &PlacedNode) -> Option<MonitorConfig> {
     let fabric = placement.fabric.filter(|_| placement.nodes.len() > 1);
-    placement.has_guard(node).then(|| Guard {
+    placement.has_guard(node).then(|| MonitorConfig {
         fabric,
         stops_on_fallback: placement.policy == Some(FabricPolicy::Require) && fabric.is_some(),
         allowed_settings: fabric

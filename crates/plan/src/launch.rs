@@ -220,11 +220,11 @@ impl Launcher {
             max_duration_seconds: Limit::seconds(task.profile.max_duration, None),
             stop_grace_seconds: stop_grace_seconds(task),
             terminal_columns: submission.terminal_columns.unwrap_or(DEFAULT_COLUMNS),
-            guard: fabric::guard(task, placement, node),
+            monitor: fabric::guard(task, placement, node),
             may_lead: false,
             in_image,
             starts_ray,
-            vigil: recovery::vigil(task, placement, job.attempt),
+            watchdog: recovery::watchdog(task, placement, job.attempt),
         })
     }
 }
@@ -253,6 +253,6 @@ pub fn start(task: &Task, placement: &Placement, ports: &[Ports]) -> Start {
     Start {
         env: environment::rendezvous(task, &placement.nodes[0], ports[0]),
         peers: peers.collect(),
-        roll_call: ports[0].roll_call.map(|port| (placement.nodes[0].address, port).into()),
+        peer_heartbeat: ports[0].peer_heartbeat.map(|port| (placement.nodes[0].address, port).into()),
     }
 }

@@ -82,7 +82,7 @@ pub struct Gang<'a> {
 
 impl<'a> Gang<'a> {
     pub fn of(task: &Task, past: Past, user_stop: Option<UserStop>, jobs: &'a [JobState]) -> Self {
-        let policy = Policy::of(task).filter(|policy| policy.patience(false).is_some());
+        let policy = Policy::of(task).filter(|policy| policy.wait_limit(false).is_some());
         Self {
             startup_order: task.profile.startup_order.unwrap_or_default(),
             stop_criteria: task.stop_criteria(),

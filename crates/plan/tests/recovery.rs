@@ -1,18 +1,18 @@
 use fabrun_plan::lifecycle::{Gang, HangSign};
 use fabrun_plan::recovery::report::report;
-use fabrun_plan::recovery::{Failure, GiveUp, Harm, Policy, judge, signature};
+use fabrun_plan::recovery::{Failure, FailureClass, GiveUp, Policy, restart_decision, signature};
 use fabrun_protocol::job::JobState;
 use fabrun_protocol::report::Times;
-use fabrun_protocol::vigil::Activity;
+use fabrun_protocol::watchdog::Activity;
 use serde_json::{Value, from_value, json};
 
 fn policy(task: Value) -> Option<Policy> {
     Policy::of(&from_value(task).unwrap())
 }
 
-fn failure(harm: Harm, signature: &str, highest_step: Option<u64>) -> Failure {
+fn failure(class: FailureClass, signature: &str, highest_step: Option<u64>) -> Failure {
     Failure {
-        harm,
+        class,
         is_interruption: false,
         signature: signature.into(),
         ran_for: 1000,
@@ -33,13 +33,17 @@ fn retry_names_the_events_and_max_restarts_caps_or_turns_on() {
     );
     let spot_only = json!({"retry": {"on_events": ["interruption"]}, "max_restarts": 3});
     assert_eq!(describe(spot_only.clone()).unwrap(), "up to 3 times, after an interruption");
-    assert_eq!(judge(&policy(spot_only).unwrap(), &[failure(Harm::Loss, "", None)]), Err(GiveUp::NotAsked));
+    assert_eq!(
+        restart_decision(&policy(spot_only).unwrap(), &[failure(FailureClass::Loss, "", None)]),
+        Err(GiveUp::NotAsked)
+    );
 }
 
 #[test]
 fn a_restart_needs_progress_or_another_failure() {
-    let verdict = |failures: &[Failure]| judge(&policy(json!({"max_restarts": 3})).unwrap(), failures);
-    let named = |signature, step| failure(Harm::Named, signature, step);
+    let verdict =
+        |failures: &[Failure]| restart_decision(&policy(json!({"max_restarts": 3})).unwrap(), failures);
+    let named = |signature, step| failure(FailureClass::Named, signature, step);
     assert_eq!(verdict(&[named("a", None)]), Ok(0));
     assert_eq!(verdict(&[named("a", None), named("a", None)]), Err(GiveUp::Repeated));
     assert_eq!(verdict(&[named("a", None), named("b", None), named("c", None)]), Ok(15_000));
@@ -58,10 +62,10 @@ fn a_restart_needs_progress_or_another_failure() {
         verdict(&[named("a", Some(5)), Failure { has_wrapped: true, ..named("a", Some(9)) }]),
         Err(GiveUp::Repeated)
     );
-    assert_eq!(verdict(&[failure(Harm::SetUp, "a", None)]), Err(GiveUp::SetUp));
-    assert_eq!(verdict(&[failure(Harm::SetUp, "a", Some(9))]), Ok(0));
-    for harm in [Harm::Loss, Harm::Unexplained] {
-        assert_eq!(verdict(&[failure(harm, "a", None), failure(harm, "a", None)]), Ok(5000));
+    assert_eq!(verdict(&[failure(FailureClass::SetUp, "a", None)]), Err(GiveUp::SetUp));
+    assert_eq!(verdict(&[failure(FailureClass::SetUp, "a", Some(9))]), Ok(0));
+    for class in [FailureClass::Loss, FailureClass::Unexplained] {
+        assert_eq!(verdict(&[failure(class, "a", None), failure(class, "a", None)]), Ok(5000));
     }
     let of = |line| signature("user-error", Some(1), line, ["gpu-a", "gpu-b"].into_iter());
     assert_eq!(of("gpu-a: [rank3]: KeyError: 17"), of("gpu-b: [rank12]: KeyError: 0x4f"));

@@ -42,12 +42,12 @@ pub enum ToAgent {
     /// Answered with `Metrics`, after about a second.
     Measure,
     /// Comes first, and only from a server that may have a standby.
-    Claim(Claim),
+    Epoch(LeaderEpoch),
 }
 
 /// An agent that has seen a higher `epoch` of the same `server` refuses this one.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Claim {
+pub struct LeaderEpoch {
     /// The same for all servers on one database.
     pub server: uuid::Uuid,
     pub epoch: i64,

@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::cloud::Fabric;
-use crate::vigil::InspectedNode;
+use crate::watchdog::InspectedNode;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
@@ -29,7 +29,7 @@ impl fmt::Display for Verdict {
 /// What a job's supervisor is to watch.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Guard {
+pub struct MonitorConfig {
     pub fabric: Option<Fabric>,
     pub stops_on_fallback: bool,
     /// Those with which a job asks for TCP, and is not stopped for it.
@@ -41,7 +41,7 @@ pub struct Guard {
     pub gpu_bus_ids: Vec<String>,
 }
 
-impl Guard {
+impl MonitorConfig {
     pub fn stops(&self, tcp: &Transport) -> bool {
         self.stops_on_fallback && !tcp.settings.iter().any(|own| self.allowed_settings.contains(own))
     }

@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::Millis;
-use crate::evidence::{Guard, NodeEvidence};
-use crate::vigil::{Activity, Inspection, Vigil};
+use crate::evidence::{MonitorConfig, NodeEvidence};
+use crate::watchdog::{Activity, Inspection, WatchdogConfig};
 
 pub type Variables = BTreeMap<String, String>;
 
@@ -107,7 +107,8 @@ pub struct JobSpec {
     pub terminal_columns: u16,
     /// `None` leaves NCCL's log alone.
     #[serde(default)]
-    pub guard: Option<Guard>,
+    #[serde(rename = "guard")]
+    pub monitor: Option<MonitorConfig>,
     /// Whether it holds a master's port although it is not rank 0.
     #[serde(default)]
     pub may_lead: bool,
@@ -118,7 +119,8 @@ pub struct JobSpec {
     #[serde(default)]
     pub starts_ray: bool,
     #[serde(default)]
-    pub vigil: Vigil,
+    #[serde(rename = "vigil")]
+    pub watchdog: WatchdogConfig,
     /// The values that are masked in all that the job reports.
     pub secrets: Vec<String>,
     /// Where, as the job sees it, folders that outlast it are mounted.
@@ -202,7 +204,8 @@ pub struct Start {
     pub peers: Vec<Peer>,
     /// Where rank 0 calls the roll.
     #[serde(default)]
-    pub roll_call: Option<SocketAddr>,
+    #[serde(rename = "roll_call")]
+    pub peer_heartbeat: Option<SocketAddr>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -295,7 +298,8 @@ pub struct Ports {
     pub ray: Option<u16>,
     /// Only on rank 0.
     #[serde(default)]
-    pub roll_call: Option<u16>,
+    #[serde(rename = "roll_call")]
+    pub peer_heartbeat: Option<u16>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -10,18 +10,18 @@ pub mod api;
 pub mod bench;
 pub mod check;
 pub mod cloud;
-pub mod desk;
 pub mod evidence;
 pub mod frame;
 pub mod hardware;
 pub mod inventory;
 pub mod job;
+pub mod login_agent;
 pub mod node;
 pub mod placement;
 pub mod report;
 pub mod spool;
 pub mod team;
-pub mod vigil;
+pub mod watchdog;
 
 /// Milliseconds since the Unix epoch.
 pub type Millis = i64;

@@ -19,7 +19,7 @@ pub const COMMANDS: Source = 0;
 /// fabrun itself, marking a gap.
 pub const NOTICE: Source = u16::MAX;
 /// What the user did not ask to see: NCCL's own log, and what the kernel said of a failure.
-pub const BACKSTAGE: Source = u16::MAX - 1;
+pub const INTERNAL: Source = u16::MAX - 1;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Record<'a> {

@@ -5,7 +5,7 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use fabrun_host::openssh::{self, Failure};
+use fabrun_host::openssh::{self, ConnectError};
 use fabrun_protocol::agent::{GREETING, VERSION};
 use fabrun_protocol::allocation::{SAVED_PRELOAD, START_FOLDER, STARTER};
 use fabrun_protocol::frame::CHUNK_BYTES;
@@ -44,20 +44,20 @@ pub fn quote(text: &str) -> String {
 
 impl AgentProcess {
     /// Starts `shell`, and gives what `uname` calls the host's system and architecture.
-    pub(crate) async fn open_shell(shell: Command) -> Result<(Self, String, String), Failure> {
+    pub(crate) async fn open_shell(shell: Command) -> Result<(Self, String, String), ConnectError> {
         let (stream, exit) = Exit::of_child(shell)
-            .map_err(|error| Failure::transient(format!("cannot start a shell: {error}")))?;
+            .map_err(|error| ConnectError::transient(format!("cannot start a shell: {error}")))?;
         let (output, input) = stream.into_split();
         Self::greet(Box::new(input), Box::new(output), exit).await
     }
 
-    pub(crate) async fn in_pod(mut shell: AttachedProcess) -> Result<(Self, String, String), Failure> {
+    pub(crate) async fn in_pod(mut shell: AttachedProcess) -> Result<(Self, String, String), ConnectError> {
         let ((input, output), stderr) =
             shell.stdin().zip(shell.stdout()).zip(shell.stderr()).expect("all three were asked for");
         Self::greet(Box::new(input), Box::new(output), Exit::of_pod(shell, stderr)).await
     }
 
-    async fn greet(input: Input, output: Output, exit: Exit) -> Result<(Self, String, String), Failure> {
+    async fn greet(input: Input, output: Output, exit: Exit) -> Result<(Self, String, String), ConnectError> {
         let mut process = Self {
             input,
             output: BufReader::with_capacity(LINE_BYTES, output),
@@ -74,7 +74,7 @@ impl AgentProcess {
             }
             None => {
                 let said = process.chatter.trim().to_owned();
-                let refusal = Failure::lasting(format!("the account gives no shell; it says: {said}"));
+                let refusal = ConnectError::lasting(format!("the account gives no shell; it says: {said}"));
                 Err(process.failure(|_| (!said.is_empty()).then_some(refusal)).await)
             }
         }
@@ -82,7 +82,7 @@ impl AgentProcess {
 
     /// Why a step got no answer. What a login printed is held against the host only if the shell there
     /// ended by itself, since a connection may be cut after any of its words.
-    async fn failure(&mut self, on_host: impl FnOnce(&str) -> Option<Failure>) -> Failure {
+    async fn failure(&mut self, on_host: impl FnOnce(&str) -> Option<ConnectError>) -> ConnectError {
         let errors = self.exit.last_words().await;
         self.exit
             .has_exited()
@@ -92,21 +92,21 @@ impl AgentProcess {
     }
 
     /// Succeeds only if a rented node's boot script has finished, and otherwise says where it is.
-    pub(crate) async fn check_boot(&mut self) -> Result<(), Failure> {
+    pub(crate) async fn check_boot(&mut self) -> Result<(), ConnectError> {
         let script = format!(r#"printf 'fabrun-boot %s\n' "$(cat {BOOT_STATUS} 2>/dev/null)""#);
         let Some(status) = self.ask(&script, "fabrun-boot ").await else {
-            return Err(Failure::transient(openssh::explain(&self.exit.last_words().await).message));
+            return Err(ConnectError::transient(openssh::explain(&self.exit.last_words().await).message));
         };
         match status.split_once(": ") {
             _ if status == "ready" => Ok(()),
-            Some(("failed", cause)) => Err(Failure::lasting(cause)),
-            Some((_, step)) => Err(Failure::transient(step)),
-            None => Err(Failure::transient("its boot script has not started")),
+            Some(("failed", cause)) => Err(ConnectError::lasting(cause)),
+            Some((_, step)) => Err(ConnectError::transient(step)),
+            None => Err(ConnectError::transient("its boot script has not started")),
         }
     }
 
     /// Makes sure that the host has `binary` under `root`, which may be relative to its home folder.
-    pub(crate) async fn install(&mut self, binary: &AgentBinary, root: &str) -> Result<(), Failure> {
+    pub(crate) async fn install(&mut self, binary: &AgentBinary, root: &str) -> Result<(), ConnectError> {
         let folder = match root.strip_prefix("~/").unwrap_or(root) {
             absolute if absolute.starts_with('/') => quote(absolute),
             relative => format!("\"$HOME\"/{}", quote(relative)),
@@ -120,7 +120,7 @@ impl AgentProcess {
         &mut self,
         libraries: &[(String, Arc<AgentBinary>)],
         root: &str,
-    ) -> Result<(), Failure> {
+    ) -> Result<(), ConnectError> {
         let look = format!(r#"agent="$version/{STARTER}"; [ -x "$agent" ]; echo fabrun-starter $?"#);
         if self.ask(&look, "fabrun-starter ").await.as_deref() == Some("0") {
             return Ok(());
@@ -148,7 +148,7 @@ impl AgentProcess {
     }
 
     /// Copies `binary` to the `$file` that the `preamble` sets, unless it is there.
-    async fn copy(&mut self, preamble: &str, binary: &AgentBinary, root: &str) -> Result<(), Failure> {
+    async fn copy(&mut self, preamble: &str, binary: &AgentBinary, root: &str) -> Result<(), ConnectError> {
         let (size, unique) = (binary.size, uuid::Uuid::new_v4().simple());
         // One compound command, so that the shell has read all of it before the binary follows. On a
         // failure it exits, so that the rest of the binary is never taken for commands. `ln` never
@@ -176,7 +176,7 @@ impl AgentProcess {
         let explain = |errors: &str| {
             let tools = ["mkdir", "dd", "head", "mv", "chmod", "sh:"];
             let line = errors.lines().rfind(|line| tools.iter().any(|tool| line.starts_with(tool)))?;
-            Some(Failure::lasting(format!(
+            Some(ConnectError::lasting(format!(
                 "cannot copy the agent to {root} ({line}); make room there, or set `agent_dir` in the server's config.yml"
             )))
         };
@@ -189,7 +189,7 @@ impl AgentProcess {
         launcher: &[String],
         role: &str,
         arguments: &[String],
-    ) -> Result<(), Failure> {
+    ) -> Result<(), ConnectError> {
         let [launcher, arguments] = [launcher, arguments]
             .map(|words| words.iter().map(|word| quote(word)).collect::<Vec<_>>().join(" "));
         match self
@@ -197,7 +197,7 @@ impl AgentProcess {
             .await
         {
             Some(version) if version == VERSION.to_string() => Ok(()),
-            Some(version) => Err(Failure::lasting(format!(
+            Some(version) => Err(ConnectError::lasting(format!(
                 "its agent speaks protocol {version} and this server speaks {VERSION}; {BINARY_SETTING}"
             ))),
             None => Err(self.failure(|errors| Some(explain_exec(errors))).await),
@@ -246,10 +246,10 @@ fn receive(size: u64) -> String {
     format!("if {dd} </dev/null 2>/dev/null; then {dd}; else head -c {size}; fi")
 }
 
-fn explain_exec(stderr: &str) -> Failure {
+fn explain_exec(stderr: &str) -> ConnectError {
     let line_with = |text: &str| stderr.lines().find(|line| line.contains(text));
     if let Some(error) = stderr.lines().find_map(|line| line.strip_prefix("error: ")) {
-        return Failure::transient(error);
+        return ConnectError::transient(error);
     }
     let why = if let Some(line) = line_with("GLIBC_") {
         let version =
@@ -263,14 +263,14 @@ fn explain_exec(stderr: &str) -> Failure {
         "it lacks the binary's loader, so it has another C library, such as musl".into()
     } else if line_with("Permission denied").is_some() {
         let fix = "set `agent_dir` in the server's config.yml to a folder that allows it";
-        return Failure::lasting(format!(
+        return ConnectError::lasting(format!(
             "programs may not run from the agent's folder (mounted noexec?); {fix}"
         ));
     } else {
         return openssh::explain(stderr);
     };
     let fix = "use the release archive, whose binaries are static";
-    Failure::lasting(format!("it cannot run this fabrun binary: {why}; {fix}, or {BINARY_SETTING}"))
+    ConnectError::lasting(format!("it cannot run this fabrun binary: {why}; {fix}, or {BINARY_SETTING}"))
 }
 
 #[cfg(test)]

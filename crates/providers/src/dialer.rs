@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
-use fabrun_host::openssh::{Failure, Login, OpenSsh};
+use fabrun_host::openssh::{ConnectError, Login, OpenSsh};
 use fabrun_protocol::allocation::POD_ROOT;
 use fabrun_spec::ServerConfig;
 use tokio::process::Command;
@@ -22,11 +22,11 @@ const LOGINS_AT_ONCE: usize = 64;
 const LOGINS_AT_ONCE_PER_JUMP_HOST: usize = 8;
 
 /// The binary for a host, by what `uname -m` prints there.
-pub fn agent_path(config: &ServerConfig, arch: &str) -> Result<PathBuf, Failure> {
+pub fn agent_path(config: &ServerConfig, arch: &str) -> Result<PathBuf, ConnectError> {
     config.agent_binaries.get(arch).map_or_else(|| own_binary_for(arch), |path| Ok(path.into()))
 }
 
-fn own_binary_for(arch: &str) -> Result<PathBuf, Failure> {
+fn own_binary_for(arch: &str) -> Result<PathBuf, ConnectError> {
     if cfg!(target_os = "linux") && arch == std::env::consts::ARCH {
         return Ok(AgentBinary::own_path());
     }
@@ -37,7 +37,7 @@ fn own_binary_for(arch: &str) -> Result<PathBuf, Failure> {
         return Ok(path);
     }
     let own = format!("{} {}", std::env::consts::OS, std::env::consts::ARCH);
-    Err(Failure::lasting(format!(
+    Err(ConnectError::lasting(format!(
         "it is linux {arch}, and this fabrun binary is for {own}; {BINARY_SETTING}"
     )))
 }
@@ -52,7 +52,7 @@ fn libraries_of(binary: &Path) -> Vec<PathBuf> {
     Vec::new()
 }
 
-async fn open_local_shell() -> Result<(AgentProcess, String, String), Failure> {
+async fn open_local_shell() -> Result<(AgentProcess, String, String), ConnectError> {
     let mut shell = Command::new("/bin/sh");
     // Out of reach of a Ctrl-C that is meant for a server in the foreground.
     shell.process_group(0);
@@ -106,7 +106,7 @@ impl Dialer {
         route: &Route,
         role: &str,
         arguments: &[String],
-    ) -> Result<AgentProcess, Failure> {
+    ) -> Result<AgentProcess, ConnectError> {
         let config = self.settings().config.clone();
         let remote_root = || config.agent_dir.clone().unwrap_or_else(|| DEFAULT_AGENT_DIR.into());
         let local_root = || self.local_agent_dir.to_string_lossy().into_owned();
@@ -126,17 +126,17 @@ impl Dialer {
             Route::Rented(login) => {
                 // A new instance refuses its key until its boot script has run.
                 let mut shell =
-                    self.log_in(login).await.map_err(|failure| Failure::transient(failure.message))?;
+                    self.log_in(login).await.map_err(|failure| ConnectError::transient(failure.message))?;
                 shell.0.check_boot().await?;
                 (shell, remote_root())
             }
         };
         if system != "Linux" {
-            return Err(Failure::lasting(format!("it runs {system}, and jobs run only on Linux")));
+            return Err(ConnectError::lasting(format!("it runs {system}, and jobs run only on Linux")));
         }
         let path = if *route == Route::Local { own_binary_for(&arch) } else { agent_path(&config, &arch) }?;
         let binary = self.binary(path.clone()).await.map_err(|error| {
-            Failure::lasting(format!(
+            ConnectError::lasting(format!(
                 "cannot read the agent binary {}: {error}; {BINARY_SETTING}",
                 path.display()
             ))
@@ -152,7 +152,7 @@ impl Dialer {
             let mut libraries = Vec::new();
             for library in libraries_of(&path) {
                 let unreadable =
-                    |error| Failure::lasting(format!("cannot read {}: {error}", library.display()));
+                    |error| ConnectError::lasting(format!("cannot read {}: {error}", library.display()));
                 let name = library.file_name().unwrap_or_default().to_string_lossy().into_owned();
                 libraries.push((name, self.binary(library.clone()).await.map_err(unreadable)?));
             }
@@ -164,11 +164,11 @@ impl Dialer {
         Ok(process)
     }
 
-    pub async fn kubernetes(&self, cluster: &Cluster) -> Result<kube::Client, Failure> {
+    pub async fn kubernetes(&self, cluster: &Cluster) -> Result<kube::Client, ConnectError> {
         self.clients.of(cluster).await
     }
 
-    async fn log_in(&self, login: &Login) -> Result<(AgentProcess, String, String), Failure> {
+    async fn log_in(&self, login: &Login) -> Result<(AgentProcess, String, String), ConnectError> {
         let (ssh, slots) = {
             let mut settings = self.settings();
             let jump_host = login.jump.as_ref().map(|jump| jump.hostname.clone());
@@ -185,11 +185,11 @@ impl Dialer {
         };
         let _slot = slots.acquire().await;
         let mut command =
-            ssh.command(login, "sh").await.map_err(|error| Failure::lasting(format!("{error:#}")))?;
+            ssh.command(login, "sh").await.map_err(|error| ConnectError::lasting(format!("{error:#}")))?;
         command.process_group(0);
         AgentProcess::open_shell(command).await.map_err(|failure| match &login.jump {
             Some(jump) => {
-                Failure { message: format!("through {}: {}", jump.hostname, failure.message), ..failure }
+                ConnectError { message: format!("through {}: {}", jump.hostname, failure.message), ..failure }
             }
             None => failure,
         })

@@ -13,5 +13,5 @@ pub mod ssh;
 pub use bootstrap::{AgentProcess, Input, quote};
 pub use dialer::{Dialer, agent_path};
 pub use exit::Exit;
-pub use fabrun_host::openssh::Failure;
+pub use fabrun_host::openssh::ConnectError;
 pub use route::{LoginNode, Route};

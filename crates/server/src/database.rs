@@ -13,7 +13,7 @@ use crate::store::{Candidacy, Rival, Store};
 
 const URL_VARIABLE: &str = "FABRUN_DATABASE_URL";
 /// A server that is giving way to this one needs a moment to exit.
-const LOCK_PATIENCE: Duration = Duration::from_secs(3);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(3);
 const LOCK_LOOK: Duration = Duration::from_millis(10);
 const RETRY: Duration = Duration::from_secs(2);
 
@@ -39,7 +39,7 @@ fn is_locked_elsewhere(home: &Home) -> bool {
 
 async fn take_lock(home: &Home) -> Result<File> {
     let lock = File::create(home.server_lock()).with_context(|| format!("cannot write in {home}"))?;
-    let deadline = Instant::now() + LOCK_PATIENCE;
+    let deadline = Instant::now() + LOCK_TIMEOUT;
     while lock.try_lock().is_err() || is_locked_elsewhere(home) {
         ensure!(
             Instant::now() < deadline,
@@ -93,7 +93,7 @@ pub async fn open(
         Ok(())
     };
     store.take_over(&own, on_rival).await.map_err(explain)?;
-    let _ = store.tenure.claim.map(|claim| private::write(&marker, claim.server.to_string().as_bytes()));
+    let _ = store.lease.claim.map(|claim| private::write(&marker, claim.server.to_string().as_bytes()));
     Ok((store, lock.or_else(|| inherit_lock(home))))
 }
 

@@ -7,8 +7,8 @@ use fabrun_fabric::diagnosis::{Origin, Scanner, hang};
 use fabrun_protocol::api::{RunStatus, RunView};
 use fabrun_protocol::evidence::{Diagnosis, Verdict};
 use fabrun_protocol::job::JobId;
-use fabrun_protocol::spool::{BACKSTAGE, COMMANDS, Source};
-use fabrun_protocol::vigil::InspectedNode;
+use fabrun_protocol::spool::{COMMANDS, INTERNAL, Source};
+use fabrun_protocol::watchdog::InspectedNode;
 
 /// A run's hosts are held until it is diagnosed, so the middle of a long log is passed over. This is
 /// how much is read in all, a fifth of it from the logs' starts.
@@ -113,7 +113,7 @@ impl Case {
             .get(..rank as usize)
             .map(|earlier| earlier.iter().map(|job| job.process_count).sum::<u32>());
         let process =
-            first.filter(|_| (1..BACKSTAGE).contains(&source)).map(|first| first + u32::from(source) - 1);
+            first.filter(|_| (1..INTERNAL).contains(&source)).map(|first| first + u32::from(source) - 1);
         Origin { name: host.clone().unwrap_or_default(), host, rank: process.or(Some(rank)), is_file: false }
     }
 }
@@ -128,7 +128,7 @@ fn read(scanner: &mut Scanner, folder: &LogFolder, case: &Case, rank: u32) {
     let is_read = |offset: u64| offset < end && (offset < share / 5 || end - offset < share - share / 5);
     let mut logs = BTreeMap::new();
     while let Some(record) = records.advance() {
-        if (record.source == BACKSTAGE || is_read(record.offset))
+        if (record.source == INTERNAL || is_read(record.offset))
             && let Ok(output) = records.output()
         {
             let log =

@@ -9,16 +9,16 @@ mod database;
 mod diagnosis;
 mod home;
 mod keyring;
+mod leader_epoch;
 mod listener;
 mod names;
 mod pages;
+mod provisioning;
 mod refusal;
 mod rental;
 mod report;
 mod retention;
-mod shopping;
 mod store;
-mod succession;
 mod uploads;
 mod usage;
 mod webhooks;
@@ -47,7 +47,7 @@ const MAX_WORKER_THREADS: usize = 8;
 const IDLE_LIFETIME: Duration = Duration::from_secs(3600);
 const IDLE_CHECK: Duration = Duration::from_secs(5);
 /// For the change in progress, which may be waiting for a database that is down.
-const CLOSING_PATIENCE: Duration = Duration::from_secs(20);
+const CLOSING_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// What `fabrun server` was given. A server without it was started by a command, and exits when long idle.
 pub struct Lasting {
@@ -114,19 +114,19 @@ async fn take_turn(
         () = &mut signalled => return Ok(None),
     };
     let store = Arc::new(store);
-    tokio::spawn(succession::announce(home.clone(), store.tenure.clone()));
+    tokio::spawn(leader_epoch::announce(home.clone(), store.lease.clone()));
     // A task of its own, so that a long start does not hold up the beat.
-    let mut tenure = tokio::spawn({
+    let mut lease = tokio::spawn({
         let store = store.clone();
-        async move { store.hold_tenure().await }
+        async move { store.hold_lease().await }
     });
     let served = tokio::select! {
-        superseded = &mut tenure => return Err(superseded?),
-        () = succession::wait_for_successor(&home, &store.tenure) => return Err(store::superseded()),
+        superseded = &mut lease => return Err(superseded?),
+        () = leader_epoch::wait_for_successor(&home, &store.lease) => return Err(store::superseded()),
         served = serve(&home, store.clone(), lasting, service, signalled, on_settled) => served,
     };
-    tenure.abort();
-    let _ = tenure.await;
+    lease.abort();
+    let _ = lease.await;
     store.close().await;
     served.map(|()| lock)
 }
@@ -139,7 +139,7 @@ async fn serve(
     signalled: impl Future<Output = ()>,
     mut on_ready: impl FnMut(),
 ) -> Result<()> {
-    store.tenure.while_held(async {}).await;
+    store.lease.while_held(async {}).await;
     private::create_folder(&home.uploads())?;
     private::create_folder(&home.logs())?;
     let lost = store.open_journal(&home.journal(), &home.logs()).await?;
@@ -190,10 +190,10 @@ async fn serve(
     }
     service.end();
     // Otherwise it may be the socket of a server that has taken over.
-    if store.tenure.is_held() {
+    if store.lease.is_held() {
         let _ = std::fs::remove_file(home.socket());
     }
-    let _ = tokio::time::timeout(CLOSING_PATIENCE, control.close()).await;
+    let _ = tokio::time::timeout(CLOSING_TIMEOUT, control.close()).await;
     tracing::info!("stopped; jobs go on");
     Ok(())
 }

@@ -8,7 +8,7 @@ use fabrun_plan::recovery::report::{self, Steps};
 use fabrun_protocol::api::RunView;
 use fabrun_protocol::job::JobId;
 use fabrun_protocol::report::{AttemptView, RunReport};
-use fabrun_protocol::spool::BACKSTAGE;
+use fabrun_protocol::spool::INTERNAL;
 
 /// Blocks while it reads.
 pub fn report(logs: &LogFolder, mut run: RunView) -> RunReport {
@@ -42,7 +42,7 @@ pub fn report(logs: &LogFolder, mut run: RunView) -> RunReport {
 
 fn read(mut records: Records, reader: &mut StepReader, steps: &mut Steps, has_wrapped: &Cell<bool>) {
     while let Some(record) = records.advance() {
-        if let Some(output) = records.output().ok().filter(|_| record.source < BACKSTAGE) {
+        if let Some(output) = records.output().ok().filter(|_| record.source < INTERNAL) {
             reader.read(record.source, output, |step| {
                 let highest = steps.last().map(|(highest, _)| *highest);
                 has_wrapped.update(|known| known || StepReader::wraps(step, highest));

@@ -49,7 +49,7 @@ pub async fn keep(control: Control, home: Home) {
 
 /// `finished` holds the sizes that are known already.
 async fn sweep(control: &Control, home: &Home, finished: &mut Sizes) -> Result<()> {
-    if !control.store.tenure.is_held() {
+    if !control.store.lease.is_held() {
         return Ok(());
     }
     let config = home.config().map_err(|error| anyhow::anyhow!("{}: {}", error.file, error.problem))?;

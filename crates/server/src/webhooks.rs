@@ -17,7 +17,7 @@ use crate::control::run_events::{FINISHED, LEFT_FABRIC, RESTARTING};
 use crate::home::Home;
 use crate::store::Store;
 
-const ANSWER_PATIENCE: Duration = Duration::from_secs(10);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 const SLOWEST_RETRY: Duration = Duration::from_secs(300);
 const GIVE_UP_AFTER: jiff::SignedDuration = jiff::SignedDuration::from_hours(24);
@@ -76,7 +76,7 @@ async fn carry(store: Arc<Store>, hook: Webhook, id: String, mut place: i64) {
         for event in &events {
             place = event.id;
             if let Some(verb) = verb_for(&hook, event) {
-                store.tenure.while_held(deliver(&hook, event, verb)).await;
+                store.lease.while_held(deliver(&hook, event, verb)).await;
                 // At worst, the next server posts it again.
                 let _ = store.set_webhook_place(&id, Some(place)).await;
             }
@@ -127,7 +127,7 @@ async fn deliver(hook: &Webhook, event: &EventView, verb: &str) {
 /// An error is worth another try.
 async fn post(hook: &Webhook, body: &str) -> Result<StatusCode> {
     let mut client =
-        reqwest::Client::builder().timeout(ANSWER_PATIENCE).redirect(reqwest::redirect::Policy::none());
+        reqwest::Client::builder().timeout(ANSWER_TIMEOUT).redirect(reqwest::redirect::Policy::none());
     if hook.url.0.starts_with("http://") {
         // Otherwise it fails on a machine that has no certificates.
         client = client.tls_certs_only([]);

@@ -129,7 +129,7 @@ impl Node {
                     peer: Some(20_000),
                     master: of_master(20_001),
                     ray: None,
-                    roll_call: of_master(20_002),
+                    peer_heartbeat: of_master(20_002),
                 });
                 job.state.working_dir = Some(format!("/home/trainer/.fabrun/agent/work/{id}/run"));
                 job.state.phase = Phase::Ready;

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use fabrun_host::private;
-use fabrun_protocol::agent::Claim;
+use fabrun_protocol::agent::LeaderEpoch;
 
 pub struct Fence {
     /// Holds the highest epoch that has been seen. Each server has an agent process of its own.
@@ -14,7 +14,7 @@ pub struct Fence {
 }
 
 impl Fence {
-    pub fn raise(root: &Path, Claim { server, epoch }: Claim) -> Result<Self> {
+    pub fn raise(root: &Path, LeaderEpoch { server, epoch }: LeaderEpoch) -> Result<Self> {
         let folder = root.join("epochs");
         let fence = Self { file: folder.join(server.to_string()), epoch };
         // A full disk, or one with no locks, is no reason to refuse the active server.
@@ -48,7 +48,7 @@ mod tests {
     #[test]
     fn only_a_newer_epoch_of_the_same_server_ends_a_claim() {
         let root = tempfile::tempdir().unwrap();
-        let raise = |server, epoch| Fence::raise(root.path(), Claim { server, epoch });
+        let raise = |server, epoch| Fence::raise(root.path(), LeaderEpoch { server, epoch });
         let old = raise(Uuid::nil(), 1).unwrap();
         raise(Uuid::max(), 9).unwrap();
         assert!(old.check().is_ok());

@@ -76,7 +76,7 @@ pub async fn serve(host: HostFolder) -> Result<()> {
             () = outbox.0.closed() => None,
         };
         let Some((message, payload)) = next else { return Ok(()) };
-        if let ToAgent::Claim(claim) = message {
+        if let ToAgent::Epoch(claim) = message {
             fence = Some(Fence::raise(&agent.host.root, claim)?);
         }
         fence.iter().try_for_each(Fence::check)?;
@@ -137,7 +137,7 @@ impl Agent {
             ToAgent::ReadClock => {
                 return self.outbox.send(&FromAgent::Clock(fabrun_protocol::now()), &[]).await;
             }
-            ToAgent::Claim(_) => return,
+            ToAgent::Epoch(_) => return,
             ToAgent::Refresh => return self.peers.send_modify(|_| ()),
             ToAgent::Peers(peers) => return drop(self.peers.send_replace(peers)),
             ToAgent::Measure => {

@@ -10,7 +10,7 @@ use fabrun_fabric::diagnosis::hang;
 use fabrun_fabric::lines::printable;
 use fabrun_host::socket;
 use fabrun_protocol::job::Variables;
-use fabrun_protocol::vigil::{InspectedProcess, Inspection};
+use fabrun_protocol::watchdog::{InspectedProcess, Inspection};
 use futures_util::StreamExt;
 use serde::Deserialize;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};

@@ -30,12 +30,12 @@ pub use contained::{ToRunner, run_in_container};
 use fabrun_protocol::evidence::NodeEvidence;
 use fabrun_protocol::job::{Command, FailedProcess, JobSpec, LAUNCH_PYTHONPATH, Ports, Start};
 use fabrun_protocol::spool::Source;
-use fabrun_protocol::vigil::Inspection;
+use fabrun_protocol::watchdog::Inspection;
 use serde::{Deserialize, Serialize};
 pub use site::{SHARED_IN_CONTAINER, Site};
 use tokio::sync::{mpsc, watch};
 
-use self::guard::Guard;
+use self::guard::MonitorConfig;
 use self::processes::{Farewell, Processes};
 use self::terminal::Terminal;
 use self::workspace::Workspace;
@@ -121,7 +121,7 @@ pub async fn run(
     let mut starts = directives.clone();
     let get_ready = async {
         let mut workspace = Workspace::prepare(&spec, &site, &processes, reporter).await?;
-        let guard = Guard::set_up(&spec, &site, &mut workspace)?;
+        let guard = MonitorConfig::set_up(&spec, &site, &mut workspace)?;
         let (ports, held_ports) = ports::reserve(&spec)?;
         held_ports.ras.into_iter().for_each(|port| inspection::set_ras_port(&mut workspace.env, port));
         inspection::serve(&site, workspaces.clone())?;
@@ -158,7 +158,7 @@ async fn run_commands(
     spec: &JobSpec,
     site: &Site,
     workspace: &Workspace,
-    mut guard: Option<Guard>,
+    mut guard: Option<MonitorConfig>,
     mut directives: watch::Receiver<Directive>,
     reporter: &Reporter,
 ) -> Result<()> {
@@ -213,7 +213,7 @@ async fn run_commands(
         let (farewell, grace) = match (has_exited, directives.borrow().is_warning) {
             (true, _) => (Farewell::Terminate, grace.or(Some(LEFTOVER_GRACE))),
             (false, true) => {
-                (Farewell::Terminate, spec.vigil.warned_grace_seconds.map(Duration::from_secs).or(grace))
+                (Farewell::Terminate, spec.watchdog.warned_grace_seconds.map(Duration::from_secs).or(grace))
             }
             (false, false) => (Farewell::Interrupt, grace),
         };

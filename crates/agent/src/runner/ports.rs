@@ -44,9 +44,9 @@ pub fn reserve(spec: &JobSpec) -> Result<(Ports, Held)> {
         master: take(spec.id.rank == 0 || spec.may_lead)?,
         peer: take(spec.peer_key.is_some())?,
         ray: take(spec.id.rank == 0 && spec.starts_ray)?,
-        roll_call: take(spec.id.rank == 0 && spec.vigil.roll_call.is_some())?,
+        peer_heartbeat: take(spec.id.rank == 0 && spec.watchdog.peer_heartbeat.is_some())?,
     };
-    held.ras = take(spec.guard.is_some())?;
+    held.ras = take(spec.monitor.is_some())?;
     if let Some(port) = ports.peer {
         let listener = TcpListener::bind((spec.address, port));
         held.peer_listener =

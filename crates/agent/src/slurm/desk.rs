@@ -11,8 +11,8 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use fabrun_host::private;
 use fabrun_protocol::allocation::STARTER;
-use fabrun_protocol::desk::{AWAIT_SECONDS, Answer, Request, Site};
 use fabrun_protocol::frame;
+use fabrun_protocol::login_agent::{AWAIT_SECONDS, Answer, Request, Site};
 use uuid::Uuid;
 
 use super::submit::Slurm;

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use fabrun_protocol::allocation::{SAVED_PRELOAD, START_FOLDER};
-use fabrun_protocol::desk::{Answer, is_for_sbatch};
 use fabrun_protocol::job::Variables;
+use fabrun_protocol::login_agent::{Answer, is_for_sbatch};
 
 use super::CLAIM;
 

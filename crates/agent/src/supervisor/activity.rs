@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use fabrun_plan::recovery::StepReader;
 use fabrun_protocol::spool::Source;
-use fabrun_protocol::vigil::{Activity, Vigil};
+use fabrun_protocol::watchdog::{Activity, WatchdogConfig};
 use tokio::time::Instant;
 
 /// Each change of state costs the server some work, so steps are passed on only this often.
@@ -26,7 +26,7 @@ pub struct Pulse {
 
 impl Pulse {
     /// Counts from now.
-    pub fn new(vigil: &Vigil) -> Self {
+    pub fn new(vigil: &WatchdogConfig) -> Self {
         Self {
             limit: vigil.hang_seconds.map(Duration::from_secs),
             steps: vigil.progress.as_deref().and_then(StepReader::new),

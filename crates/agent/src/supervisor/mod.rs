@@ -18,11 +18,11 @@ use anyhow::Result;
 pub use container::remove_orphans;
 use fabrun_host::{private, socket};
 use fabrun_protocol::agent::{SupervisorStatus, VERSION};
-use fabrun_protocol::evidence::{Guard, NodeEvidence};
+use fabrun_protocol::evidence::{MonitorConfig, NodeEvidence};
 use fabrun_protocol::frame;
 use fabrun_protocol::job::{Exit, JobSpec, JobState, Order, Phase, Start, Stop, StopCause};
 use fabrun_protocol::now;
-use fabrun_protocol::spool::BACKSTAGE;
+use fabrun_protocol::spool::INTERNAL;
 pub use lease::since_boot;
 pub use remains::clear_remains;
 pub use spool::fetch_backlog;
@@ -64,7 +64,7 @@ pub async fn supervise(job: JobFolder) -> Result<()> {
         terminations,
         deadline: None,
         max_duration: None,
-        guard: Guard::default(),
+        guard: MonitorConfig::default(),
         witness: None,
         next_reading: None,
         watch: Watch::default(),
@@ -127,7 +127,7 @@ struct Supervisor {
     terminations: Signal,
     max_duration: Option<Duration>,
     deadline: Option<Instant>,
-    guard: Guard,
+    guard: MonitorConfig,
     /// Set when the job is told to start.
     witness: Option<Witness>,
     next_reading: Option<Instant>,
@@ -147,7 +147,7 @@ impl Supervisor {
         self.state.run_name = Some(spec.run_name.clone());
         rented::note_lasting_folders(&job.host, &spec);
         self.max_duration = spec.max_duration_seconds.map(Duration::from_secs);
-        self.guard = spec.guard.clone().unwrap_or_default();
+        self.guard = spec.monitor.clone().unwrap_or_default();
         match Watch::begin(&spec) {
             Ok(watch) => self.watch = watch,
             Err(error) => return self.state.end_with_error(format!("cannot join the roll call: {error}")),
@@ -264,9 +264,7 @@ impl Supervisor {
     }
 
     fn note_ports(&self, spool: &mut Spool) {
-        self.witness
-            .iter()
-            .for_each(|witness| spool.append(BACKSTAGE, witness.account_of_ports().as_bytes()));
+        self.witness.iter().for_each(|witness| spool.append(INTERNAL, witness.account_of_ports().as_bytes()));
     }
 
     async fn close_account(&mut self, spool: &mut Spool) {
@@ -277,7 +275,7 @@ impl Supervisor {
         let Some(witness) = self.witness.as_ref().filter(|_| has_failed) else { return };
         // Dated back, since these came before the errors that they caused.
         let account = witness.account_of_failure(was_signalled).await;
-        spool.append_at(witness.started_at_micros, BACKSTAGE, account.as_bytes());
+        spool.append_at(witness.started_at_micros, INTERNAL, account.as_bytes());
         if self.state.evidence.tcp.is_none() && self.state.stop.is_none() {
             self.note_ports(spool);
         }
@@ -293,7 +291,7 @@ impl Supervisor {
                 self.watch
                     .pulse
                     .iter_mut()
-                    .filter(|_| source < BACKSTAGE)
+                    .filter(|_| source < INTERNAL)
                     .for_each(|pulse| pulse.hear(source, output));
                 return spool.append(source, &self.masker.push(source, output));
             }

@@ -4,7 +4,7 @@ use std::net::{IpAddr, TcpListener};
 use std::time::Duration;
 
 use fabrun_protocol::job::{JobSpec, Ports, Start, StopCause};
-use fabrun_protocol::vigil::Vigil;
+use fabrun_protocol::watchdog::WatchdogConfig;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
@@ -20,7 +20,7 @@ const LONGEST_GRACE_SECONDS: u64 = 3600;
 
 #[derive(Default)]
 pub struct Watch {
-    pub terms: Vigil,
+    pub terms: WatchdogConfig,
     address: Option<IpAddr>,
     stop_grace_seconds: Option<u64>,
     /// Whether its success ends the gang.
@@ -69,19 +69,19 @@ impl Watch {
     pub fn begin(spec: &JobSpec) -> std::io::Result<Self> {
         let keep = |(terms, key): (_, &str)| Lease::keep(spec.id, terms, key);
         let on_slurm = |number| spec.is_on_slurm.then(|| signal(SignalKind::from_raw(number))).transpose();
-        let (cloud, warn_at) = (spec.vigil.spot_of, spec.vigil.warn_at);
+        let (cloud, warn_at) = (spec.watchdog.spot_of, spec.watchdog.warn_at);
         Ok(Self {
             suspensions: on_slurm(nix::libc::SIGTSTP)?,
             resumptions: on_slurm(nix::libc::SIGCONT)?,
-            lease: spec.vigil.roll_call.zip(spec.peer_key.as_deref()).map(keep).transpose()?,
+            lease: spec.watchdog.peer_heartbeat.zip(spec.peer_key.as_deref()).map(keep).transpose()?,
             notice: match (cloud, warn_at) {
                 (Some(cloud), _) => Some(tokio::spawn(notice::wait(cloud))),
                 (None, time) => time.map(|time| tokio::spawn(notice::wait_until(time))),
             },
             address: Some(spec.address),
-            decides_the_end: spec.vigil.ends_with_master && spec.id.rank == 0,
+            decides_the_end: spec.watchdog.ends_with_master && spec.id.rank == 0,
             stop_grace_seconds: spec.stop_grace_seconds,
-            terms: spec.vigil.clone(),
+            terms: spec.watchdog.clone(),
             ..Self::default()
         })
     }
@@ -132,7 +132,7 @@ impl Watch {
     }
 
     pub fn listen(&self, ports: Ports) -> Result<(), String> {
-        let Some(address) = self.address.zip(ports.roll_call) else { return Ok(()) };
+        let Some(address) = self.address.zip(ports.peer_heartbeat) else { return Ok(()) };
         let listener = TcpListener::bind(address)
             .map_err(|error| format!("cannot listen on port {}: {error}", address.1))?;
         self.tell(Command::Listen(listener));
@@ -140,7 +140,7 @@ impl Watch {
     }
 
     pub fn hold(&mut self, start: Start) {
-        start.roll_call.into_iter().for_each(|address| self.tell(Command::Join(address)));
+        start.peer_heartbeat.into_iter().for_each(|address| self.tell(Command::Join(address)));
         self.held_start = Some(start);
     }
 }
@@ -178,7 +178,7 @@ impl Supervisor {
                 self.state.started_at.is_some() && self.directive.borrow().halt == Some(Halt::Interrupt);
             // After a failure, leases end by themselves, and the server kills what would hold up a restart.
             let has_failed = !has_succeeded && self.state.stop.is_none() && self.state.started_at.is_some();
-            let is_leased = self.watch.terms.roll_call.is_some_and(|terms| terms.is_leased);
+            let is_leased = self.watch.terms.peer_heartbeat.is_some_and(|terms| terms.is_leased);
             if (has_failed && !is_leased) || (has_succeeded && self.watch.decides_the_end) {
                 lease.tell(Command::End);
             }

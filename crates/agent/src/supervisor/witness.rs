@@ -6,7 +6,7 @@ use fabrun_fabric::ports::Traffic;
 use fabrun_fabric::tools::xid;
 use fabrun_fabric::{some_of, verdict};
 use fabrun_host::inventory::{gpus, kernel, logind, rdma};
-use fabrun_protocol::evidence::{Guard, NodeEvidence};
+use fabrun_protocol::evidence::{MonitorConfig, NodeEvidence};
 use fabrun_protocol::hardware::Xid;
 
 /// Between readings, until the counters have borne the job out, and after that.
@@ -15,7 +15,7 @@ const ROUTINE: Duration = Duration::from_secs(30);
 
 /// Holds the host's counters as they were when the job started.
 pub struct Witness {
-    guard: Guard,
+    guard: MonitorConfig,
     traffic: Traffic,
     oom_kills: Option<u64>,
     uptime_seconds: Option<f64>,
@@ -27,7 +27,7 @@ fn traffic(devices: &[String]) -> Traffic {
 }
 
 impl Witness {
-    pub fn new(guard: Guard) -> Self {
+    pub fn new(guard: MonitorConfig) -> Self {
         let (oom_kills, uptime_seconds) = (kernel::oom_kills(), kernel::uptime_seconds());
         Self {
             traffic: traffic(&guard.rdma_devices),

@@ -1,6 +1,7 @@
 //! AWS: EC2 instances, with EFA for clusters.
 
 mod errors;
+mod garbage;
 mod image;
 mod interfaces;
 mod launch;
@@ -9,7 +10,6 @@ mod offers;
 mod prices;
 mod reach;
 mod security_group;
-mod tidy;
 
 use std::time::Duration;
 
@@ -27,8 +27,8 @@ use self::errors::During;
 use crate::memo::Memo;
 use crate::ssh_sources::SshSources;
 use crate::{
-    Cloud, CloudError, ErrorKind, Keep, Listing, Order, PriceList, PriceQuery, Reached, Request, Result,
-    Scope, Site, Tagged, Tidied, Want, catalogue,
+    Cloud, CloudError, Collected, DesiredResources, ErrorKind, Listing, OfferQuery, Order, PriceList,
+    PriceQuery, Reached, Request, Result, Scope, Site, Tagged, catalogue,
 };
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(120);
@@ -146,11 +146,11 @@ impl Cloud for Aws {
         Backend::Aws
     }
 
-    fn bundled(&self, want: &Want) -> Listing {
+    fn bundled(&self, want: &OfferQuery) -> Listing {
         offers::bundled(self, want)
     }
 
-    async fn list(&self, want: &Want) -> Result<Listing> {
+    async fn list(&self, want: &OfferQuery) -> Result<Listing> {
         offers::list(self, want).await
     }
 
@@ -182,12 +182,12 @@ impl Cloud for Aws {
         reach::reach(&self.ec2_for(&order.scope()).await?, order, instances).await
     }
 
-    async fn tidy(&self, scope: &Scope, keep: &Keep) -> Result<Tidied> {
-        tidy::tidy(&self.ec2_for(scope).await?, &scope.owner, keep).await
+    async fn garbage_collect(&self, scope: &Scope, keep: &DesiredResources) -> Result<Collected> {
+        garbage::garbage_collect(&self.ec2_for(scope).await?, &scope.owner, keep).await
     }
 
     async fn tagged(&self) -> Result<Tagged> {
-        tidy::tagged(self).await
+        garbage::tagged(self).await
     }
 }
 

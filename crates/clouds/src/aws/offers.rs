@@ -13,7 +13,7 @@ use super::interfaces::{self, Card};
 use super::{Aws, filter};
 use crate::error::Tolerate;
 use crate::listing::{self, Terms};
-use crate::{Listing, Result, Want, catalogue};
+use crate::{Listing, OfferQuery, Result, catalogue};
 
 const GPU_FAMILIES: [&str; 2] = ["g*", "p*"];
 /// EC2 has about a thousand types. Others are found when `instance_types` names them.
@@ -27,7 +27,7 @@ pub struct RegionMachines {
     all_zones: Vec<String>,
 }
 
-pub fn bundled(aws: &Aws, want: &Want) -> Listing {
+pub fn bundled(aws: &Aws, want: &OfferQuery) -> Listing {
     listing::from_catalogue(Backend::Aws, &aws.config.regions, want, |entry, _| {
         let cards: Vec<_> =
             (0..entry.cards).map(|index| Card { index, max_interfaces: 2, takes_efa: None }).collect();
@@ -36,7 +36,7 @@ pub fn bundled(aws: &Aws, want: &Want) -> Listing {
     })
 }
 
-pub async fn list(aws: &Aws, want: &Want) -> Result<Listing> {
+pub async fn list(aws: &Aws, want: &OfferQuery) -> Result<Listing> {
     let mut listing =
         Listing { regions: aws.regions().await?.to_vec(), zones: Some(Vec::new()), ..Listing::default() };
     let regions = want.regions(&listing.regions, &aws.config.regions);
@@ -62,7 +62,7 @@ pub async fn list(aws: &Aws, want: &Want) -> Result<Listing> {
     }
 }
 
-async fn list_region(aws: &Aws, region: &str, want: &Want) -> Result<Listing> {
+async fn list_region(aws: &Aws, region: &str, want: &OfferQuery) -> Result<Listing> {
     let (ec2, selection) = (aws.ec2(region).await, &want.selection);
     let reserved = match &selection.reservation {
         Some(id) => match reservation(&ec2, id).await? {

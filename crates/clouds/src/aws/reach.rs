@@ -6,8 +6,8 @@ use aws_sdk_ec2::Client;
 use aws_sdk_ec2::types::{Address, DomainType, Instance, InstanceNetworkInterface, ResourceType};
 
 use super::errors::{self, During};
+use super::garbage::{self, state};
 use super::launch::Details;
-use super::tidy::{self, state};
 use super::{Aws, tag_specification};
 use crate::error::Tolerate;
 use crate::{CloudError, Order, Reached, Result};
@@ -16,8 +16,8 @@ const IDS_FOR_EACH_TOPOLOGY_CALL: usize = 100;
 
 pub async fn reach(ec2: &Client, order: &Order, ids: &[String]) -> Result<Option<Vec<Reached>>> {
     let details: Details = order.site.details()?;
-    let own = tidy::own_filter(&order.request.owner);
-    let mut instances = tidy::instances(ec2, own.clone()).await?;
+    let own = garbage::own_filter(&order.request.owner);
+    let mut instances = garbage::instances(ec2, own.clone()).await?;
     instances.retain(|instance| instance.instance_id.as_ref().is_some_and(|id| ids.contains(id)));
     if let Some(lost) = instances.iter().find(|instance| !matches!(state(instance), "pending" | "running")) {
         return Err(ended_at_once(lost));
@@ -26,7 +26,7 @@ pub async fn reach(ec2: &Client, order: &Order, ids: &[String]) -> Result<Option
         return Ok(None);
     }
     let mut addresses = match details.needs_elastic_ips(&order.request) {
-        true => Some(tidy::addresses(ec2, own).await?),
+        true => Some(garbage::addresses(ec2, own).await?),
         false => None,
     };
     let mut reached = Vec::new();

@@ -122,7 +122,7 @@ pub async fn admit(gcp: &Gcp, order: &Order) -> Result<()> {
             own.name.as_ref() == Some(&rule.name)
                 && BTreeSet::from_iter(&own.source_ranges) == BTreeSet::from_iter(&ranges)
         };
-        let (present, closing) = (super::tidy::rules(api, project).await?, closing_rule(&rule.name));
+        let (present, closing) = (super::garbage::rules(api, project).await?, closing_rule(&rule.name));
         if !details.rules.iter().any(|own| own.denies)
             && !present.iter().any(|own| own.name.as_ref() == Some(&closing))
         {

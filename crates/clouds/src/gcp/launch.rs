@@ -251,14 +251,14 @@ async fn make_policy(api: &Api, order: &Order, name: &str) -> Result<()> {
 
 pub async fn reach(api: &Api, order: &Order, names: &[String]) -> Result<Option<Vec<Reached>>> {
     let details: Details = order.site.details()?;
-    let instances = tidy::instances_of(api, &order.scope()).await?;
+    let instances = garbage::instances_of(api, &order.scope()).await?;
     let mut reached = Vec::new();
     for name in names {
         let Some(instance) = instances.iter().find(|instance| instance.name.as_ref() == Some(name)) else {
             return Ok(None);
         };
         let expected = order.request.offer.machine.interfaces.len();
-        if !tidy::is_alive(instance) {
+        if !garbage::is_alive(instance) {
             return Err(CloudError::no_capacity(format!("{name} was stopped as it started")));
         } else if instance.network_interfaces.len() < expected {
             let message =
@@ -276,7 +276,7 @@ pub async fn reach(api: &Api, order: &Order, names: &[String]) -> Result<Option<
 }
 
 fn addresses(instance: &Instance, is_public: bool) -> Option<Reached> {
-    let first = instance.network_interfaces.first().filter(|_| tidy::status(instance) == "RUNNING")?;
+    let first = instance.network_interfaces.first().filter(|_| garbage::status(instance) == "RUNNING")?;
     let private_address = first.network_ip.as_ref()?.parse().ok()?;
     let position = instance
         .resource_status

@@ -5,7 +5,7 @@ use fabrun_spec::{Arch, Backend, GcpConfig, Problem};
 use google_cloud_compute_v1::model::MachineType;
 
 use super::networks::Names;
-use crate::{Want, catalogue};
+use crate::{OfferQuery, catalogue};
 
 const LOCAL_SSD_GB: u32 = 375;
 /// Ends the name of a machine that is another one without its local SSDs.
@@ -92,7 +92,7 @@ pub fn runs_cos(machine: &Machine) -> bool {
 
 /// A RoCE machine takes two ordinary interfaces, each in a VPC of its own, and then one for each GPU.
 /// With TCPX or TCPXO, which only a cluster gets, every interface is ordinary.
-pub fn attach(mut machine: Machine, names: &Names, want: &Want) -> Machine {
+pub fn attach(mut machine: Machine, names: &Names, want: &OfferQuery) -> Machine {
     if machine.rdma_interfaces > 0 {
         machine.fabric = Some(Fabric::Roce);
     } else if let Some((fabric, nics)) = gpudirect(&machine).filter(|_| want.shows_fabric()) {

@@ -3,13 +3,13 @@
 mod api;
 mod errors;
 mod firewall;
+mod garbage;
 mod instance;
 mod launch;
 mod machines;
 mod networks;
 mod offers;
 mod prices;
-mod tidy;
 
 use fabrun_protocol::cloud::Offer;
 use fabrun_spec::{Backend, GcpConfig};
@@ -22,8 +22,8 @@ use self::api::Api;
 use crate::memo::Memo;
 use crate::ssh_sources::SshSources;
 use crate::{
-    Cloud, Keep, Listing, Order, Owner, PriceList, PriceQuery, Reached, Request, Result, Scope, Site, Tagged,
-    Tidied, Want,
+    Cloud, Collected, DesiredResources, Listing, OfferQuery, Order, Owner, PriceList, PriceQuery, Reached,
+    Request, Result, Scope, Site, Tagged,
 };
 
 pub struct Gcp {
@@ -77,11 +77,11 @@ impl Cloud for Gcp {
         Backend::Gcp
     }
 
-    fn bundled(&self, want: &Want) -> Listing {
+    fn bundled(&self, want: &OfferQuery) -> Listing {
         offers::bundled(self, want)
     }
 
-    async fn list(&self, want: &Want) -> Result<Listing> {
+    async fn list(&self, want: &OfferQuery) -> Result<Listing> {
         offers::list(self, want).await
     }
 
@@ -109,12 +109,12 @@ impl Cloud for Gcp {
         launch::reach(self.api().await?, order, instances).await
     }
 
-    async fn tidy(&self, scope: &Scope, keep: &Keep) -> Result<Tidied> {
-        tidy::tidy(self.api().await?, scope, keep).await
+    async fn garbage_collect(&self, scope: &Scope, keep: &DesiredResources) -> Result<Collected> {
+        garbage::garbage_collect(self.api().await?, scope, keep).await
     }
 
     async fn tagged(&self) -> Result<Tagged> {
-        tidy::tagged(self.api().await?, &self.config.project_id).await
+        garbage::tagged(self.api().await?, &self.config.project_id).await
     }
 }
 

@@ -10,13 +10,13 @@ use super::api::list_all;
 use super::networks::{self, Names};
 use super::{Gcp, machines, name_in, region_of};
 use crate::listing::{self, Terms};
-use crate::{Listing, Result, Want};
+use crate::{Listing, OfferQuery, Result};
 
 const GPU_FAMILIES: &str = "(a[2-9]x?|g[2-9])-.*";
 /// Others are found when `instance_types` names them.
 const CPU_FAMILIES: &str = "(e2|n2|c4a)-(standard|highmem)-[0-9]+";
 
-pub fn bundled(gcp: &Gcp, want: &Want) -> Listing {
+pub fn bundled(gcp: &Gcp, want: &OfferQuery) -> Listing {
     let listing = listing::from_catalogue(Backend::Gcp, &gcp.config.regions, want, |entry, zone| {
         let names = Names::new(gcp, zone.unwrap_or("ZONE"));
         (machines::attach(entry.machine.clone(), &names, want), machines::markets(&entry.machine))
@@ -44,7 +44,7 @@ pub async fn regions(gcp: &Gcp) -> Result<Arc<Vec<Region>>> {
     gcp.regions.get("", list_all!("compute.regions.list", request)).await
 }
 
-pub async fn list(gcp: &Gcp, want: &Want) -> Result<Listing> {
+pub async fn list(gcp: &Gcp, want: &OfferQuery) -> Result<Listing> {
     let (selection, regions) = (&want.selection, regions(gcp).await?);
     let zones = regions.iter().flat_map(|region| &region.zones).filter_map(|url| url.rsplit('/').next());
     let mut listing = Listing {

@@ -11,14 +11,14 @@ use fabrun_protocol::agent::{FromAgent, HEARTBEAT_SECONDS, Limits, ToAgent};
 use fabrun_protocol::job::{CHECK_ATTEMPTS, JobId};
 use fabrun_protocol::placement::HostId;
 use fabrun_protocol::{Millis, frame};
-use fabrun_providers::{AgentProcess, Failure, Input, Route};
+use fabrun_providers::{AgentProcess, ConnectError, Input, Route};
 use futures_util::FutureExt;
 use tokio::io::AsyncRead;
 use tokio::sync::Notify;
 
 use super::receive::{SILENCE_LIMIT, receive};
 use super::send::Sender;
-use crate::{Context, Event, OnRecord, Want};
+use crate::{Context, DesiredJob, Event, OnRecord};
 
 const FIRST_RETRY: Duration = Duration::from_millis(100);
 const SLOWEST_RETRY: Duration = Duration::from_secs(10);
@@ -28,16 +28,16 @@ const LASTING_FAILURE_RETRY: Duration = Duration::from_secs(600);
 const FIRST_LASTING_FAILURE_RETRY: Duration = Duration::from_secs(15);
 const CLOCK_READINGS: usize = 3;
 /// For how long a new connection waits for the database, and the pause before that is asked again.
-const LOOK_UP_PATIENCE: Duration = Duration::from_secs(1);
+const LOOK_UP_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
 pub struct Job {
-    pub want: Want,
+    pub want: DesiredJob,
     pub released: bool,
     pub ended: bool,
     pub is_leased: bool,
     /// Set if only the host says that the job is its own. It is killed like any other, but not listened to.
-    pub is_hearsay: bool,
+    pub is_unverified: bool,
     pub is_unrecorded: bool,
     pub copying: Copying,
 }
@@ -57,22 +57,22 @@ impl Job {
     /// A job that nobody is waiting for: it is killed, its log is copied, and it is removed.
     pub fn unwanted() -> Self {
         Self {
-            want: Want::Killed,
+            want: DesiredJob::Killed,
             released: true,
             ended: false,
             is_leased: false,
-            is_hearsay: false,
+            is_unverified: false,
             is_unrecorded: false,
             copying: Copying::InStep,
         }
     }
 
-    pub fn set(&mut self, want: Want) {
-        (self.want, self.released, self.is_hearsay) = (want, false, false);
+    pub fn set(&mut self, want: DesiredJob) {
+        (self.want, self.released, self.is_unverified) = (want, false, false);
     }
 
     pub fn release(&mut self) {
-        (self.want, self.released) = (Want::Killed, true);
+        (self.want, self.released) = (DesiredJob::Killed, true);
     }
 }
 
@@ -87,27 +87,27 @@ pub struct State {
     pub closing: bool,
     /// The latest of this connection.
     pub heartbeat: Option<Millis>,
-    pub hearing: Hearing,
+    pub last_seen: LastSeen,
 }
 
 /// When anything last came from a host, and since when it had been coming with no break. No lease that
 /// this server has renewed counts from later than `at`.
 #[derive(Clone, Copy)]
-pub struct Hearing {
+pub struct LastSeen {
     pub at: Instant,
     pub since: Instant,
     /// By the wall clock, which also counts a laptop's sleep. Unset until the host has been heard.
     pub date: Option<Millis>,
 }
 
-impl Default for Hearing {
+impl Default for LastSeen {
     /// An earlier server may have renewed a lease just before this one began.
     fn default() -> Self {
         Self { at: Instant::now(), since: Instant::now(), date: None }
     }
 }
 
-impl Hearing {
+impl LastSeen {
     pub fn note(&mut self) {
         let is_break = self.at.elapsed().as_secs() > HEARTBEAT_SECONDS;
         (self.at, self.date) = (Instant::now(), Some(fabrun_protocol::now()));
@@ -149,7 +149,7 @@ impl Link {
     /// Tells the server of a job's state, unless that is hearsay.
     pub fn report(&self, job: JobId, state: Box<fabrun_protocol::job::JobState>) {
         let Some(own) =
-            self.state().jobs.get(&job).filter(|own| !own.is_hearsay).map(|own| own.is_unrecorded)
+            self.state().jobs.get(&job).filter(|own| !own.is_unverified).map(|own| own.is_unrecorded)
         else {
             return;
         };
@@ -219,15 +219,15 @@ impl Link {
             let record = loop {
                 match (self.context.look_up)(job, self.host).await {
                     Ok(record) => break record,
-                    Err(_) => tokio::time::sleep(LOOK_UP_PATIENCE).await,
+                    Err(_) => tokio::time::sleep(LOOK_UP_TIMEOUT).await,
                 }
             };
             let adopted = match record {
                 OnRecord::Placed => Job::unwanted(),
                 OnRecord::Missing if job.attempt < CHECK_ATTEMPTS => {
-                    Job { want: Want::Watched, released: false, is_unrecorded: true, ..Job::unwanted() }
+                    Job { want: DesiredJob::Watched, released: false, is_unrecorded: true, ..Job::unwanted() }
                 }
-                OnRecord::Missing | OnRecord::Denied => Job { is_hearsay: true, ..Job::unwanted() },
+                OnRecord::Missing | OnRecord::Denied => Job { is_unverified: true, ..Job::unwanted() },
             };
             self.update(|state| {
                 state.jobs.entry(job).or_insert(adopted);
@@ -236,15 +236,15 @@ impl Link {
     }
 
     /// Works with a connected agent until the connection ends, and says why it did.
-    async fn serve(&self, AgentProcess { mut input, output, mut exit, .. }: AgentProcess) -> Failure {
+    async fn serve(&self, AgentProcess { mut input, output, mut exit, .. }: AgentProcess) -> ConnectError {
         let mut frames = frame::Reader::new(output);
         let conversation = async {
             let greet = async {
                 let (FromAgent::Hello { inventory, jobs }, _) = frames.next().await.ok()?? else {
                     return None;
                 };
-                if let Some(claim) = self.context.tenure.claim {
-                    frame::write(&mut input, &ToAgent::Claim(claim), &[]).await.ok()?;
+                if let Some(claim) = self.context.lease.claim {
+                    frame::write(&mut input, &ToAgent::Epoch(claim), &[]).await.ok()?;
                 }
                 Some((inventory, jobs, clock_offset(&mut input, &mut frames).await?))
             };
@@ -256,9 +256,10 @@ impl Link {
             let unknown = jobs.iter().copied().filter(|job| !self.state().jobs.contains_key(job));
             // With the database down, the host's other jobs must go on being followed.
             let mut adoption = pin!(self.adopt(unknown.collect()).fuse());
-            let _ = tokio::time::timeout(LOOK_UP_PATIENCE, &mut adoption).await;
+            let _ = tokio::time::timeout(LOOK_UP_TIMEOUT, &mut adoption).await;
             self.update(|state| {
-                (state.wants_inventory, state.heartbeat, state.hearing) = (false, None, Hearing::default());
+                (state.wants_inventory, state.heartbeat, state.last_seen) =
+                    (false, None, LastSeen::default());
             });
             self.context.emit(Event::HostSeen { host: self.host, inventory, tried: Vec::new() });
             tokio::select! {
@@ -270,7 +271,9 @@ impl Link {
         };
         let result = conversation.await;
         let said = exit.last_words().await;
-        result.err().map_or_else(|| openssh::explain(&said), |error| Failure::transient(format!("{error:#}")))
+        result
+            .err()
+            .map_or_else(|| openssh::explain(&said), |error| ConnectError::transient(format!("{error:#}")))
     }
 }
 

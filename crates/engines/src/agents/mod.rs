@@ -11,11 +11,11 @@ use std::sync::Arc;
 use fabrun_protocol::agent::Limits;
 use fabrun_protocol::job::JobId;
 use fabrun_protocol::placement::HostId;
-use fabrun_providers::{AgentProcess, Failure, Route};
+use fabrun_providers::{AgentProcess, ConnectError, Route};
 
-pub use self::link::Hearing;
+pub use self::link::LastSeen;
 use self::link::{Job, Link};
-use crate::{Context, Want};
+use crate::{Context, DesiredJob};
 
 pub struct AgentEngine {
     context: Arc<Context>,
@@ -70,7 +70,7 @@ impl AgentEngine {
         }
     }
 
-    pub fn want(&mut self, host: HostId, job: JobId, want: Want) {
+    pub fn want(&mut self, host: HostId, job: JobId, want: DesiredJob) {
         self.link(host).update(|state| state.jobs.entry(job).or_insert_with(Job::unwanted).set(want));
     }
 
@@ -79,8 +79,8 @@ impl AgentEngine {
         self.link(host).update(|state| state.jobs.get_mut(&job).map(|job| job.is_leased = true));
     }
 
-    pub fn hearing(&self, host: HostId) -> Option<Hearing> {
-        Some(self.links.get(&host)?.state().hearing)
+    pub fn last_seen(&self, host: HostId) -> Option<LastSeen> {
+        Some(self.links.get(&host)?.state().last_seen)
     }
 
     /// Gives up a connection that has gone silent, and makes another.
@@ -104,10 +104,10 @@ impl AgentEngine {
         route: Option<Route>,
         host: HostId,
         job: JobId,
-    ) -> impl Future<Output = Result<AgentProcess, Failure>> + use<> {
+    ) -> impl Future<Output = Result<AgentProcess, ConnectError>> + use<> {
         let dialer = self.context.dialer.clone();
         async move {
-            let route = route.ok_or_else(|| Failure::lasting("the host is no longer in a fleet"))?;
+            let route = route.ok_or_else(|| ConnectError::lasting("the host is no longer in a fleet"))?;
             dialer.dial(&route, role, &[host.to_string(), job.to_string()]).await
         }
     }

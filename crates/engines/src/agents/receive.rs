@@ -21,14 +21,14 @@ pub async fn receive(
     clock_offset: i64,
 ) -> Result<()> {
     let (context, host) = (&link.context, link.host);
-    let is_hearsay = |job| link.state().jobs.get(&job).is_none_or(|own| own.is_hearsay);
+    let is_unverified = |job| link.state().jobs.get(&job).is_none_or(|own| own.is_unverified);
     loop {
         let next = tokio::time::timeout(SILENCE_LIMIT, frames.next())
             .await
             .ok()
             .context("the agent has stopped answering")?;
         let Some((message, payload)) = next? else { return Ok(()) };
-        link.state().hearing.note();
+        link.state().last_seen.note();
         match message {
             FromAgent::Hello { .. } | FromAgent::Clock(_) => {}
             FromAgent::Heartbeat(time) => {
@@ -42,7 +42,7 @@ pub async fn receive(
             // A host speaks only for its own jobs.
             FromAgent::Spool { job, .. } | FromAgent::State { job, .. }
                 if !link.state().jobs.contains_key(&job) => {}
-            FromAgent::Spool { job, .. } if is_hearsay(job) => {}
+            FromAgent::Spool { job, .. } if is_unverified(job) => {}
             // The server may be ending that log from another source.
             FromAgent::Spool { .. } if link.state().closing => {}
             FromAgent::Spool { job, offset } => copy(link, job, offset, payload).await,

@@ -13,7 +13,7 @@ use fabrun_providers::Input;
 use tokio::io::AsyncReadExt;
 
 use super::link::{Copying, Job, Link};
-use crate::{Event, Want};
+use crate::{DesiredJob, Event};
 
 /// As [`ToAgent`], for an order that is JSON already.
 #[derive(serde::Serialize)]
@@ -28,7 +28,7 @@ pub struct Sender<'a> {
     /// The jobs that have had a supervisor on the host.
     on_host: HashSet<JobId>,
     /// For each job being followed, the kind of want that was last sent.
-    sent: HashMap<JobId, Discriminant<Want>>,
+    sent: HashMap<JobId, Discriminant<DesiredJob>>,
     /// For each job, the heartbeat from which its lease was last renewed.
     renewed: HashMap<JobId, Millis>,
     sent_limits: Option<Limits>,
@@ -93,7 +93,7 @@ impl<'a> Sender<'a> {
 
     async fn advance(&mut self, job: JobId, wanted: &Job) -> io::Result<()> {
         if !self.on_host.contains(&job) {
-            let Want::Prepared(spec) = &wanted.want else {
+            let DesiredJob::Prepared(spec) = &wanted.want else {
                 self.report_absent(job, &wanted.want);
                 return Ok(());
             };
@@ -128,13 +128,13 @@ impl<'a> Sender<'a> {
     }
 
     /// The renewal comes second, since a supervisor's first order must be its job.
-    async fn send_order(&mut self, job: JobId, want: &Want) -> io::Result<()> {
+    async fn send_order(&mut self, job: JobId, want: &DesiredJob) -> io::Result<()> {
         self.send_want(job, want).await?;
         let heartbeat = {
             let state = self.link.state();
-            let is_renewed = |job: &Job| job.is_leased && !matches!(job.want, Want::Killed);
+            let is_renewed = |job: &Job| job.is_leased && !matches!(job.want, DesiredJob::Killed);
             // A server that has been replaced counts as silent for its successor, which then starts another attempt.
-            let is_in_charge = self.link.context.tenure.is_held();
+            let is_in_charge = self.link.context.lease.is_held();
             state.heartbeat.filter(|_| is_in_charge && state.jobs.get(&job).is_some_and(is_renewed))
         };
         match heartbeat.filter(|time| self.renewed.insert(job, *time) != Some(*time)) {
@@ -143,30 +143,30 @@ impl<'a> Sender<'a> {
         }
     }
 
-    async fn send_want(&mut self, job: JobId, want: &Want) -> io::Result<()> {
+    async fn send_want(&mut self, job: JobId, want: &DesiredJob) -> io::Result<()> {
         let kind = discriminant(want);
         if self.sent.insert(job, kind) == Some(kind) {
             return Ok(());
         }
         let order = match want {
-            Want::Watched => return Ok(()),
-            Want::Prepared(spec) => Order::Prepare(Box::new((**spec).clone())),
-            Want::Started(start) => {
+            DesiredJob::Watched => return Ok(()),
+            DesiredJob::Prepared(spec) => Order::Prepare(Box::new((**spec).clone())),
+            DesiredJob::Started(start) => {
                 return frame::write(&mut self.input, &Encoded::Order { job, order: &start.0 }, &[]).await;
             }
-            Want::Inspected => Order::Inspect,
-            Want::Warned => Order::Warn,
-            Want::Stopped => Order::Stop,
-            Want::Killed => Order::Kill,
+            DesiredJob::Inspected => Order::Inspect,
+            DesiredJob::Warned => Order::Warn,
+            DesiredJob::Stopped => Order::Stop,
+            DesiredJob::Killed => Order::Kill,
         };
         self.send(ToAgent::Order { job, order }).await
     }
 
     /// A job is never created twice: its commands may already have run.
-    fn report_absent(&self, job: JobId, want: &Want) {
+    fn report_absent(&self, job: JobId, want: &DesiredJob) {
         let mut state = JobState { phase: Phase::Ended, ..JobState::default() };
         match want {
-            Want::Stopped | Want::Killed => {
+            DesiredJob::Stopped | DesiredJob::Killed => {
                 state.stop = Some(Stop { cause: StopCause::Ordered, at: fabrun_protocol::now() })
             }
             _ => {
@@ -191,7 +191,7 @@ impl<'a> Sender<'a> {
                 tokio::fs::File::open(self.link.context.uploads.join(input.upload.to_string())).await;
             let mut offset = 0;
             loop {
-                let is_wanted = |job: &Job| !job.ended && matches!(job.want, Want::Prepared(_));
+                let is_wanted = |job: &Job| !job.ended && matches!(job.want, DesiredJob::Prepared(_));
                 if !self.link.state().jobs.get(&job).is_some_and(is_wanted) {
                     return Ok(false);
                 }

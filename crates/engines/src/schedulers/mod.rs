@@ -13,7 +13,7 @@ use bytes::Bytes;
 use fabrun_protocol::allocation::{AllocationId, Eviction, Handover};
 use fabrun_protocol::api::SchedulerJob;
 use fabrun_protocol::placement::{Placement, Scheduled};
-use fabrun_providers::{Failure, Route};
+use fabrun_providers::{ConnectError, Route};
 use futures_util::FutureExt;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
@@ -50,7 +50,7 @@ pub struct Node {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Wish {
+pub enum DesiredAllocation {
     Wanted,
     /// Its gang has been placed, so it can no longer be traded for another.
     Placed,
@@ -59,7 +59,7 @@ pub enum Wish {
     Released,
 }
 
-pub enum News {
+pub enum AllocationEvent {
     Progress(Progress),
     /// What it waits for, in the scheduler's words.
     Waiting(String),
@@ -101,51 +101,51 @@ impl Request {
 }
 
 /// One allocation, as its task has it.
-struct Errand {
+struct AllocationWorker {
     context: Arc<Context>,
     id: AllocationId,
     progress: Progress,
-    wishes: watch::Receiver<Wish>,
+    desired_states: watch::Receiver<DesiredAllocation>,
     /// How often in a row the scheduler has been out of reach; unset until it has been tried.
     failures: Option<u32>,
 }
 
-impl Errand {
-    fn tell(&self, news: News) {
+impl AllocationWorker {
+    fn report(&self, news: AllocationEvent) {
         self.context.emit(Event::Allocation { id: self.id, news });
     }
 
-    fn wish(&self) -> Wish {
-        *self.wishes.borrow()
+    fn desired(&self) -> DesiredAllocation {
+        *self.desired_states.borrow()
     }
 
-    async fn next_wish(&mut self) {
-        if self.wishes.changed().await.is_err() {
+    async fn desired_changed(&mut self) {
+        if self.desired_states.changed().await.is_err() {
             std::future::pending().await
         }
     }
 
     /// After an eviction there is nothing else to do.
     async fn wait_for_release(&mut self) {
-        while self.wish() != Wish::Released {
-            self.next_wish().await;
+        while self.desired() != DesiredAllocation::Released {
+            self.desired_changed().await;
         }
     }
 
     fn advance(&mut self, progress: Progress) {
         if self.progress != progress {
             self.progress = progress.clone();
-            self.tell(News::Progress(progress));
+            self.report(AllocationEvent::Progress(progress));
         }
     }
 
     fn is_in_contact(&mut self) {
         if self.failures.replace(0) != Some(0) {
-            self.tell(News::Contact(None));
+            self.report(AllocationEvent::Contact(None));
         }
     }
 
-    async fn back_off(&mut self, failure: Failure) {
+    async fn back_off(&mut self, failure: ConnectError) {
         let failures = self.failures.unwrap_or(0);
         self.failures = Some(failures + 1);
         let delay = if failure.transient {
@@ -156,57 +156,67 @@ impl Errand {
         if failures == 0 {
             tracing::info!("the scheduler of allocation {} is out of reach: {failure}", self.id);
         }
-        self.tell(News::Contact(Some(failure.message)));
-        let _ = tokio::time::timeout(delay, self.next_wish()).await;
+        self.report(AllocationEvent::Contact(Some(failure.message)));
+        let _ = tokio::time::timeout(delay, self.desired_changed()).await;
     }
 }
 
 pub struct SchedulerEngine {
     context: Arc<Context>,
-    pub desks: Arc<slurm::Desks>,
-    wishes: HashMap<AllocationId, watch::Sender<Wish>>,
+    pub login_agents: Arc<slurm::LoginAgents>,
+    desired_states: HashMap<AllocationId, watch::Sender<DesiredAllocation>>,
 }
 
 impl SchedulerEngine {
     pub fn new(context: Arc<Context>) -> Self {
-        Self { desks: Arc::new(slurm::Desks::new(context.dialer.clone())), context, wishes: HashMap::new() }
+        Self {
+            login_agents: Arc::new(slurm::LoginAgents::new(context.dialer.clone())),
+            context,
+            desired_states: HashMap::new(),
+        }
     }
 
-    /// `request` and `progress` count only the first time. A wish never goes back.
-    pub fn want(&mut self, id: AllocationId, request: &Request, progress: &Progress, wish: Wish) {
+    /// `request` and `progress` count only the first time. A desired never goes back.
+    pub fn want(
+        &mut self,
+        id: AllocationId,
+        request: &Request,
+        progress: &Progress,
+        desired: DesiredAllocation,
+    ) {
         let start = || {
-            let (sender, wishes) = watch::channel(wish);
-            let errand = Errand {
+            let (sender, desired_states) = watch::channel(desired);
+            let worker = AllocationWorker {
                 context: self.context.clone(),
                 id,
                 progress: progress.clone(),
-                wishes,
+                desired_states,
                 failures: None,
             };
-            let tend = match request.clone() {
+            let manage = match request.clone() {
                 Request::Slurm(request) => {
-                    slurm::tend(errand, self.desks.at(&request.from), *request).boxed()
+                    slurm::manage(worker, self.login_agents.at(&request.from), *request).boxed()
                 }
-                Request::Kubernetes(request) => kubernetes::tend(errand, *request).boxed(),
+                Request::Kubernetes(request) => kubernetes::manage(worker, *request).boxed(),
             };
             // A scheduler cannot refuse a server that has been replaced, as an agent does.
-            let tenure = self.context.tenure.clone();
-            crate::spawn_vital(async move { tenure.while_held(tend).await });
+            let lease = self.context.lease.clone();
+            crate::spawn_vital(async move { lease.while_held(manage).await });
             sender
         };
-        self.wishes
+        self.desired_states
             .entry(id)
             .or_insert_with(start)
-            .send_if_modified(|known| wish > std::mem::replace(known, wish.max(*known)));
+            .send_if_modified(|known| desired > std::mem::replace(known, desired.max(*known)));
     }
 
     /// Has those that wait to try again do so now.
     pub fn prompt(&self) {
-        self.wishes.values().for_each(|wish| wish.send_modify(|_| ()));
+        self.desired_states.values().for_each(|desired| desired.send_modify(|_| ()));
     }
 
     /// Once it has been released.
     pub fn forget(&mut self, id: AllocationId) {
-        self.wishes.remove(&id);
+        self.desired_states.remove(&id);
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
-use fabrun_protocol::vigil::{InspectedNode, InspectedProcess};
+use fabrun_protocol::watchdog::{InspectedNode, InspectedProcess};
 use regex::Regex;
 
 use crate::some_of;

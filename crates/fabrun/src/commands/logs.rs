@@ -5,7 +5,7 @@ use std::io::Write;
 
 use anyhow::Result;
 use fabrun_protocol::api::LogRequest;
-use fabrun_protocol::spool::{BACKSTAGE, NOTICE, Source};
+use fabrun_protocol::spool::{INTERNAL, NOTICE, Source};
 
 use crate::arguments::{Attach, Logs};
 use crate::attach::display::Display;
@@ -92,7 +92,7 @@ impl JsonLines {
         let (key, local_rank) = if source == NOTICE {
             ("notice", None)
         } else {
-            ("line", source.checked_sub(1).filter(|_| source != BACKSTAGE))
+            ("line", source.checked_sub(1).filter(|_| source != INTERNAL))
         };
         let object = |line: &str| {
             format!(

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
 use anyhow::{Context, Result, bail};
-pub use failure::{Failure, explain};
+pub use failure::{ConnectError, explain};
 use serde::{Deserialize, Serialize};
 use tokio::process::Command;
 

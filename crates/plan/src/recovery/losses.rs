@@ -3,7 +3,7 @@
 use fabrun_protocol::Millis;
 use fabrun_protocol::agent::BEAT;
 use fabrun_protocol::job::{JobState, Phase};
-use fabrun_protocol::vigil::RollCall;
+use fabrun_protocol::watchdog::PeerHeartbeat;
 
 use crate::lifecycle::Gang;
 
@@ -15,7 +15,7 @@ const IN_TOUCH: Millis = 3 * BEAT;
 
 /// What the server has seen of one job's host. A new server counts from its own start.
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Sight {
+pub struct Liveness {
     pub silent_for: Millis,
     /// For how long before that it had been heard with no break.
     pub steady_for: Millis,
@@ -23,7 +23,7 @@ pub struct Sight {
     pub ended_for: Millis,
 }
 
-impl Sight {
+impl Liveness {
     pub fn has_been_in_touch_for(&self, span: Millis) -> bool {
         self.silent_for < IN_TOUCH && self.steady_for >= span
     }
@@ -31,17 +31,17 @@ impl Sight {
 
 /// The ranks that are lost now. A gang with no lease has no other attempt to make way for, so it rides out
 /// any silence until it ends for another reason.
-pub fn newly_lost(gang: &Gang<'_>, terms: RollCall, sights: &[Sight]) -> Vec<usize> {
-    if terms.is_leased || gang.ending().is_some() { missing(gang, terms, sights) } else { Vec::new() }
+pub fn newly_lost(gang: &Gang<'_>, terms: PeerHeartbeat, hosts: &[Liveness]) -> Vec<usize> {
+    if terms.is_leased || gang.ending().is_some() { missing(gang, terms, hosts) } else { Vec::new() }
 }
 
 /// The ranks that nobody hears. A server that hears no other node of the gang finds none.
-pub fn missing(gang: &Gang<'_>, terms: RollCall, sights: &[Sight]) -> Vec<usize> {
+pub fn missing(gang: &Gang<'_>, terms: PeerHeartbeat, hosts: &[Liveness]) -> Vec<usize> {
     let witnesses: Vec<_> = gang
         .jobs
         .iter()
-        .zip(sights)
-        .filter(|(job, sight)| !job.is_lost && sight.has_been_in_touch_for(terms.timeout / 2))
+        .zip(hosts)
+        .filter(|(job, host)| !job.is_lost && host.has_been_in_touch_for(terms.timeout / 2))
         .map(|(job, _)| job)
         .collect();
     // With no whole gang to call the roll, its lease is running out, or it has nothing to lose yet.
@@ -53,25 +53,25 @@ pub fn missing(gang: &Gang<'_>, terms: RollCall, sights: &[Sight]) -> Vec<usize>
             .any(|job| job.started_at.is_none())
             .then_some(TIMEOUTS_BEFORE_THE_START * terms.timeout),
     };
-    let patience = patience
-        .filter(|span| terms.is_leased && sights.iter().any(|sight| sight.has_been_in_touch_for(*span)));
+    let patience =
+        patience.filter(|span| terms.is_leased && hosts.iter().any(|host| host.has_been_in_touch_for(*span)));
     let is_lost = |rank: &usize| {
         let job = &gang.jobs[*rank];
         let is_missed = || witnesses.iter().any(|witness| witness.unheard.contains(&(*rank as u32)));
         job.phase != Phase::Ended
             && !job.is_lost
-            && sights[*rank].silent_for >= terms.timeout
-            && (patience.is_some_and(|span| sights[*rank].silent_for >= span) || is_missed())
+            && hosts[*rank].silent_for >= terms.timeout
+            && (patience.is_some_and(|span| hosts[*rank].silent_for >= span) || is_missed())
     };
     (0..gang.jobs.len()).filter(is_lost).collect()
 }
 
 /// Whether the job on a lost host cannot be running. The server must have stopped renewing its lease.
-pub fn is_fenced(jobs: &[JobState], terms: RollCall, sights: &[Sight], rank: usize) -> bool {
+pub fn is_fenced(jobs: &[JobState], terms: PeerHeartbeat, hosts: &[Liveness], rank: usize) -> bool {
     // No job is told to start before all are ready.
     let was_never_started = jobs.iter().any(|job| job.ports.is_none());
-    let has_outlasted_gang = jobs.iter().zip(sights).any(|(job, sight)| {
-        job.phase == Phase::Ended && job.gang_lease_left.is_some_and(|left| sight.ended_for >= left + MARGIN)
+    let has_outlasted_gang = jobs.iter().zip(hosts).any(|(job, host)| {
+        job.phase == Phase::Ended && job.gang_lease_left.is_some_and(|left| host.ended_for >= left + MARGIN)
     });
-    was_never_started || (has_outlasted_gang && sights[rank].silent_for >= terms.timeout + MARGIN)
+    was_never_started || (has_outlasted_gang && hosts[rank].silent_for >= terms.timeout + MARGIN)
 }

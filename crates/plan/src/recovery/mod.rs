@@ -1,17 +1,17 @@
 //! Keeping a run alive: whether it restarts, when a node is lost, and where the time went.
 
-mod judgement;
 pub mod losses;
+pub mod peer_heartbeat;
 pub mod report;
-pub mod roll_call;
+mod restart;
 mod steps;
 
 use fabrun_protocol::Millis;
 use fabrun_protocol::placement::{CloudPlacement, Placement};
-use fabrun_protocol::vigil::{RollCall, Vigil};
+use fabrun_protocol::watchdog::{PeerHeartbeat, WatchdogConfig};
 use fabrun_spec::{Backend, Duration, Limit, RetryEvent, StopCriteria, Task};
 
-pub use self::judgement::{Failure, GiveUp, Harm, judge, signature};
+pub use self::restart::{Failure, FailureClass, GiveUp, restart_decision, signature};
 pub use self::steps::StepReader;
 
 /// The notice that AWS gives. A job that is warned may use all of it.
@@ -22,13 +22,13 @@ pub const ADVANCE_WARNING: Millis = 600_000;
 /// What `retry` and `max_restarts` allow together.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Policy {
-    on_error: Option<Patience>,
-    on_interruption: Option<Patience>,
+    on_error: Option<WaitLimit>,
+    on_interruption: Option<WaitLimit>,
     pub budget: Option<u32>,
 }
 
 /// For how long a restart may wait for nodes; `None` is as long as it takes.
-pub type Patience = Option<Duration>;
+pub type WaitLimit = Option<Duration>;
 
 impl Policy {
     /// `None` if restarts are off.
@@ -47,7 +47,7 @@ impl Policy {
     }
 
     /// `None` if such a failure is not restarted.
-    pub fn patience(&self, is_interruption: bool) -> Option<Patience> {
+    pub fn wait_limit(&self, is_interruption: bool) -> Option<WaitLimit> {
         if is_interruption { self.on_interruption } else { self.on_error }
     }
 
@@ -69,7 +69,7 @@ impl Policy {
 
 /// Only an attempt that another may follow has a lease, since nothing else needs its jobs to be over.
 /// A scheduler finds lost nodes itself, only too late for a run that could be going again.
-pub fn roll_call(task: &Task, placement: &Placement, attempt: u32) -> Option<RollCall> {
+pub fn peer_heartbeat(task: &Task, placement: &Placement, attempt: u32) -> Option<PeerHeartbeat> {
     let may_be_interrupted =
         placement.scheduled.is_some() || placement.cloud.as_ref().is_some_and(CloudPlacement::may_be_taken);
     let may_restart = |policy: Policy| {
@@ -78,7 +78,7 @@ pub fn roll_call(task: &Task, placement: &Placement, attempt: u32) -> Option<Rol
     let (nodes, is_leased) = (placement.nodes.len() as u32, Policy::of(task).is_some_and(may_restart));
     let timeout = placement.node_timeout_seconds? as Millis * 1000;
     (nodes > 1 && (placement.fleet.is_some() || (placement.scheduled.is_some() && is_leased)))
-        .then_some(RollCall { nodes, timeout, is_leased })
+        .then_some(PeerHeartbeat { nodes, timeout, is_leased })
 }
 
 /// For how long before its time limit Slurm is to warn a job. A limit that is `max_duration` is an end.
@@ -90,15 +90,15 @@ pub fn slurm_warning_seconds(task: &Task) -> Option<u64> {
     })
 }
 
-pub(crate) fn vigil(task: &Task, placement: &Placement, attempt: u32) -> Vigil {
+pub(crate) fn watchdog(task: &Task, placement: &Placement, attempt: u32) -> WatchdogConfig {
     let spot_of = placement.cloud.as_ref().filter(|cloud| cloud.is_spot).map(|cloud| cloud.backend);
     let is_on_slurm = placement.scheduled.as_ref().is_some_and(|own| own.backend == Backend::Slurm);
     let has_notice = spot_of.is_some() || (is_on_slurm && Policy::of(task).is_some());
     let warn_at = placement.cloud.as_ref().and_then(|cloud| cloud.ends_at).map(|end| end - ADVANCE_WARNING);
     let notice_seconds =
         warn_at.map(|_| ADVANCE_WARNING as u64 / 1000).or(has_notice.then_some(WARNED_GRACE_SECONDS));
-    Vigil {
-        roll_call: roll_call(task, placement, attempt),
+    WatchdogConfig {
+        peer_heartbeat: peer_heartbeat(task, placement, attempt),
         ends_with_master: task.stop_criteria() == StopCriteria::MasterDone,
         warn_at,
         hang_seconds: Limit::seconds(task.hang_timeout, None),

@@ -1,6 +1,6 @@
 //! Hosts and their supervisors, each with a clock of its own.
 
-use fabrun_plan::recovery::roll_call::{Answerer, Caller, NEVER, lease_left};
+use fabrun_plan::recovery::peer_heartbeat::{Follower, Leader, NEVER, lease_left};
 use fabrun_protocol::Millis;
 use fabrun_protocol::agent::BEAT;
 use fabrun_protocol::job::{Exit, JobState, Phase, Ports, Stop, StopCause};
@@ -25,8 +25,8 @@ pub struct Job {
     pub state: JobState,
     nodes: u32,
     lease_end: Millis,
-    caller: Option<Caller>,
-    answerer: Option<Answerer>,
+    caller: Option<Leader>,
+    answerer: Option<Follower>,
 }
 
 impl Job {
@@ -73,8 +73,8 @@ impl World {
         if job.state.phase == Phase::Ready {
             (job.state.phase, job.state.started_at) = (Phase::Running, Some(now));
             match job.rank {
-                0 => job.caller = Some(Caller::new(job.nodes, TIMEOUT, clock)),
-                _ => job.answerer = Some(Answerer::new(TIMEOUT, clock)),
+                0 => job.caller = Some(Leader::new(job.nodes, TIMEOUT, clock)),
+                _ => job.answerer = Some(Follower::new(TIMEOUT, clock)),
             }
         }
     }
@@ -102,7 +102,7 @@ impl World {
     fn end(&mut self, index: usize, now: Millis) {
         let (clock, job) = (self.clock(index, now), &mut self.jobs[index]);
         let vouched =
-            job.caller.as_ref().map(Caller::lease_end).or(job.answerer.as_ref().map(Answerer::vouches_until));
+            job.caller.as_ref().map(Leader::lease_end).or(job.answerer.as_ref().map(Follower::vouches_until));
         (job.state.phase, job.state.gang_lease_left) =
             (Phase::Ended, lease_left(vouched.unwrap_or(NEVER), clock));
     }

@@ -3,13 +3,13 @@
 use std::collections::HashMap;
 
 use fabrun_plan::lifecycle::{Ending, Gang, Past, Step, UserStop};
-use fabrun_plan::recovery::losses::{Sight, is_fenced, newly_lost};
-use fabrun_plan::recovery::{Failure, Harm, Policy, judge};
+use fabrun_plan::recovery::losses::{Liveness, is_fenced, newly_lost};
+use fabrun_plan::recovery::{Failure, FailureClass, Policy, restart_decision};
 use fabrun_plan::{Capacity, Decision, FleetCapacity, HostCapacity, Reach, Return};
 use fabrun_protocol::Millis;
 use fabrun_protocol::inventory::{InterfaceAddress, Inventory};
 use fabrun_protocol::job::{JobState, Phase, StopCause};
-use fabrun_protocol::vigil::RollCall;
+use fabrun_protocol::watchdog::PeerHeartbeat;
 use fabrun_spec::Task;
 use uuid::Uuid;
 
@@ -75,17 +75,21 @@ impl Run {
     }
 
     fn conclude(&mut self, now: Millis) {
-        let harm = if self.jobs.iter().any(|job| job.is_lost) { Harm::Loss } else { Harm::Unexplained };
+        let class = if self.jobs.iter().any(|job| job.is_lost) {
+            FailureClass::Loss
+        } else {
+            FailureClass::Unexplained
+        };
         let has_failed = self.user_stop.is_none() && self.gang().ending() != Some(Ending::Done);
         self.failures.push(Failure {
-            harm,
+            class,
             is_interruption: false,
             signature: String::new(),
             ran_for: 0,
             highest_step: None,
             has_wrapped: false,
         });
-        match judge(&Policy::of(&self.task).unwrap(), &self.failures) {
+        match restart_decision(&Policy::of(&self.task).unwrap(), &self.failures) {
             Ok(pause) if has_failed => self.not_before = now + pause,
             _ => self.is_finished = true,
         }
@@ -152,8 +156,8 @@ impl Server {
 
     fn weigh_silences(&mut self, number: usize, now: Millis) {
         let run = &mut self.runs[number];
-        let terms = RollCall { nodes: run.task.node_count(), timeout: TIMEOUT, is_leased: true };
-        let sight = |(rank, host): (usize, &usize)| Sight {
+        let terms = PeerHeartbeat { nodes: run.task.node_count(), timeout: TIMEOUT, is_leased: true };
+        let host = |(rank, host): (usize, &usize)| Liveness {
             silent_for: now - self.hearings[*host].0,
             steady_for: self.hearings[*host].0 - self.hearings[*host].1,
             ended_for: if run.jobs[rank].phase == Phase::Ended {
@@ -162,8 +166,8 @@ impl Server {
                 0
             },
         };
-        let sights: Vec<_> = run.hosts.iter().enumerate().map(sight).collect();
-        for rank in newly_lost(&run.gang(), terms, &sights) {
+        let hosts: Vec<_> = run.hosts.iter().enumerate().map(host).collect();
+        for rank in newly_lost(&run.gang(), terms, &hosts) {
             let mut state = JobState { phase: Phase::Ending, ..JobState::lost("silent") };
             state.exit.as_mut().unwrap().at = now;
             run.learn(rank, state);
@@ -171,7 +175,7 @@ impl Server {
         for rank in run.doomed.clone() {
             if run.jobs[rank].is_lost
                 && run.jobs[rank].phase != Phase::Ended
-                && is_fenced(&run.jobs, terms, &sights, rank)
+                && is_fenced(&run.jobs, terms, &hosts, rank)
             {
                 run.jobs[rank].phase = Phase::Ended;
                 self.fences += 1;

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use fabrun_host::openssh::Failure;
+use fabrun_host::openssh::ConnectError;
 use fabrun_protocol::frame::CHUNK_BYTES;
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::{Api, AttachParams, AttachedProcess};
@@ -138,7 +138,7 @@ fn has_expired(client: &kube::Client) -> bool {
 }
 
 impl Clients {
-    pub async fn of(&self, cluster: &Cluster) -> Result<kube::Client, Failure> {
+    pub async fn of(&self, cluster: &Cluster) -> Result<kube::Client, ConnectError> {
         let written: Vec<_> =
             cluster.files.iter().filter_map(|path| path.metadata().ok()?.modified().ok()).collect();
         let slot =
@@ -152,7 +152,7 @@ impl Clients {
         let connected = tokio::time::timeout(CALL_TIMEOUT + CONNECT_TIMEOUT, cluster.connect()).await;
         let client = connected
             .unwrap_or_else(|_| Err("the kubeconfig's credential plugin does not answer".into()))
-            .map_err(Failure::transient)?;
+            .map_err(ConnectError::transient)?;
         *slot = Some((written, client.clone()));
         Ok(client)
     }
@@ -162,13 +162,14 @@ pub(crate) async fn open_shell(
     client: kube::Client,
     pod: &str,
     container: &str,
-) -> Result<AttachedProcess, Failure> {
+) -> Result<AttachedProcess, ConnectError> {
     let streams = AttachParams::default()
         .container(container)
         .stdin(true)
         .max_stdin_buf_size(CHUNK_BYTES)
         .max_stdout_buf_size(CHUNK_BYTES);
     let shell = answered(Api::<Pod>::default_namespaced(client).exec(pod, ["/bin/sh"], &streams)).await;
-    shell
-        .map_err(|error| Failure::transient(format!("cannot start a shell in the pod: {}", describe(&error))))
+    shell.map_err(|error| {
+        ConnectError::transient(format!("cannot start a shell in the pod: {}", describe(&error)))
+    })
 }

@@ -20,7 +20,7 @@ use crate::access::Caller;
 use crate::refusal::Kind;
 
 /// Between two pieces of a body.
-const BODY_PATIENCE: Duration = Duration::from_secs(60);
+const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 const SEE_DOCUMENT: &str = "/api/v1/openapi.json describes each request";
 
 pub struct Path<T>(pub T);
@@ -116,7 +116,7 @@ impl Bounded {
     }
 
     pub async fn next(&mut self) -> Result<Option<Bytes>> {
-        let piece = tokio::time::timeout(BODY_PATIENCE, self.pieces.next()).await;
+        let piece = tokio::time::timeout(BODY_TIMEOUT, self.pieces.next()).await;
         let piece =
             piece.map_err(|_| Kind::TooSlow.because("the body has stopped coming", "send it again"))?;
         let cut_off =

@@ -14,7 +14,7 @@ use fabrun_engines::LogFolder;
 use fabrun_protocol::api::{LogEvent, LogRequest, RunView};
 use fabrun_protocol::frame::{self, CHUNK_BYTES};
 use fabrun_protocol::job::JobId;
-use fabrun_protocol::spool::{BACKSTAGE, HEADER, MAX_RECORD_BYTES, NOTICE, RECORD_HEADER_BYTES, Record};
+use fabrun_protocol::spool::{HEADER, INTERNAL, MAX_RECORD_BYTES, NOTICE, RECORD_HEADER_BYTES, Record};
 use tokio::sync::mpsc;
 use uuid::Uuid;
 
@@ -90,7 +90,7 @@ async fn stream(
         }
         merge(
             &mut cursors,
-            |record| record.micros >= since && (record.source == BACKSTAGE) == request.backstage,
+            |record| record.micros >= since && (record.source == INTERNAL) == request.backstage,
             output,
         )
         .await?;

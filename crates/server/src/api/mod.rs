@@ -35,7 +35,7 @@ use crate::refusal::forbidden;
 use crate::store::NewEvent;
 
 /// How long an answer waits for hosts to reconnect after the server has started.
-const RECONNECT_PATIENCE: Duration = Duration::from_secs(5);
+const RECONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const NOTE_RETRY: Duration = Duration::from_secs(2);
 
 pub struct Server {
@@ -101,7 +101,7 @@ impl Server {
     }
 
     async fn let_hosts_reconnect(&self) {
-        self.control.wait_until(RECONNECT_PATIENCE, |controller| !controller.is_reconnecting()).await;
+        self.control.wait_until(RECONNECT_TIMEOUT, |controller| !controller.is_reconnecting()).await;
     }
 }
 

@@ -75,7 +75,7 @@ pub fn all() -> Routes {
         POST "/fleets/{name}/check" Member "startCheck" "Start a check" => fleets::check;
         DELETE "/fleets/{name}/check" Member "cancelCheck" "Cancel a check" => fleets::cancel_check;
         GET "/fleets/{name}/report" Viewer "getCheckReport" "Get the stored report of the last whole check" => fleets::report;
-        POST "/fleets/{name}/cordon" Member "cordonHosts" "Keep hosts out of placement" => fleets::cordon;
+        POST "/fleets/{name}/cordon" Member "cordonHosts" "DesiredResources hosts out of placement" => fleets::cordon;
         POST "/fleets/{name}/uncordon" Member "uncordonHosts" "Let hosts take runs again" => fleets::uncordon;
         POST "/fleets/{name}/replace" Member "replaceHosts" "Give rented nodes back, and rent new ones" => fleets::replace;
         POST "/offers" Member "listOffers" "List machines to rent" => fleets::offers;

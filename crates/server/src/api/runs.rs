@@ -29,7 +29,7 @@ use crate::refusal::{Kind, conflict, not_found};
 use crate::store::NewEvent;
 
 /// Covers an `nvidia-smi` that hangs until its own time limit.
-const LOCAL_AGENT_PATIENCE: Duration = Duration::from_secs(45);
+const LOCAL_AGENT_TIMEOUT: Duration = Duration::from_secs(45);
 
 impl Server {
     pub async fn stop_run(&self, name_or_id: &str, abort: bool, caller: Caller) -> Result<Arc<RunView>> {
@@ -171,7 +171,7 @@ pub async fn plan(
     let record = server.control.admit(server.among_team(submission, &caller), &caller).await?;
     match record.backend {
         fabrun_spec::Backend::Local => {
-            server.control.wait_until(LOCAL_AGENT_PATIENCE, |now| !now.is_starting_local_agent()).await
+            server.control.wait_until(LOCAL_AGENT_TIMEOUT, |now| !now.is_starting_local_agent()).await
         }
         _ => server.let_hosts_reconnect().await,
     }

@@ -10,7 +10,7 @@ use fabrun_protocol::api::{JobStatus, JobView, RunStatus, RunView};
 use fabrun_protocol::evidence::Diagnosis;
 use fabrun_protocol::job::{JobState, StopCause};
 use fabrun_protocol::placement::PlacedNode;
-use fabrun_protocol::vigil::{InspectedNode, Inspection};
+use fabrun_protocol::watchdog::{InspectedNode, Inspection};
 use futures_util::StreamExt;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt};
 
@@ -18,7 +18,7 @@ use super::Control;
 use super::run::Run;
 use crate::diagnosis::{Case, JobCase, diagnose};
 
-const INSPECTION_PATIENCE: Duration = Duration::from_secs(30);
+const INSPECTION_TIMEOUT: Duration = Duration::from_secs(30);
 const INSPECTIONS_AT_ONCE: usize = 32;
 const MAX_INSPECTION_BYTES: u64 = 4 << 20;
 
@@ -145,7 +145,7 @@ impl Control {
                     (&mut process.output).take(MAX_INSPECTION_BYTES).read_until(b'\n', &mut json).await?;
                     serde_json::from_slice(&json).context("its job gave no answer")
                 };
-                let result = tokio::time::timeout(INSPECTION_PATIENCE, ask)
+                let result = tokio::time::timeout(INSPECTION_TIMEOUT, ask)
                     .await
                     .unwrap_or_else(|_| Err(anyhow!("it did not answer in time")));
                 let error = result.as_ref().err().map(|error| format!("it was not inspected: {error}"));

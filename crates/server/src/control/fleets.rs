@@ -19,11 +19,11 @@ use super::{Control, Controller, fleet_difference};
 use crate::access::{Caller, confinement};
 use crate::names::fleet_name;
 use crate::refusal::{conflict, not_found};
-use crate::rental::Rental;
+use crate::rental::CloudFleet;
 use crate::store::{FleetRecord, HostRecord};
 
 /// Long enough to kill a job and remove its container, or to find that its host is out of reach.
-const ABORT_PATIENCE: Duration = Duration::from_secs(90);
+const ABORT_TIMEOUT: Duration = Duration::from_secs(90);
 
 pub struct Fleet {
     pub name: String,
@@ -51,7 +51,7 @@ pub struct Member {
 pub(super) enum Revision {
     /// `None` deletes it.
     Listed(Option<Box<FleetRecord>>),
-    Rented(Vec<Rental>),
+    Rented(Vec<CloudFleet>),
 }
 
 impl Revision {
@@ -61,7 +61,7 @@ impl Revision {
                 record.iter().flat_map(|record| &record.hosts).map(|host| host.id).collect()
             }
             Self::Rented(records) => {
-                records.iter().flat_map(Rental::nodes).map(|(_, node)| node.host).collect()
+                records.iter().flat_map(CloudFleet::nodes).map(|(_, node)| node.host).collect()
             }
         }
     }
@@ -134,7 +134,7 @@ impl Control {
                 controller.settle().await;
                 drop(controller);
                 control
-                    .wait_until(ABORT_PATIENCE, |now| displaced.iter().all(|run| !now.runs.contains_key(run)))
+                    .wait_until(ABORT_TIMEOUT, |now| displaced.iter().all(|run| !now.runs.contains_key(run)))
                     .await;
                 controller = control.controller.clone().lock_owned().await;
                 controller
@@ -309,7 +309,7 @@ impl Controller {
     /// The fleet's runs, if the revision brings the end of its `ttl` forward.
     fn runs_cut_short(&self, name: &str, revision: &Revision) -> Vec<Uuid> {
         let Revision::Rented(records) = revision else { return Vec::new() };
-        let end = |record: &Rental| record.deadline().unwrap_or(Millis::MAX);
+        let end = |record: &CloudFleet| record.deadline().unwrap_or(Millis::MAX);
         let now =
             self.fleets.get(name).and_then(|fleet| self.rental_of(fleet)).map(|tended| end(&tended.record));
         let runs =

@@ -15,7 +15,7 @@ use super::Controller;
 use super::fleets::Fleet;
 
 /// For how long a host that has never answered counts as still coming up.
-const JOIN_PATIENCE: Duration = Duration::from_secs(300);
+const JOIN_TIMEOUT: Duration = Duration::from_secs(300);
 
 pub enum Contact {
     Connecting,
@@ -73,7 +73,7 @@ impl Host {
             Contact::OutOfReach(failure) => {
                 let is_booting = failure.transient
                     && self.route != Route::Local
-                    && self.applied_at.elapsed() < JOIN_PATIENCE;
+                    && self.applied_at.elapsed() < JOIN_TIMEOUT;
                 if self.inventory.is_some() || is_booting || matches!(self.route, Route::Rented(_)) {
                     Reach::Away(&failure.message)
                 } else {

@@ -13,7 +13,7 @@ use super::{Control, Controller};
 use crate::refusal::conflict;
 
 /// Covers an `nvidia-smi` that hangs until its own time limit.
-const PATIENCE: Duration = Duration::from_secs(25);
+const TIMEOUT: Duration = Duration::from_secs(25);
 
 impl Controller {
     pub(super) fn host_measured(&mut self, id: HostId, metrics: Metrics) {
@@ -63,7 +63,7 @@ impl Control {
             }
         }
         drop(controller);
-        self.wait_until(PATIENCE, |now| nodes.iter().all(|node| now.metrics_since(node, asked_at).is_some()))
+        self.wait_until(TIMEOUT, |now| nodes.iter().all(|node| now.metrics_since(node, asked_at).is_some()))
             .await;
         let controller = self.read().await;
         let of_node = |(rank, node): (u32, &PlacedNode)| {

@@ -51,8 +51,8 @@ pub use self::run_list::RunPage;
 use self::sampling::Sampling;
 use crate::diagnosis::Case;
 use crate::home::Home;
-use crate::shopping::Sessions;
-use crate::store::{RunRecord, Standing, Store};
+use crate::provisioning::Sessions;
+use crate::store::{NodeConditions, RunRecord, Store};
 use crate::uploads;
 
 /// Backs events up: it retries failed writes, and ends waits that have a time limit.
@@ -64,7 +64,7 @@ type Board = Arc<RwLock<HashMap<Uuid, Arc<RunView>>>>;
 
 /// Work that takes too long to do while holding the controller.
 enum Errand {
-    Rental(Uuid),
+    CloudFleet(Uuid),
     /// Of the fleet with this name.
     Check(String),
     Diagnosis(Box<Case>),
@@ -89,7 +89,7 @@ pub struct Controller {
     rentals: BTreeMap<Uuid, Tended>,
     /// By the run or the check that each is for.
     allocations: HashMap<Uuid, Allocation>,
-    standings: HashMap<HostId, Standing>,
+    standings: HashMap<HostId, NodeConditions>,
     /// Each fleet's latest.
     checks: HashMap<String, Check>,
     errands: mpsc::UnboundedSender<Errand>,
@@ -111,7 +111,7 @@ pub struct Control {
     pub store: Arc<Store>,
     pub dialer: Arc<Dialer>,
     pub logs: Arc<LogFolder>,
-    desks: Arc<slurm::Desks>,
+    login_agents: Arc<slurm::LoginAgents>,
     sessions: Arc<Sessions>,
     board: Board,
     settled: watch::Sender<()>,
@@ -131,7 +131,7 @@ impl Control {
             dialer: dialer.clone(),
             logs: logs.clone(),
             uploads: home.uploads(),
-            tenure: store.tenure.clone(),
+            lease: store.lease.clone(),
             look_up: Box::new(move |job, host| {
                 let store = records.clone();
                 Box::pin(async move { store.look_up(job, host).await })
@@ -165,7 +165,7 @@ impl Control {
         };
         controller.restore().await?;
         let control = Self {
-            desks: controller.schedulers.desks.clone(),
+            login_agents: controller.schedulers.login_agents.clone(),
             controller: Arc::new(Mutex::new(controller)),
             store,
             dialer,
@@ -179,7 +179,7 @@ impl Control {
         spawn_vital(async move {
             while let Some(errand) = waiting_errands.recv().await {
                 match errand {
-                    Errand::Rental(id) => spawn_vital(employer.clone().work_on_rental(id)),
+                    Errand::CloudFleet(id) => spawn_vital(employer.clone().work_on_rental(id)),
                     Errand::Check(fleet) => spawn_vital(employer.clone().work_on_check(fleet)),
                     Errand::Diagnosis(case) => spawn_vital(employer.clone().work_on_diagnosis(*case)),
                     Errand::Resubmission(own) => {
@@ -250,11 +250,11 @@ impl Control {
         spawn_vital(change(self.controller.clone().lock_owned().await)).await?
     }
 
-    /// Waits until `condition` holds, for at most `patience`.
-    pub async fn wait_until(&self, patience: Duration, condition: impl Fn(&Controller) -> bool) {
+    /// Waits until `condition` holds, for at most `timeout`.
+    pub async fn wait_until(&self, timeout: Duration, condition: impl Fn(&Controller) -> bool) {
         let mut settled = self.settled.subscribe();
         let wait = async { while !condition(&*self.read().await) && settled.changed().await.is_ok() {} };
-        let _ = tokio::time::timeout(patience, wait).await;
+        let _ = tokio::time::timeout(timeout, wait).await;
     }
 
     pub fn unfinished_runs(&self) -> Vec<Arc<RunView>> {
@@ -332,7 +332,7 @@ impl Controller {
     }
 
     async fn settle(&mut self) {
-        if !self.store.tenure.is_held() {
+        if !self.store.lease.is_held() {
             return self.settled.send_replace(());
         }
         let (mut unrecorded, mut last_error) = (BTreeSet::new(), None);
@@ -359,7 +359,7 @@ impl Controller {
     }
 
     pub fn prune_uploads(&self) {
-        if self.store.tenure.is_held() {
+        if self.store.lease.is_held() {
             uploads::prune(&self.home.uploads(), self.runs.values().flat_map(Run::uploads));
         }
     }

@@ -83,8 +83,9 @@ impl Controller {
     pub async fn disown(&mut self, name: &str) -> Result<()> {
         let former = format!("{name} (deleted)");
         let rentals = self.rentals.values().map(|tended| &tended.record).filter(|record| record.user == name);
-        let renamed =
-            rentals.map(|record| crate::rental::Rental { user: former.clone(), ..record.clone() }).collect();
+        let renamed = rentals
+            .map(|record| crate::rental::CloudFleet { user: former.clone(), ..record.clone() })
+            .collect();
         self.store_rentals(renamed).await?;
         self.store.rename_owner(name, &former).await?;
         let owners = self.fleets.values_mut().map(|fleet| &mut fleet.user);

@@ -1,7 +1,7 @@
 //! Plans and offers. They may ask a cloud, so they hold the controller only to read it.
 
 use anyhow::Result;
-use fabrun_clouds::{ErrorKind, Survey, Want};
+use fabrun_clouds::{ErrorKind, OfferQuery, Survey};
 use fabrun_protocol::api::{
     FleetAction, FleetPlan, FleetRequest, OfferList, OfferRequest, PurchasePlan, RunPlan, Submission,
 };
@@ -12,8 +12,8 @@ use super::fleets::{Revision, listed_hosts};
 use super::{Control, Purpose, fleet_difference};
 use crate::access::Caller;
 use crate::names::fleet_name;
-use crate::rental::Rental;
-use crate::shopping::Shopper;
+use crate::provisioning::Provisioner;
+use crate::rental::CloudFleet;
 use crate::store::RunRecord;
 
 pub fn refuse_offline(is_offline: bool) -> Result<(), Problem> {
@@ -72,8 +72,8 @@ impl Control {
         let staying = revision.hosts();
         let Revision::Rented(mut records) = revision else { return Ok(plan) };
         plan.returns = members.difference(&staying).count() as u32;
-        let purchase_of = |record: &Rental| record.purchase.as_ref().map(|purchase| purchase.id);
-        let is_news = |record: &Rental| {
+        let purchase_of = |record: &CloudFleet| record.purchase.as_ref().map(|purchase| purchase.id);
+        let is_news = |record: &CloudFleet| {
             rental.is_none_or(|old| {
                 old.id() != record.id()
                     || (record.purchase.is_some() && purchase_of(old) != purchase_of(record))
@@ -167,7 +167,7 @@ impl Control {
         self.change(async |mut controller| controller.submit(record, draft).await).await
     }
 
-    async fn shopper(&self, rental: Rental, is_offline: bool, is_new: bool) -> Shopper {
+    async fn shopper(&self, rental: CloudFleet, is_offline: bool, is_new: bool) -> Provisioner {
         let config = self.read().await.config.clone();
         if is_new && !is_offline {
             self.sessions.close(rental.name());
@@ -177,7 +177,7 @@ impl Control {
         } else {
             self.sessions.of(rental.name(), &config)
         };
-        Shopper { session, config, rental }
+        Provisioner { session, config, rental }
     }
 
     pub async fn offers(&self, request: OfferRequest) -> Result<OfferList> {
@@ -195,10 +195,14 @@ impl Control {
                 })?
                 .record;
             let selection = record.selection().and(&request.selection)?;
-            wants.push(Want { selection, cluster: record.spec.is_cluster(), is_browsing: false });
+            wants.push(OfferQuery { selection, cluster: record.spec.is_cluster(), is_browsing: false });
         }
         if wants.is_empty() {
-            wants.push(Want { selection: request.selection, cluster: request.cluster, is_browsing: true });
+            wants.push(OfferQuery {
+                selection: request.selection,
+                cluster: request.cluster,
+                is_browsing: true,
+            });
         }
         let mut list = OfferList { offers: Vec::new(), warnings: Vec::new() };
         for want in wants {

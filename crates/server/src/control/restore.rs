@@ -46,7 +46,7 @@ pub async fn catch_up(store: &Store, lost: &Lost) -> Result<()> {
     if is_restored {
         tracing::warn!("the database is from a backup, or has been moved");
         let mut rentals = store.rentals().await?;
-        rentals.iter_mut().for_each(crate::rental::Rental::restored);
+        rentals.iter_mut().for_each(crate::rental::CloudFleet::restored);
         store.save_rentals(&rentals, &[], &[]).await?;
     }
     Ok(())

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Instant;
 
-use fabrun_engines::{StartOrder, Want};
+use fabrun_engines::{OfferQuery, StartOrder};
 use fabrun_plan::lifecycle::{Gang, Past, Step};
 use fabrun_plan::recovery::{self, GiveUp, Policy};
 use fabrun_plan::{Launcher, Roster};
@@ -12,7 +12,7 @@ use fabrun_protocol::allocation::{Eviction, EvictionKind};
 use fabrun_protocol::evidence::{Diagnosis, NodeEvidence};
 use fabrun_protocol::job::{JobId, JobState, Phase, StopCause};
 use fabrun_protocol::placement::{HostId, Placement};
-use fabrun_protocol::vigil::RollCall;
+use fabrun_protocol::watchdog::PeerHeartbeat;
 use fabrun_spec::Problem;
 use uuid::Uuid;
 
@@ -138,9 +138,9 @@ impl Run {
         }
     }
 
-    pub fn roll_call(&self) -> Option<RollCall> {
+    pub fn peer_heartbeat(&self) -> Option<PeerHeartbeat> {
         let attempt = self.record.attempt.as_ref()?;
-        recovery::roll_call(&self.record.submission.task, &attempt.placement, attempt.number)
+        recovery::peer_heartbeat(&self.record.submission.task, &attempt.placement, attempt.number)
     }
 
     pub fn gang(&self) -> Option<Gang<'_>> {
@@ -211,7 +211,7 @@ impl Run {
     }
 
     /// What the engine has yet to be asked, by rank, with the value for `asked` once it has been.
-    pub fn wants(&mut self) -> Result<Vec<(usize, Asked, Want)>, Problem> {
+    pub fn wants(&mut self) -> Result<Vec<(usize, Asked, OfferQuery)>, Problem> {
         let steps = self.gang().map(|gang| gang.steps()).unwrap_or_default();
         self.asked.resize(steps.len(), None);
         let Some(attempt) = &self.record.attempt else { return Ok(Vec::new()) };
@@ -233,9 +233,9 @@ impl Run {
                         .iter_mut()
                         .zip(pinned)
                         .for_each(|(container, image)| container.image = image);
-                    Want::Prepared(Arc::new(spec))
+                    OfferQuery::Prepared(Arc::new(spec))
                 }
-                (Step::Prepare, _) => Want::Watched,
+                (Step::Prepare, _) => OfferQuery::Watched,
                 (Step::Start, _) => {
                     let order = || {
                         let ports: Vec<_> = attempt.jobs.iter().filter_map(|job| job.ports).collect();
@@ -245,14 +245,14 @@ impl Run {
                             &ports,
                         ))
                     };
-                    Want::Started(start.get_or_insert_with(order).clone())
+                    OfferQuery::Started(start.get_or_insert_with(order).clone())
                 }
-                (Step::Inspect, _) => Want::Inspected,
+                (Step::Inspect, _) => OfferQuery::Inspected,
                 // Such an attempt was placed by a release whose supervisors know no warning.
-                (Step::Warn, _) if attempt.placement.node_timeout_seconds.is_none() => Want::Stopped,
-                (Step::Warn, _) => Want::Warned,
-                (Step::Stop, _) => Want::Stopped,
-                (Step::Kill, _) => Want::Killed,
+                (Step::Warn, _) if attempt.placement.node_timeout_seconds.is_none() => OfferQuery::Stopped,
+                (Step::Warn, _) => OfferQuery::Warned,
+                (Step::Stop, _) => OfferQuery::Stopped,
+                (Step::Kill, _) => OfferQuery::Killed,
             };
             wants.push((rank, asked, want));
         }

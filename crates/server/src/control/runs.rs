@@ -20,7 +20,7 @@ use super::run::{Asked, Run};
 use super::{Controller, Errand, run_events};
 use crate::access::{Caller, confinement};
 use crate::refusal::conflict;
-use crate::rental::{Ending, Rental};
+use crate::rental::{CloudFleet, Ending};
 use crate::store::{NewEvent, RunRecord};
 use crate::{names, uploads};
 
@@ -112,7 +112,7 @@ impl Controller {
     }
 
     /// The plan, and the fleet as it would be while it grows for the run.
-    pub(super) async fn plan_run(&mut self, record: &RunRecord) -> Result<(RunPlan, Option<Rental>)> {
+    pub(super) async fn plan_run(&mut self, record: &RunRecord) -> Result<(RunPlan, Option<CloudFleet>)> {
         let (task, mut grown) = (&record.submission.task, None);
         let (placement, waiting) = match self.preview(record) {
             Decision::Place(placement) => (Some(placement), None),
@@ -205,7 +205,7 @@ impl Controller {
         if self.knows_run(record.id).await? {
             return Ok(record.id);
         }
-        self.store.check_tenure()?;
+        self.store.check_lease()?;
         if self.has_check(record.id) {
             return Err(conflict("a check has this id", "leave `id` out, or make a new one"));
         }
@@ -415,7 +415,7 @@ impl Controller {
         }
 
         let hosts: Vec<_> = run.hosts().collect();
-        let is_leased = run.roll_call().is_some_and(|terms| terms.is_leased);
+        let is_leased = run.peer_heartbeat().is_some_and(|terms| terms.is_leased);
         for (rank, asked, want) in wants {
             run.asked[rank] = Some(asked);
             self.engine.want(hosts[rank], run.job_id(rank), want);
@@ -528,7 +528,7 @@ impl Controller {
     }
 
     /// What the engine has yet to be asked, by rank.
-    async fn next_wants(&mut self, id: Uuid) -> Result<Vec<(usize, Asked, Want)>> {
+    async fn next_wants(&mut self, id: Uuid) -> Result<Vec<(usize, Asked, OfferQuery)>> {
         // A Slurm job's conductor gives the orders there.
         let run = self.runs.get(&id).filter(|run| run.record.backend != Backend::Slurm);
         let Some((run, attempt)) = run.and_then(|run| Some((run, run.record.attempt.as_ref()?))) else {

@@ -77,7 +77,7 @@ impl Controller {
                 self.sampling.0.insert(*id, (Instant::now(), false));
             }
         }
-        if !samples.is_empty() && self.store.tenure.is_held() {
+        if !samples.is_empty() && self.store.lease.is_held() {
             let logs = self.logs.clone();
             // A chart with a gap is no reason to trouble anybody.
             tokio::task::spawn_blocking(move || {

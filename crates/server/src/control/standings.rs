@@ -14,7 +14,7 @@ use fabrun_spec::Problem;
 use super::Controller;
 use super::fleets::{Fleet, Member};
 use crate::refusal::not_found;
-use crate::store::Standing;
+use crate::store::NodeConditions;
 
 /// When each member's inventory last changed, and what was found in them then. Every placement needs the
 /// findings of the whole fleet, and they are most of its work.
@@ -81,7 +81,7 @@ impl Controller {
     pub(super) async fn change_standings(
         &mut self,
         hosts: impl IntoIterator<Item = HostId>,
-        change: impl Fn(HostId, &mut Standing),
+        change: impl Fn(HostId, &mut NodeConditions),
     ) -> Result<()> {
         let changed = |host| {
             let mut standing = self.standings.get(&host).cloned().unwrap_or_default();
@@ -91,7 +91,7 @@ impl Controller {
         let changed: Vec<_> = hosts.into_iter().map(changed).collect();
         self.store.save_standings(&changed).await.context("the change cannot be recorded")?;
         self.standings.extend(changed);
-        self.standings.retain(|_, standing| *standing != Standing::default());
+        self.standings.retain(|_, standing| *standing != NodeConditions::default());
         self.queue_may_move = true;
         Ok(())
     }
@@ -99,7 +99,7 @@ impl Controller {
     pub(super) async fn forget_old_standings(&mut self) -> Result<()> {
         let gone: Vec<_> =
             self.standings.keys().copied().filter(|host| !self.hosts.contains_key(host)).collect();
-        self.change_standings(gone, |_, standing| *standing = Standing::default()).await
+        self.change_standings(gone, |_, standing| *standing = NodeConditions::default()).await
     }
 
     pub(super) fn chosen(&self, name: &str, choice: &HostChoice) -> Result<Vec<&Member>> {

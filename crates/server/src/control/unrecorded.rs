@@ -45,7 +45,7 @@ impl Controller {
 
     pub(super) fn stop_unrecorded_run(&mut self, id: Uuid, abort: bool) {
         for (job, (host, state)) in self.unrecorded.get_mut(&id).into_iter().flat_map(|run| &mut run.jobs) {
-            self.engine.want(*host, *job, if abort { Want::Killed } else { Want::Stopped });
+            self.engine.want(*host, *job, if abort { OfferQuery::Killed } else { OfferQuery::Stopped });
             if abort && self.hosts.get(host).is_none_or(|host| !host.is_connected()) {
                 state.end_with_error("the host was out of reach, so the job may still be running there");
             }

@@ -23,7 +23,7 @@ use crate::api::ApiError;
 use crate::refusal::unavailable;
 
 /// For a handshake, for a request's headers, and between two requests.
-const HEADER_PATIENCE: Duration = Duration::from_secs(30);
+const HEADER_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_HEADER_BYTES: usize = 64 * 1024;
 /// The other file descriptors are the hosts'.
 static TCP_CONNECTIONS: Semaphore = Semaphore::const_new(4096);
@@ -78,8 +78,7 @@ impl Service {
                 match tls {
                     None => service.converse(stream, entrance).await,
                     Some(tls) => {
-                        if let Ok(Ok(stream)) =
-                            tokio::time::timeout(HEADER_PATIENCE, tls.accept(stream)).await
+                        if let Ok(Ok(stream)) = tokio::time::timeout(HEADER_TIMEOUT, tls.accept(stream)).await
                         {
                             service.converse(stream, entrance).await;
                         }
@@ -106,7 +105,7 @@ impl Service {
             }
         });
         let mut http = hyper::server::conn::http1::Builder::new();
-        http.timer(TokioTimer::new()).header_read_timeout(HEADER_PATIENCE).max_header_size(MAX_HEADER_BYTES);
+        http.timer(TokioTimer::new()).header_read_timeout(HEADER_TIMEOUT).max_header_size(MAX_HEADER_BYTES);
         let _ = http.serve_connection(TokioIo::new(stream), answer).with_upgrades().await;
     }
 }

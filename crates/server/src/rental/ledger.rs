@@ -1,11 +1,11 @@
 //! What a fleet has in each region, what of that must go, and what it all costs.
 
-use fabrun_clouds::{Keep, Scope};
+use fabrun_clouds::{DesiredResources, Scope};
 use fabrun_protocol::Millis;
 use fabrun_protocol::cloud::Offer;
 use serde::{Deserialize, Serialize};
 
-use super::{Lot, Node, Rental, Stage};
+use super::{CloudFleet, InstanceBatch, Node, Stage};
 
 /// For how long a cloud's listings may leave out what was just made.
 const LISTING_LAG: Millis = 5 * 60_000;
@@ -14,7 +14,7 @@ const WATCH: Millis = 10 * 60_000;
 const HOUR: f64 = 3_600_000.0;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Footprint {
+pub struct RegionUsage {
     pub scope: Scope,
     /// Whether something there may have to be removed.
     pub is_untidy: bool,
@@ -33,12 +33,12 @@ pub struct Leaving {
     pub launched_at: Millis,
 }
 
-impl Rental {
-    pub fn footprint(&mut self, scope: &Scope) -> &mut Footprint {
+impl CloudFleet {
+    pub fn footprint(&mut self, scope: &Scope) -> &mut RegionUsage {
         let index =
             self.footprints.iter().position(|footprint| footprint.scope == *scope).unwrap_or_else(|| {
                 let (scope, leaving) = (scope.clone(), Vec::new());
-                self.footprints.push(Footprint {
+                self.footprints.push(RegionUsage {
                     scope,
                     is_untidy: false,
                     is_rolling_back: false,
@@ -50,7 +50,7 @@ impl Rental {
         &mut self.footprints[index]
     }
 
-    pub(super) fn send_off(&mut self, lot: &Lot, nodes: Vec<Node>) {
+    pub(super) fn send_off(&mut self, lot: &InstanceBatch, nodes: Vec<Node>) {
         let leaving = |node: Node| Leaving {
             number: node.number,
             instance: node.instance,
@@ -79,7 +79,7 @@ impl Rental {
     }
 
     /// What must stay in a region. All else there that has the fleet's tags is removed.
-    pub fn keep(&self, scope: &Scope) -> Keep {
+    pub fn keep(&self, scope: &Scope) -> DesiredResources {
         let purchase = self.purchase.as_ref();
         let orders =
             self.lots.iter().map(|lot| &lot.order).chain(purchase.and_then(|purchase| purchase.order()));
@@ -90,7 +90,7 @@ impl Rental {
         let staying = lots().flat_map(|lot| lot.nodes.iter().map(|node| (&node.instance, lot.launched_at)));
         let launches = staying.chain(leaving.map(|node| (&node.instance, node.launched_at)));
         let recent = launches.filter(|(_, launched_at)| fabrun_protocol::now() < launched_at + LISTING_LAG);
-        Keep {
+        DesiredResources {
             instances: nodes().map(|node| node.instance.clone()).collect(),
             addresses: nodes().filter_map(|node| Some(node.reached.as_ref()?.address)).collect(),
             parts: orders.iter().flat_map(|order| order.site.parts.clone()).collect(),

@@ -13,8 +13,8 @@ use fabrun_protocol::cloud::{FLEX_START_MAX_SECONDS, Offer};
 use fabrun_protocol::inventory::Inventory;
 use fabrun_protocol::placement::HostId;
 use fabrun_spec::{Fleet, FleetNodes, Limit, Selection, SpotPolicy};
-pub use ledger::Footprint;
-pub use purchase::{Miss, Purchase, Purpose, Stage, explain_misses};
+pub use ledger::RegionUsage;
+pub use purchase::{FailedOffer, Purchase, Purpose, Stage, explain_failed_offers};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -23,7 +23,7 @@ const FLEET_IDLE_SECONDS: u64 = 3 * 24 * 3600;
 const RUN_IDLE_SECONDS: u64 = 300;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Rental {
+pub struct CloudFleet {
     pub owner: Owner,
     /// Who created it.
     #[serde(default = "fabrun_protocol::team::first_user")]
@@ -34,10 +34,10 @@ pub struct Rental {
     /// Of the SSH key that its nodes accept.
     pub key_seed: String,
     /// The nodes that have joined.
-    pub lots: Vec<Lot>,
+    pub lots: Vec<InstanceBatch>,
     pub purchase: Option<Purchase>,
     /// Every region in which it has or may have anything.
-    pub footprints: Vec<Footprint>,
+    pub footprints: Vec<RegionUsage>,
     /// In US dollars, on instances that are gone; `None` once one had no known price.
     pub spent: Option<f64>,
     /// Why it failed, or why its last purchase did.
@@ -67,7 +67,7 @@ pub enum Ending {
 
 /// The instances of one order.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Lot {
+pub struct InstanceBatch {
     pub order: Order,
     pub launched_at: Millis,
     /// The `idle_duration` of the run that they were bought for.
@@ -86,7 +86,7 @@ pub struct Node {
     pub idle_since: Option<Millis>,
 }
 
-impl Lot {
+impl InstanceBatch {
     pub fn offer(&self) -> &Offer {
         &self.order.request.offer
     }
@@ -110,7 +110,7 @@ pub fn run_idle_limit(written: Option<Limit>) -> Limit {
         .unwrap_or(Limit::After(fabrun_spec::Duration(RUN_IDLE_SECONDS)))
 }
 
-impl Rental {
+impl CloudFleet {
     pub fn new(server: Uuid, name: String, origin: Option<String>, spec: Fleet) -> Self {
         let mut rental = Self {
             owner: Owner { server, fleet_id: Uuid::new_v4(), fleet: name },
@@ -150,7 +150,7 @@ impl Rental {
     }
 
     /// Those that have joined, by number.
-    pub fn nodes(&self) -> Vec<(&Lot, &Node)> {
+    pub fn nodes(&self) -> Vec<(&InstanceBatch, &Node)> {
         let mut nodes: Vec<_> =
             self.lots.iter().flat_map(|lot| lot.nodes.iter().map(move |node| (lot, node))).collect();
         nodes.sort_by_key(|(_, node)| node.number);
@@ -162,12 +162,12 @@ impl Rental {
     }
 
     /// The lot that has been launched, and has yet to join.
-    pub fn incoming(&self) -> Option<&Lot> {
+    pub fn incoming(&self) -> Option<&InstanceBatch> {
         self.purchase.as_ref()?.lot()
     }
 
     /// Its lots, and the one that is on its way.
-    pub fn all_lots(&self) -> impl Iterator<Item = &Lot> {
+    pub fn all_lots(&self) -> impl Iterator<Item = &InstanceBatch> {
         self.lots.iter().chain(self.incoming())
     }
 
@@ -180,7 +180,7 @@ impl Rental {
     /// What it may buy. A cluster's fabric does not leave the zone of its first nodes.
     pub fn selection(&self) -> Selection {
         let own = self.spec.selection();
-        match self.lots.first().map(Lot::offer).filter(|_| self.spec.is_cluster()) {
+        match self.lots.first().map(InstanceBatch::offer).filter(|_| self.spec.is_cluster()) {
             Some(offer) => Selection {
                 backends: Some(vec![offer.backend]),
                 availability_zones: Some(vec![offer.place().to_owned()]),

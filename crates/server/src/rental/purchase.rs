@@ -7,7 +7,7 @@ use fabrun_spec::{FleetNodes, Limit, Retry, Selection, Tags};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::{Ending, Lot, Node, Rental};
+use super::{CloudFleet, Ending, InstanceBatch, Node};
 
 /// Between two searches for capacity, the pause grows from the first of these to the second.
 const SEARCH_PAUSES: (Millis, Millis) = (2_000, 60_000);
@@ -22,7 +22,7 @@ pub struct Purchase {
     pub purpose: Purpose,
     pub began_at: Millis,
     /// The offers that failed in this search.
-    pub misses: Vec<Miss>,
+    pub misses: Vec<FailedOffer>,
     /// When the next search begins, and why the last one found nothing.
     pub pause: Option<(Millis, String)>,
     pub stage: Stage,
@@ -60,17 +60,17 @@ pub enum Stage {
     Choosing,
     /// The order may or may not have reached the cloud.
     Ordered(Order),
-    Starting(Lot),
-    Booting(Lot),
+    Starting(InstanceBatch),
+    Booting(InstanceBatch),
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Miss {
+pub struct FailedOffer {
     pub offer: Offer,
     pub error: CloudError,
 }
 
-impl Miss {
+impl FailedOffer {
     /// A quota holds in every zone of its region.
     pub fn rules_out(&self, other: &Offer) -> bool {
         let own = &self.offer;
@@ -82,9 +82,9 @@ impl Miss {
 
 /// One error for a search that found nothing, with each cause once. It counts as a lack of capacity
 /// if any offer lacked only that.
-pub fn explain_misses(misses: &[Miss]) -> CloudError {
+pub fn explain_failed_offers(misses: &[FailedOffer]) -> CloudError {
     let mut causes: Vec<(&CloudError, Vec<&Offer>)> = Vec::new();
-    for Miss { offer, error } in misses {
+    for FailedOffer { offer, error } in misses {
         match causes.iter_mut().find(|(known, _)| known.message == error.message) {
             Some((_, offers)) => offers.push(offer),
             None => causes.push((error, vec![offer])),
@@ -116,7 +116,7 @@ pub fn explain_misses(misses: &[Miss]) -> CloudError {
 }
 
 impl Purchase {
-    pub fn lot(&self) -> Option<&Lot> {
+    pub fn lot(&self) -> Option<&InstanceBatch> {
         match &self.stage {
             Stage::Starting(lot) | Stage::Booting(lot) => Some(lot),
             Stage::Choosing | Stage::Ordered(_) => None,
@@ -147,7 +147,7 @@ impl Purchase {
     }
 }
 
-impl Rental {
+impl CloudFleet {
     pub fn buy(&mut self, count: u32, purpose: Purpose) {
         self.purchase = (count > 0).then(|| Purchase {
             id: Uuid::new_v4(),
@@ -190,14 +190,14 @@ impl Rental {
         Selection { instance_types: like.or(own.instance_types.clone()), ..own }
     }
 
-    pub fn ordered(&mut self, order: Order, misses: Vec<Miss>) {
+    pub fn ordered(&mut self, order: Order, misses: Vec<FailedOffer>) {
         self.footprint(&order.scope());
         if let Some(purchase) = &mut self.purchase {
             (purchase.stage, purchase.misses, purchase.pause) = (Stage::Ordered(order), misses, None);
         }
     }
 
-    fn new_lot(&self, order: &Order, instances: Vec<String>) -> Lot {
+    fn new_lot(&self, order: &Order, instances: Vec<String>) -> InstanceBatch {
         let taken: Vec<_> = self.nodes().iter().map(|(_, node)| node.number).collect();
         let node = |(instance, number)| Node {
             host: Uuid::new_v4(),
@@ -207,7 +207,7 @@ impl Rental {
             inventory: None,
             idle_since: None,
         };
-        Lot {
+        InstanceBatch {
             order: order.clone(),
             launched_at: fabrun_protocol::now(),
             run_idle_limit: self.purchase.as_ref().and_then(Purchase::run_idle_limit),
@@ -244,7 +244,7 @@ impl Rental {
         purchase.stage = Stage::Booting(lot);
     }
 
-    pub fn joined(&mut self, lot: Lot) {
+    pub fn joined(&mut self, lot: InstanceBatch) {
         self.lots.push(lot);
         // Somebody who waits for the nodes can decide whether to pay for another try.
         if self.purchase.as_ref().is_some_and(Purchase::is_awaited) {
@@ -273,7 +273,7 @@ impl Rental {
         if let Some(purchase) = &mut self.purchase
             && let Some(offer) = purchase.order().map(|order| order.request.offer.clone())
         {
-            purchase.misses.push(Miss { offer, error });
+            purchase.misses.push(FailedOffer { offer, error });
         }
         self.abandon_order();
     }

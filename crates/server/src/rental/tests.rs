@@ -4,12 +4,12 @@ use super::*;
 
 const HOUR: Millis = 3_600_000;
 
-fn rental(spec: Value) -> Rental {
-    Rental::new(Uuid::nil(), "gpus".into(), None, from_value(spec).unwrap())
+fn rental(spec: Value) -> CloudFleet {
+    CloudFleet::new(Uuid::nil(), "gpus".into(), None, from_value(spec).unwrap())
 }
 
 /// With its first purchase made, of nodes at $10 an hour, an hour ago.
-fn with_nodes(spec: Value) -> Rental {
+fn with_nodes(spec: Value) -> CloudFleet {
     let mut rental = rental(spec);
     let offer = json!({
         "backend": "aws", "region": "r", "instance_type": "p5", "arch": "x86", "cpus": 1, "memory_gb": 1, "scratch_gb": 0,
@@ -26,7 +26,7 @@ fn with_nodes(spec: Value) -> Rental {
     rental.ordered(order, Vec::new());
     rental.launched((0..count).map(|index| format!("i-{index}")).collect());
     let lot = rental.all_lots().next().unwrap().clone();
-    rental.joined(Lot { launched_at: lot.launched_at - HOUR, ..lot });
+    rental.joined(InstanceBatch { launched_at: lot.launched_at - HOUR, ..lot });
     rental
 }
 

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use fabrun_engines::{Deadline, Tenure};
-use fabrun_protocol::agent::Claim;
+use fabrun_engines::{Deadline, LeaderLease};
+use fabrun_protocol::agent::LeaderEpoch;
 use serde::{Deserialize, Serialize};
 use sqlx::AnyConnection;
 
@@ -104,9 +104,9 @@ impl Store {
             watched = Some((row, since));
             tokio::time::sleep(LOOK).await;
         };
-        // It is held from the first beat of `hold_tenure`.
-        self.tenure =
-            Arc::new(Tenure::until(self.prepare(epoch, own).await?, Deadline::after(Duration::ZERO)));
+        // It is held from the first beat of `hold_lease`.
+        self.lease =
+            Arc::new(LeaderLease::until(self.prepare(epoch, own).await?, Deadline::after(Duration::ZERO)));
         Ok(())
     }
 
@@ -157,13 +157,13 @@ impl Store {
     }
 
     /// Migrates, and beats meanwhile.
-    async fn prepare(&self, epoch: i64, own: &Candidacy) -> Result<Claim> {
+    async fn prepare(&self, epoch: i64, own: &Candidacy) -> Result<LeaderEpoch> {
         let migrate = async {
             migrations::apply(&self.pool, migrations::ALL).await?;
             if let Some(path) = &own.earlier_database {
                 self.import(path).await.with_context(|| format!("cannot move {} in", path.display()))?;
             }
-            Ok(Claim { server: self.server_id().await?, epoch })
+            Ok(LeaderEpoch { server: self.server_id().await?, epoch })
         };
         tokio::select! {
             claim = migrate => claim,
@@ -195,18 +195,18 @@ impl Store {
     }
 
     /// Ends only when another server has taken over.
-    pub async fn hold_tenure(&self) -> anyhow::Error {
-        match self.tenure.claim {
-            Some(claim) => self.keep_beating(claim.epoch, |deadline| self.tenure.extend(deadline)).await,
+    pub async fn hold_lease(&self) -> anyhow::Error {
+        match self.lease.claim {
+            Some(claim) => self.keep_beating(claim.epoch, |deadline| self.lease.extend(deadline)).await,
             None => std::future::pending().await,
         }
-        self.tenure.extend(Deadline::after(Duration::ZERO));
+        self.lease.extend(Deadline::after(Duration::ZERO));
         superseded()
     }
 
     /// Locks the row until the transaction ends, so a takeover comes wholly before it or wholly after.
     pub(super) async fn stamp(&self, transaction: &mut AnyConnection, write: i64) -> Result<()> {
-        let Some(claim) = self.tenure.claim else { return Ok(()) };
+        let Some(claim) = self.lease.claim else { return Ok(()) };
         let stamp =
             "UPDATE leadership SET beat = beat + 1, last_write = $2 WHERE epoch = $1 AND holder IS NOT NULL";
         let stamped = sqlx::query(stamp).bind(claim.epoch).bind(write).execute(transaction).await?;
@@ -216,7 +216,7 @@ impl Store {
     /// For a commit whose answer was lost. It waits for as long as the database is away, since either
     /// guess could leave memory and the records apart, and a fleet rented that nobody knows of.
     pub(super) async fn has_committed(&self, write: i64) -> bool {
-        let Some(claim) = self.tenure.claim else { return false };
+        let Some(claim) = self.lease.claim else { return false };
         loop {
             // An update waits for a commit that is still under way, which a select would not.
             let look =
@@ -229,10 +229,10 @@ impl Store {
         }
     }
 
-    /// Call once [`Store::hold_tenure`] has been dropped.
+    /// Call once [`Store::hold_lease`] has been dropped.
     pub(super) async fn resign(&self) {
-        let Some(claim) = self.tenure.claim else { return };
-        self.tenure.extend(Deadline::after(Duration::ZERO));
+        let Some(claim) = self.lease.claim else { return };
+        self.lease.extend(Deadline::after(Duration::ZERO));
         let update = sqlx::query("UPDATE leadership SET holder = NULL WHERE epoch = $1");
         let _ = update.bind(claim.epoch).execute(&self.pool).await;
     }

@@ -23,7 +23,7 @@ use std::time::Duration;
 pub use allocations::AllocationRecord;
 use anyhow::{Context, Result};
 pub use events::NewEvent;
-use fabrun_engines::Tenure;
+use fabrun_engines::LeaderLease;
 pub use fleets::{FleetRecord, HostRecord};
 pub use journal::Lost;
 pub use leadership::{Candidacy, Rival, superseded};
@@ -32,23 +32,23 @@ pub use reserve::Reserve;
 pub use runs::{AttemptRecord, Blame, Doubt, PastAttempt, RunChanges, RunFilter, RunRecord};
 use sqlx::any::{AnyArguments, AnyPoolOptions, AnyRow};
 use sqlx::{Any, AnyPool, Row};
-pub use standings::Standing;
+pub use standings::NodeConditions;
 pub use team::{TokenRecord, UserRecord};
 use tokio::sync::{Mutex, watch};
 
 use crate::keyring::Keyring;
 use crate::refusal::unavailable;
 
-const CONNECTION_PATIENCE: Duration = Duration::from_secs(5);
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(5);
 /// Ends a write to a database that has gone silent.
-const WRITE_PATIENCE: Duration = Duration::from_secs(60);
+const WRITE_TIMEOUT: Duration = Duration::from_secs(60);
 
 type Statement<'a> = sqlx::query::Query<'a, Any, AnyArguments>;
 
 pub struct Store {
     pool: AnyPool,
     keyring: Keyring,
-    pub tenure: Arc<Tenure>,
+    pub lease: Arc<LeaderLease>,
     /// One write at a time, so that events are numbered in the order in which they can be read.
     last_write: Mutex<i64>,
     news: watch::Sender<()>,
@@ -84,21 +84,21 @@ impl Store {
             // A server that freezes within a transaction must not keep its locks from the next.
             false => AnyPoolOptions::new()
                 .max_connections(8)
-                .acquire_timeout(CONNECTION_PATIENCE)
+                .acquire_timeout(CONNECTION_TIMEOUT)
                 .after_connect(|connection, _| {
                     let settings =
                         "SET idle_in_transaction_session_timeout = '5s'; SET client_min_messages = warning";
                     Box::pin(async move { sqlx::raw_sql(settings).execute(connection).await.map(drop) })
                 }),
         };
-        let (tenure, last_write, news, journal, reserve) = Default::default();
-        Ok(Self { pool: options.connect(url).await?, keyring, tenure, last_write, news, journal, reserve })
+        let (lease, last_write, news, journal, reserve) = Default::default();
+        Ok(Self { pool: options.connect(url).await?, keyring, lease, last_write, news, journal, reserve })
     }
 
-    pub fn check_tenure(&self) -> Result<()> {
+    pub fn check_lease(&self) -> Result<()> {
         let lapsed =
             || unavailable("the server cannot reach its database", "try again once it is back; jobs go on");
-        self.tenure.is_held().then_some(()).ok_or_else(lapsed)
+        self.lease.is_held().then_some(()).ok_or_else(lapsed)
     }
 
     /// Runs all the statements, or after an error none, and gives how many rows they changed.
@@ -107,7 +107,7 @@ impl Store {
         if statements.is_empty() {
             return Ok(0);
         }
-        self.check_tenure()?;
+        self.check_lease()?;
         let mut number = self.last_write.lock().await;
         *number += 1;
         self.reserve.iter().for_each(Reserve::make_room);
@@ -119,15 +119,15 @@ impl Store {
             self.stamp(&mut transaction, *number).await?;
             anyhow::Ok((transaction, rows))
         };
-        let (transaction, rows) = within(WRITE_PATIENCE, prepare).await?;
-        match within(WRITE_PATIENCE, transaction.commit()).await {
+        let (transaction, rows) = within(WRITE_TIMEOUT, prepare).await?;
+        match within(WRITE_TIMEOUT, transaction.commit()).await {
             Err(error) if !self.has_committed(*number).await => Err(error.into()),
             _ => Ok(rows),
         }
     }
 
     pub async fn ping(&self) -> Result<()> {
-        self.check_tenure()?;
+        self.check_lease()?;
         Ok(sqlx::query("SELECT server_id FROM identity").fetch_all(&self.pool).await.map(drop)?)
     }
 
@@ -137,16 +137,16 @@ impl Store {
             self.resign().await;
             self.pool.close().await;
         };
-        let _ = tokio::time::timeout(CONNECTION_PATIENCE, close).await;
+        let _ = tokio::time::timeout(CONNECTION_TIMEOUT, close).await;
     }
 }
 
 async fn within<T, E: From<sqlx::Error>>(
-    patience: Duration,
+    timeout: Duration,
     work: impl Future<Output = Result<T, E>>,
 ) -> Result<T, E> {
     let silence = |_| sqlx::Error::Io(std::io::ErrorKind::TimedOut.into());
-    tokio::time::timeout(patience, work).await.map_err(silence)?
+    tokio::time::timeout(timeout, work).await.map_err(silence)?
 }
 
 fn to_json(value: &impl serde::Serialize) -> Result<String> {

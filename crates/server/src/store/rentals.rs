@@ -3,7 +3,7 @@ use sqlx::Row;
 use uuid::Uuid;
 
 use super::{Doubt, NewEvent, Store};
-use crate::rental::Rental;
+use crate::rental::CloudFleet;
 
 const IDENTITY_MIGRATION: usize = 2;
 
@@ -32,7 +32,7 @@ impl Store {
     /// All of them or none, with the runs that the loss of their nodes puts in doubt. One that is over is deleted.
     pub async fn save_rentals(
         &self,
-        rentals: &[Rental],
+        rentals: &[CloudFleet],
         idled_out: &[Uuid],
         events: &[NewEvent],
     ) -> Result<()> {
@@ -55,7 +55,7 @@ impl Store {
         self.write_with(statements, events).await
     }
 
-    pub async fn rentals(&self) -> Result<Vec<Rental>> {
+    pub async fn rentals(&self) -> Result<Vec<CloudFleet>> {
         let rows = sqlx::query("SELECT id, sealed_state FROM rentals").fetch_all(&self.pool).await?;
         let open = |row: &sqlx::any::AnyRow| {
             self.keyring

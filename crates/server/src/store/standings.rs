@@ -10,7 +10,7 @@ use super::{Store, from_json, to_json};
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Standing {
+pub struct NodeConditions {
     pub cordon: Option<Cordon>,
     /// The findings in its inventory that the user has chosen to live with, by their messages.
     pub accepted: Vec<String>,
@@ -22,7 +22,7 @@ pub struct Standing {
     pub is_to_be_replaced: bool,
 }
 
-impl Standing {
+impl NodeConditions {
     pub fn lift_cordon(&mut self) {
         (self.cordon, self.was_faulted_with_nccl, self.is_to_be_replaced) = (None, false, false);
     }
@@ -30,11 +30,11 @@ impl Standing {
 
 impl Store {
     /// All of them or none.
-    pub async fn save_standings(&self, standings: &[(HostId, Standing)]) -> Result<()> {
+    pub async fn save_standings(&self, standings: &[(HostId, NodeConditions)]) -> Result<()> {
         let mut statements = Vec::new();
         for (host, standing) in standings {
             let upsert = "INSERT INTO standings (host, state) VALUES ($1, $2) ON CONFLICT (host) DO UPDATE SET state = excluded.state";
-            let statement = match *standing == Standing::default() {
+            let statement = match *standing == NodeConditions::default() {
                 true => sqlx::query("DELETE FROM standings WHERE host = $1").bind(host.to_string()),
                 false => sqlx::query(upsert).bind(host.to_string()).bind(to_json(standing)?),
             };
@@ -43,7 +43,7 @@ impl Store {
         self.write(statements).await.map(drop)
     }
 
-    pub async fn standings(&self) -> Result<HashMap<HostId, Standing>> {
+    pub async fn standings(&self) -> Result<HashMap<HostId, NodeConditions>> {
         let rows = sqlx::query("SELECT host, state FROM standings").fetch_all(&self.pool).await?;
         rows.iter()
             .map(|row| Ok((row.try_get::<String, _>("host")?.parse()?, from_json(row, "state")?)))

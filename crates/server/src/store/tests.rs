@@ -13,7 +13,7 @@ use uuid::Uuid;
 use fabrun_engines::OnRecord;
 
 use super::*;
-use crate::rental::{Ending, Rental};
+use crate::rental::{CloudFleet, Ending};
 
 fn keyring(folder: &TempDir) -> Keyring {
     Keyring::load(&folder.path().join("key"), &ServerConfig::default()).unwrap()
@@ -57,13 +57,17 @@ async fn keeps_what_it_is_given(store: &Store) {
     assert_eq!(store.fleets().await.unwrap(), []);
 
     for awaits_check in [true, true, false] {
-        store.save_standings(&[(id, Standing { awaits_check, ..Standing::default() })]).await.unwrap();
+        store
+            .save_standings(&[(id, NodeConditions { awaits_check, ..NodeConditions::default() })])
+            .await
+            .unwrap();
         assert_eq!(store.standings().await.unwrap().contains_key(&id), awaits_check);
     }
 
     let server = store.server_id().await.unwrap();
     assert_eq!(store.server_id().await.unwrap(), server);
-    let mut rentals = [Rental::new(server, "gpus".into(), None, from_value(json!({"nodes": 2})).unwrap())];
+    let mut rentals =
+        [CloudFleet::new(server, "gpus".into(), None, from_value(json!({"nodes": 2})).unwrap())];
     store.save_rentals(&rentals, &[], &[]).await.unwrap();
     rentals[0].give_up(Some("no capacity".into()));
     store.save_rentals(&rentals, &[], &[]).await.unwrap();
@@ -227,7 +231,7 @@ async fn candidate(
     let mut store = Store::connect(url, keyring(folder)).await?;
     store.take_over(&own, on_rival).await?;
     // As a server would believe that has frozen, and has a clock that stood still with it.
-    store.tenure.extend(Deadline::after(Duration::from_secs(3600)));
+    store.lease.extend(Deadline::after(Duration::from_secs(3600)));
     Ok(Arc::new(store))
 }
 
@@ -245,23 +249,23 @@ async fn one_server_at_a_time(url: &str, folder: &TempDir) {
     let with_another_key = TempDir::new().unwrap();
     for (folder, expected) in [(folder, "it is alive"), (&with_another_key, "secrets.key")] {
         tokio::select! {
-            error = first.hold_tenure() => panic!("{error}"),
+            error = first.hold_lease() => panic!("{error}"),
             second = candidate(url, folder, give_up) => assert!(format!("{:#}", second.err().unwrap()).contains(expected)),
         }
     }
-    first.tenure.extend(Deadline::after(Duration::from_secs(3600)));
+    first.lease.extend(Deadline::after(Duration::from_secs(3600)));
     first.set_secret("kept", "1", "ada", false).await.unwrap();
     let last_write = *first.last_write.lock().await;
     assert!(first.has_committed(last_write).await && !first.has_committed(last_write + 1).await);
 
     let second = active(url, folder).await;
-    assert!(second.tenure.claim.unwrap().epoch > first.tenure.claim.unwrap().epoch);
+    assert!(second.lease.claim.unwrap().epoch > first.lease.claim.unwrap().epoch);
     assert!(
         first.set_secret("late", "1", "ada", false).await.unwrap_err().to_string().contains("taken over")
     );
     assert_eq!(Vec::from_iter(second.secret_values().await.unwrap().into_keys()), ["kept"]);
-    first.hold_tenure().await;
-    assert!(!first.tenure.is_held());
+    first.hold_lease().await;
+    assert!(!first.lease.is_held());
 
     second.close().await;
     candidate(url, folder, |_| anyhow::bail!("it has not resigned")).await.unwrap();
@@ -288,7 +292,7 @@ async fn moving_in(url: &str, folder: &TempDir) {
     old.set_secret("token", "value", "ada", false).await.unwrap();
     let contents = async |store: &Store| {
         let mut rentals = store.rentals().await.unwrap();
-        rentals.sort_by_key(Rental::id);
+        rentals.sort_by_key(CloudFleet::id);
         let runs = Vec::from_iter(
             store.unfinished_runs().await.unwrap().into_iter().map(|run| (run.user, run.attempt)),
         );

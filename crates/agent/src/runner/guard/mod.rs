@@ -19,7 +19,7 @@ use fabrun_fabric::nccl::{Account, Level, Line, settings};
 use fabrun_fabric::verdict::has_nccls_word;
 use fabrun_protocol::evidence::{NodeEvidence, QueuePairs};
 use fabrun_protocol::job::JobSpec;
-use fabrun_protocol::spool::{BACKSTAGE, COMMANDS};
+use fabrun_protocol::spool::{COMMANDS, INTERNAL};
 use rustix::fs::FallocateFlags;
 use tokio::sync::watch;
 
@@ -79,7 +79,7 @@ struct LogFile {
     replay: Replay,
 }
 
-pub struct Guard {
+pub struct MonitorConfig {
     pub listener: Listener,
     folder: PathBuf,
     wish: Wish,
@@ -94,10 +94,10 @@ pub struct Guard {
     last_joined_at: Instant,
 }
 
-impl Guard {
+impl MonitorConfig {
     /// Points NCCL's log at a new folder, if the job is to have a guard.
     pub fn set_up(spec: &JobSpec, site: &Site, workspace: &mut Workspace) -> Result<Option<Self>> {
-        let Some(guard) = &spec.guard else { return Ok(None) };
+        let Some(guard) = &spec.monitor else { return Ok(None) };
         // DeepSpeed gives rank 0's variables to every node, and there its work folder leads to this one's.
         let folder = match &site.kind {
             SiteKind::Host { work, .. } => work.join(NCCL_LOGS),
@@ -135,7 +135,7 @@ impl Guard {
             };
             while let Some([kept, shown]) = self.read(&entry, length, workspace) {
                 for (source, bytes) in
-                    [(BACKSTAGE, kept), (COMMANDS, shown)].into_iter().filter(|(_, bytes)| !bytes.is_empty())
+                    [(INTERNAL, kept), (COMMANDS, shown)].into_iter().filter(|(_, bytes)| !bytes.is_empty())
                 {
                     reporter.send_with(Report::Output(source), bytes.into()).await;
                 }

@@ -9,7 +9,7 @@ use fabrun_fabric::lines::printable;
 use fabrun_fabric::verdict::ENOUGH_PACKETS;
 use fabrun_host::inventory::netlink::{self, QueuePairId};
 use fabrun_protocol::cloud::Fabric;
-use fabrun_protocol::evidence::{Guard, QueuePairs};
+use fabrun_protocol::evidence::{MonitorConfig, QueuePairs};
 use tokio::sync::watch;
 
 use crate::runner::processes::descendants;
@@ -37,7 +37,7 @@ struct Tally {
 }
 
 /// Reads them on a thread of its own, for as long as the receiver is kept.
-pub fn watch(guard: &Guard) -> watch::Receiver<Option<QueuePairs>> {
+pub fn watch(guard: &MonitorConfig) -> watch::Receiver<Option<QueuePairs>> {
     let (sender, receiver) = watch::channel(None);
     let unnumbered = if guard.fabric == Some(Fabric::Efa) { guard.rdma_devices.clone() } else { Vec::new() };
     std::thread::spawn(move || {

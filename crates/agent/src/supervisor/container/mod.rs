@@ -77,7 +77,7 @@ pub async fn run(
         binary: &binary,
         has_rdma,
         has_cos_driver: fabrun_host::inventory::gpus::has_cos_driver(),
-        may_trace: spec.vigil.hang_seconds.is_some(),
+        may_trace: spec.watchdog.hang_seconds.is_some(),
     };
     let result = async {
         let listener = socket::bind(&job.shared().join(RUNNER_SOCKET))?;

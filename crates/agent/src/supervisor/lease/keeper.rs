@@ -4,11 +4,11 @@ use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use fabrun_plan::recovery::roll_call::{Answerer, Caller, NEVER, lease_left};
+use fabrun_plan::recovery::peer_heartbeat::{Follower, Leader, NEVER, lease_left};
 use fabrun_protocol::Millis;
 use fabrun_protocol::agent::BEAT;
 use fabrun_protocol::job::JobId;
-use fabrun_protocol::vigil::RollCall;
+use fabrun_protocol::watchdog::PeerHeartbeat;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{MissedTickBehavior, interval, timeout};
 
@@ -23,13 +23,13 @@ const PARTING_PATIENCE: Duration = Duration::from_secs(2);
 const MISSED_AT_THE_END: Millis = 3 * BEAT;
 
 enum Side {
-    Caller(Caller),
-    Answerer(Answerer),
+    Leader(Leader),
+    Follower(Follower),
 }
 
 pub struct Keeper {
     job: JobId,
-    terms: RollCall,
+    terms: PeerHeartbeat,
     password: String,
     side: Side,
     /// Where rank 0 listens, and since when this node has taken part.
@@ -45,15 +45,15 @@ pub struct Keeper {
 impl Keeper {
     pub async fn run(
         job: JobId,
-        terms: RollCall,
+        terms: PeerHeartbeat,
         password: String,
         publisher: watch::Sender<News>,
         mut commands: mpsc::UnboundedReceiver<Command>,
         mut closed: oneshot::Receiver<Parting>,
     ) -> Testimony {
         let side = match job.rank {
-            0 => Side::Caller(Caller::new(terms.nodes, terms.timeout, since_boot())),
-            _ => Side::Answerer(Answerer::new(terms.timeout, since_boot())),
+            0 => Side::Leader(Leader::new(terms.nodes, terms.timeout, since_boot())),
+            _ => Side::Follower(Follower::new(terms.timeout, since_boot())),
         };
         let ((events, mut arrivals), news) = (mpsc::unbounded_channel(), publisher.borrow().clone());
         let mut keeper = Self {
@@ -98,8 +98,8 @@ impl Keeper {
             let _ = timeout(PARTING_PATIENCE, keeper.part(parting, &mut arrivals)).await;
         }
         let vouched_until = match &keeper.side {
-            Side::Caller(caller) => caller.lease_end(),
-            Side::Answerer(answerer) => answerer.vouches_until(),
+            Side::Leader(caller) => caller.lease_end(),
+            Side::Follower(answerer) => answerer.vouches_until(),
         };
         Testimony { unheard, gang_lease_left: lease_left(vouched_until, since_boot()) }
     }
@@ -118,7 +118,7 @@ impl Keeper {
             Command::Renew(heartbeat) => self.lease_end = self.lease_end.max(heartbeat + self.terms.timeout),
             Command::Arm => self.is_armed = self.terms.is_leased,
             Command::AllowGrace(grace) => {
-                if let Side::Answerer(answerer) = &mut self.side {
+                if let Side::Follower(answerer) = &mut self.side {
                     answerer.grace = answerer.grace.max(grace);
                 }
                 self.speak();
@@ -147,7 +147,7 @@ impl Keeper {
     }
 
     fn beat(&mut self) {
-        if let (Side::Answerer(_), Some((address, _))) = (&self.side, self.joined)
+        if let (Side::Follower(_), Some((address, _))) = (&self.side, self.joined)
             && self.lines.get(&0).is_none_or(Line::is_closed)
         {
             self.lines.insert(0, line::open(address, &self.password, self.job.rank, self.events.clone()));
@@ -164,10 +164,10 @@ impl Keeper {
             let _ = self.lines.get(&rank).map(|line| line.send(word));
         };
         match &self.side {
-            Side::Caller(caller) => {
+            Side::Leader(caller) => {
                 caller.calls(now).for_each(|(rank, call)| send(rank, Word { call: Some(call), ..word }))
             }
-            Side::Answerer(answerer) => send(0, Word { answer: Some(answerer.answer(now)), ..word }),
+            Side::Follower(answerer) => send(0, Word { answer: Some(answerer.answer(now)), ..word }),
         }
     }
 
@@ -179,8 +179,8 @@ impl Keeper {
             Event::Heard(rank, word) => (rank, word),
         };
         match (&mut self.side, word.call, word.answer) {
-            (Side::Caller(caller), _, Some(answer)) => caller.hear(rank, answer, since_boot()),
-            (Side::Answerer(answerer), Some(call), _) => {
+            (Side::Leader(caller), _, Some(answer)) => caller.hear(rank, answer, since_boot()),
+            (Side::Follower(answerer), Some(call), _) => {
                 answerer.hear(call, since_boot());
                 self.speak();
             }
@@ -198,8 +198,8 @@ impl Keeper {
         let since = since_boot() - span;
         match &self.side {
             _ if self.joined.is_none_or(|(_, joined_at)| joined_at > since) => Vec::new(),
-            Side::Caller(caller) => caller.unheard_since(since),
-            Side::Answerer(answerer) => answerer.unheard_since(since),
+            Side::Leader(caller) => caller.unheard_since(since),
+            Side::Follower(answerer) => answerer.unheard_since(since),
         }
     }
 
@@ -208,8 +208,8 @@ impl Keeper {
             return;
         }
         self.lease_end = self.lease_end.max(match &self.side {
-            Side::Caller(caller) => caller.lease_end(),
-            Side::Answerer(answerer) => answerer.lease_end(),
+            Side::Leader(caller) => caller.lease_end(),
+            Side::Follower(answerer) => answerer.lease_end(),
         });
         let left = self.lease_end - since_boot();
         self.news.may_start = !self.terms.is_leased || left > 2 * BEAT;
@@ -220,15 +220,15 @@ impl Keeper {
     /// Leaves so that the others' leases do not depend on this node any more, or not for their grace.
     async fn part(&mut self, parting: Parting, arrivals: &mut mpsc::UnboundedReceiver<Event>) {
         match &mut self.side {
-            Side::Caller(caller) => caller.is_leaving = parting == Parting::Success,
-            Side::Answerer(answerer) => answerer.is_excused |= parting == Parting::Success,
+            Side::Leader(caller) => caller.is_leaving = parting == Parting::Success,
+            Side::Follower(answerer) => answerer.is_excused |= parting == Parting::Success,
         }
         self.speak();
         let awaits = |keeper: &Self, rank| match &keeper.side {
-            Side::Caller(caller) => {
+            Side::Leader(caller) => {
                 !caller.may_part_from(rank) && !keeper.lines.get(&rank).is_some_and(Line::is_closed)
             }
-            Side::Answerer(_) => false,
+            Side::Follower(_) => false,
         };
         while (1..self.terms.nodes).any(|rank| awaits(self, rank)) {
             if let Ok(Some(event)) = timeout(LOOK / 10, arrivals.recv()).await {

@@ -4,7 +4,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use fabrun_plan::recovery::roll_call::{Answer, Call};
+use fabrun_plan::recovery::peer_heartbeat::{Answer, Call};
 use fabrun_protocol::frame;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};

@@ -9,7 +9,7 @@ use std::net::{SocketAddr, TcpListener};
 
 use fabrun_protocol::Millis;
 use fabrun_protocol::job::JobId;
-use fabrun_protocol::vigil::RollCall;
+use fabrun_protocol::watchdog::PeerHeartbeat;
 use nix::time::{ClockId, clock_gettime};
 use tokio::sync::{mpsc, oneshot, watch};
 
@@ -70,7 +70,7 @@ pub struct Lease {
 }
 
 impl Lease {
-    pub fn keep(job: JobId, terms: RollCall, peer_key: &str) -> io::Result<Self> {
+    pub fn keep(job: JobId, terms: PeerHeartbeat, peer_key: &str) -> io::Result<Self> {
         let ((commands, to_obey), (close, closed), (testify, testimony)) =
             (mpsc::unbounded_channel(), oneshot::channel(), oneshot::channel());
         let (publisher, news) = watch::channel(News { may_start: !terms.is_leased, ..News::default() });

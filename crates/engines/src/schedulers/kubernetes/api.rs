@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use fabrun_plan::schedulers::kubernetes::{ALLOCATION_LABEL, Objects};
 use fabrun_protocol::allocation::AllocationId;
-use fabrun_providers::Failure;
+use fabrun_providers::ConnectError;
 use fabrun_providers::kubernetes::{answered, describe};
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::{
@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 
 /// After this, pods are removed from the API without their kubelet's word, as on a node that is down.
-const POD_PATIENCE: Duration = Duration::from_secs(15);
+const POD_TIMEOUT: Duration = Duration::from_secs(15);
 const LOOK: Duration = Duration::from_millis(200);
 
 pub struct Namespace {
@@ -24,8 +24,8 @@ pub struct Namespace {
     pub selector: String,
 }
 
-pub fn failure(error: kube::Error) -> Failure {
-    Failure::transient(describe(&error))
+pub fn failure(error: kube::Error) -> ConnectError {
+    ConnectError::transient(describe(&error))
 }
 
 pub fn has_code(error: &kube::Error, codes: &[u16]) -> bool {
@@ -33,7 +33,7 @@ pub fn has_code(error: &kube::Error, codes: &[u16]) -> bool {
 }
 
 /// Separates what is wrong with an object from what may pass.
-pub fn judged<T>(result: kube::Result<T>) -> Result<Result<T, String>, Failure> {
+pub fn judged<T>(result: kube::Result<T>) -> Result<Result<T, String>, ConnectError> {
     match result {
         Err(error) if has_code(&error, &[400, 403, 404, 413, 422]) => Ok(Err(describe(&error))),
         other => other.map(Ok).map_err(failure),
@@ -80,12 +80,15 @@ impl Namespace {
     }
 
     /// The inner error is the API server's refusal.
-    pub async fn submit(&self, objects: &Objects) -> Result<Result<(), String>, Failure> {
+    pub async fn submit(&self, objects: &Objects) -> Result<Result<(), String>, ConnectError> {
         for source in &objects.claim_sources {
             match judged(self.create(source, false).await)? {
                 // NVIDIA's driver holds that of an earlier submission until its daemons have gone.
                 Ok(made) if made.metadata.deletion_timestamp.is_some() => {
-                    return Err(Failure::transient(format!("{} is still being deleted", name_of(source))));
+                    return Err(ConnectError::transient(format!(
+                        "{} is still being deleted",
+                        name_of(source)
+                    )));
                 }
                 Ok(_) => {}
                 Err(said) => return Ok(Err(said)),
@@ -113,7 +116,7 @@ impl Namespace {
     }
 
     /// Ends once no pod is left, so that the next run finds the GPUs free.
-    pub async fn remove(&self, all: impl Iterator<Item = &Objects>) -> Result<(), Failure> {
+    pub async fn remove(&self, all: impl Iterator<Item = &Objects>) -> Result<(), ConnectError> {
         for objects in all {
             for object in [&objects.workload].into_iter().chain(companions(objects)) {
                 match answered(self.api(object).delete(name_of(object), &DeleteParams::background())).await {
@@ -137,7 +140,7 @@ impl Namespace {
         };
         // Their logs are safe, or no longer wanted.
         delete(1).await?;
-        while started.elapsed() < POD_PATIENCE {
+        while started.elapsed() < POD_TIMEOUT {
             if judged(answered(pods.list_metadata(&own.clone().limit(1))).await)?
                 .is_ok_and(|left| !left.items.is_empty())
             {

@@ -1,6 +1,6 @@
 //! Why Kueue has not admitted a Job. It says so only in the Workload that it makes for it.
 
-use fabrun_providers::Failure;
+use fabrun_providers::ConnectError;
 use fabrun_providers::kubernetes::answered;
 use kube::api::ListParams;
 use serde_json::json;
@@ -12,7 +12,7 @@ const VERSIONS: [&str; 2] = ["v1beta2", "v1beta1"];
 const CLAIM_REFUSALS: [&str; 2] = ["is not mapped in DRA configuration", "Workload uses DRA resources but"];
 
 /// `None` if Kueue has not said, or the user may not ask.
-pub async fn why_pending(namespace: &Namespace, uid: &str) -> Result<Option<String>, Failure> {
+pub async fn why_pending(namespace: &Namespace, uid: &str) -> Result<Option<String>, ConnectError> {
     let own = ListParams::default().labels(&format!("kueue.x-k8s.io/job-uid={uid}"));
     for version in VERSIONS {
         let kind = json!({"apiVersion": format!("kueue.x-k8s.io/{version}"), "kind": "Workload"});

@@ -14,14 +14,14 @@ use std::time::Duration;
 use fabrun_plan::schedulers::kubernetes::{Objects, explain_rejection};
 use fabrun_protocol::Millis;
 use fabrun_protocol::allocation::{Eviction, EvictionKind};
-use fabrun_providers::Failure;
+use fabrun_providers::ConnectError;
 use fabrun_providers::kubernetes::Cluster;
 use serde::{Deserialize, Serialize};
 
 use self::api::Namespace;
 pub use self::survey::{Survey, keeps_ray_token, survey, takes_pod, try_out};
 use self::watch::Outcome;
-use super::{Errand, News, Progress, Wish};
+use super::{AllocationEvent, AllocationWorker, DesiredAllocation, Progress};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Request {
@@ -53,42 +53,42 @@ fn title(objects: &Objects) -> String {
     format!("{}/{}", objects.workload["kind"].as_str().unwrap_or_default().to_lowercase(), objects.name)
 }
 
-pub(super) async fn tend(mut errand: Errand, original: Request) {
+pub(super) async fn manage(mut worker: AllocationWorker, original: Request) {
     let (mut request, mut must_clear) = (original.clone(), false);
-    while let Err(failure) = run(&mut errand, &original, &mut request, &mut must_clear).await {
-        errand.back_off(failure).await;
+    while let Err(failure) = run(&mut worker, &original, &mut request, &mut must_clear).await {
+        worker.back_off(failure).await;
     }
-    errand.tell(News::Released);
+    worker.report(AllocationEvent::Released);
 }
 
 /// `must_clear` is set while an earlier submission is to be removed before the next.
 async fn run(
-    errand: &mut Errand,
+    worker: &mut AllocationWorker,
     original: &Request,
     request: &mut Request,
     must_clear: &mut bool,
-) -> Result<(), Failure> {
-    let namespace = Namespace::new(errand.context.dialer.kubernetes(&request.cluster).await?, errand.id);
+) -> Result<(), ConnectError> {
+    let namespace = Namespace::new(worker.context.dialer.kubernetes(&request.cluster).await?, worker.id);
 
     let all = || [&original.job].into_iter().chain(&original.ray_job);
-    while errand.wish() != Wish::Released {
-        if errand.progress.job.is_none() {
-            let objects = request.objects_for(&errand.progress);
+    while worker.desired() != DesiredAllocation::Released {
+        if worker.progress.job.is_none() {
+            let objects = request.objects_for(&worker.progress);
             if *must_clear {
                 namespace.remove(all()).await?;
                 *must_clear = false;
             }
             if let Err(said) = namespace.submit(objects).await? {
-                errand.tell(News::Evicted(Eviction::new(
+                worker.report(AllocationEvent::Evicted(Eviction::new(
                     EvictionKind::Other,
                     explain_rejection(&said).to_string(),
                 )));
-                errand.wait_for_release().await;
+                worker.wait_for_release().await;
                 break;
             }
-            errand.advance(Progress { job: Some(title(objects)), nodes: Vec::new() });
+            worker.advance(Progress { job: Some(title(objects)), nodes: Vec::new() });
         }
-        let outcome = watch::watch(errand, request, &namespace).await?;
+        let outcome = watch::watch(worker, request, &namespace).await?;
         let (why, pause) = match &outcome {
             Outcome::Released => break,
             Outcome::Unattended => ("its pods gave up waiting for the server", Duration::ZERO),
@@ -97,8 +97,8 @@ async fn run(
                 (why.as_str(), Duration::ZERO)
             }
         };
-        errand.advance(Progress::default());
-        errand.tell(News::Waiting(format!("it is submitted again, because {why}")));
+        worker.advance(Progress::default());
+        worker.report(AllocationEvent::Waiting(format!("it is submitted again, because {why}")));
         match (outcome, request.without_compute_domain.clone()) {
             (Outcome::WithoutKubeRay(_), _) => request.ray_job = None,
             (Outcome::WithoutComputeDomain(_), Some(other)) => *request = *other,
@@ -108,7 +108,7 @@ async fn run(
         namespace.remove(all()).await?;
         *must_clear = false;
         // Others get their turn on the nodes meanwhile.
-        let _ = tokio::time::timeout(pause, errand.wait_for_release()).await;
+        let _ = tokio::time::timeout(pause, worker.wait_for_release()).await;
     }
     namespace.remove(all()).await
 }

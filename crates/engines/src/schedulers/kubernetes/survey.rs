@@ -2,7 +2,7 @@
 
 use fabrun_plan::schedulers::kubernetes::{Facts, KnownNode, NVIDIA_DRA, Objects, explain_rejection};
 use fabrun_protocol::allocation::AllocationId;
-use fabrun_providers::Failure;
+use fabrun_providers::ConnectError;
 use fabrun_providers::kubernetes::answered;
 use fabrun_spec::Problem;
 use futures_util::future::try_join_all;
@@ -38,7 +38,7 @@ pub struct Survey {
 async fn is_allowed(
     client: &kube::Client,
     (group, resource, verb): (&str, &str, &str),
-) -> Result<bool, Failure> {
+) -> Result<bool, ConnectError> {
     let (resource, subresource) =
         resource.split_once('/').map_or((resource, None), |(own, part)| (own, Some(part.into())));
     let attributes = ResourceAttributes {
@@ -56,7 +56,11 @@ async fn is_allowed(
     Ok(answer.ok().and_then(|answer| answer.status).is_none_or(|status| status.allowed))
 }
 
-pub async fn survey(client: &kube::Client, id: AllocationId, wants_ray: bool) -> Result<Survey, Failure> {
+pub async fn survey(
+    client: &kube::Client,
+    id: AllocationId,
+    wants_ray: bool,
+) -> Result<Survey, ConnectError> {
     let nodes = async {
         let listed = judged(
             answered(Api::<Node>::all(client.clone()).list(&ListParams::default().match_any())).await,
@@ -84,7 +88,9 @@ pub async fn survey(client: &kube::Client, id: AllocationId, wants_ray: bool) ->
     };
     let api_groups = async {
         let listed = judged(answered(client.list_api_groups()).await)?;
-        Ok::<_, Failure>(listed.into_iter().flat_map(|list| list.groups).map(|group| group.name).collect())
+        Ok::<_, ConnectError>(
+            listed.into_iter().flat_map(|list| list.groups).map(|group| group.name).collect(),
+        )
     };
     let (nodes, claim_templates, api_groups) = tokio::try_join!(nodes, claim_templates, api_groups)?;
     let facts = Facts { nodes, claim_templates, api_groups, lacks_compute_domains: false };
@@ -113,13 +119,13 @@ async fn may_use(
     group: &str,
     resource: &str,
     verbs: [&str; 4],
-) -> Result<bool, Failure> {
+) -> Result<bool, ConnectError> {
     let rights = verbs.map(|verb| is_allowed(client, (group, resource, verb)));
     Ok(is_installed && !try_join_all(rights).await?.contains(&false))
 }
 
 /// Whether the namespace's policies let this Job's pods in. They judge a pod only when it is made.
-pub async fn takes_pod(client: &kube::Client, id: AllocationId, job: &Objects) -> Result<bool, Failure> {
+pub async fn takes_pod(client: &kube::Client, id: AllocationId, job: &Objects) -> Result<bool, ConnectError> {
     let mut pod = job.workload["spec"]["template"].clone();
     (pod["apiVersion"], pod["kind"], pod["metadata"]["name"]) = (json!("v1"), json!("Pod"), json!(job.name));
     let verdict = judged(Namespace::new(client.clone(), id).create(&pod, true).await)?;
@@ -132,7 +138,7 @@ pub async fn keeps_ray_token(
     client: &kube::Client,
     id: AllocationId,
     ray_job: &Objects,
-) -> Result<bool, Failure> {
+) -> Result<bool, ConnectError> {
     let taken = judged(Namespace::new(client.clone(), id).create(&ray_job.workload, true).await)?;
     // A refusal is explained when the whole request is tried.
     Ok(taken.ok().is_none_or(|own| own.data["spec"]["rayClusterSpec"]["authOptions"].is_object()))
@@ -143,7 +149,7 @@ pub async fn try_out(
     client: kube::Client,
     id: AllocationId,
     request: &Request,
-) -> Result<Result<(), Problem>, Failure> {
+) -> Result<Result<(), Problem>, ConnectError> {
     let (namespace, objects) = (Namespace::new(client, id), request.objects_for(&Progress::default()));
     let all = [&objects.workload].into_iter().chain(companions(objects));
     let (verdicts, rights) = tokio::try_join!(

@@ -11,7 +11,7 @@ use fabrun_plan::schedulers::kubernetes::{CONTAINER, Objects, explain_rejection}
 use fabrun_protocol::allocation::{Eviction, EvictionKind, HANDOVER_PREFIX, Handover};
 use fabrun_protocol::frame;
 use fabrun_providers::kubernetes::answered;
-use fabrun_providers::{Failure, Route};
+use fabrun_providers::{ConnectError, Route};
 use futures_util::StreamExt;
 use k8s_openapi::api::core::v1::{Event, Pod};
 use kube::ResourceExt;
@@ -24,13 +24,13 @@ use super::api::{Namespace, failure, has_code, judged};
 use super::mirror::Mirror;
 use super::pods::{Delay, Reading, has_completed};
 use super::{Request, kueue, title};
-use crate::schedulers::{Errand, News, Node, Progress, Wish};
+use crate::schedulers::{AllocationEvent, AllocationWorker, DesiredAllocation, Node, Progress};
 
 const TICK: Duration = Duration::from_secs(1);
 /// Each watch is renewed this often, which also finds a connection that has died in silence.
 const WATCH_SECONDS: u32 = 60;
 const SLOWEST_EVENT_QUERY: Duration = Duration::from_secs(30);
-const OPERATOR_PATIENCE: Duration = Duration::from_secs(20);
+const OPERATOR_TIMEOUT: Duration = Duration::from_secs(20);
 /// How often the log of a pod that has exited is asked for, should its kubelet not answer.
 const LOG_TRIES: u32 = 5;
 
@@ -44,7 +44,7 @@ pub enum Outcome {
 }
 
 struct Watch<'a> {
-    errand: &'a mut Errand,
+    worker: &'a mut AllocationWorker,
     request: &'a Request,
     objects: &'a Objects,
     namespace: &'a Namespace,
@@ -61,11 +61,11 @@ struct Watch<'a> {
 
 /// The watches themselves list again when their version has expired. Any other error ends this.
 pub async fn watch(
-    errand: &mut Errand,
+    worker: &mut AllocationWorker,
     request: &Request,
     namespace: &Namespace,
-) -> Result<Outcome, Failure> {
-    let objects = request.objects_for(&errand.progress);
+) -> Result<Outcome, ConnectError> {
+    let objects = request.objects_for(&worker.progress);
     let config = watcher::Config::default().labels(&namespace.selector).timeout(WATCH_SECONDS);
     let named =
         watcher::Config::default().fields(&format!("metadata.name={}", objects.name)).timeout(WATCH_SECONDS);
@@ -73,7 +73,7 @@ pub async fn watch(
     let mut workload_events = pin!(watcher(namespace.api(&objects.workload), named));
     let (mut pods, mut workloads) = (Mirror::new(), Mirror::new());
     let mut watch = Watch {
-        errand,
+        worker,
         request,
         objects,
         namespace,
@@ -86,10 +86,10 @@ pub async fn watch(
         warning: None,
         next_event_query: Instant::now() + TICK,
     };
-    while watch.errand.wish() != Wish::Released {
-        let is_starting = watch.errand.wish() == Wish::Wanted;
+    while watch.worker.desired() != DesiredAllocation::Released {
+        let is_starting = watch.worker.desired() == DesiredAllocation::Wanted;
         tokio::select! {
-            () = watch.errand.next_wish() => {}
+            () = watch.worker.desired_changed() => {}
             () = tokio::time::sleep(TICK), if is_starting => {}
             Some(events) = pod_events.next() => for event in events {
                 unless_expired(event)?.into_iter().for_each(|event| pods.apply(event));
@@ -97,18 +97,18 @@ pub async fn watch(
             Some(event) = workload_events.next() => unless_expired(event)?.into_iter().for_each(|event| workloads.apply(event)),
         }
         if let Some((pods, workloads)) = pods.objects.as_ref().zip(workloads.objects.as_ref())
-            && watch.errand.wish() != Wish::Released
+            && watch.worker.desired() != DesiredAllocation::Released
         {
             if let Some(outcome) = watch.assess(workloads.values().next(), pods).await? {
                 return Ok(outcome);
             }
-            watch.errand.is_in_contact();
+            watch.worker.is_in_contact();
         }
     }
     Ok(Outcome::Released)
 }
 
-fn unless_expired<T>(event: watcher::Result<T>) -> Result<Option<T>, Failure> {
+fn unless_expired<T>(event: watcher::Result<T>) -> Result<Option<T>, ConnectError> {
     match event {
         Ok(event) => Ok(Some(event)),
         Err(watcher::Error::WatchError(status)) if status.code == 410 => Ok(None),
@@ -117,7 +117,7 @@ fn unless_expired<T>(event: watcher::Result<T>) -> Result<Option<T>, Failure> {
             | watcher::Error::WatchStartFailed(error)
             | watcher::Error::WatchFailed(error),
         ) => Err(failure(error)),
-        Err(error) => Err(Failure::transient(error.to_string())),
+        Err(error) => Err(ConnectError::transient(error.to_string())),
     }
 }
 
@@ -125,14 +125,14 @@ impl Watch<'_> {
     fn evict(&mut self, eviction: Eviction) {
         // The server takes the first that bears on the run.
         if self.evictions.insert(eviction.reason.clone()) {
-            self.errand.tell(News::Evicted(eviction));
+            self.worker.report(AllocationEvent::Evicted(eviction));
         }
     }
 
     fn wait_because(&mut self, why: String) {
         if self.waiting != why {
             self.waiting.clone_from(&why);
-            self.errand.tell(News::Waiting(why));
+            self.worker.report(AllocationEvent::Waiting(why));
         }
     }
 
@@ -150,7 +150,7 @@ impl Watch<'_> {
         for (index, pod) in pods.values().filter_map(|pod| Some((Reading(pod).index()?, pod))) {
             ranked.get_mut(index).into_iter().for_each(|slot| *slot = Some(pod));
         }
-        for (slot, node) in ranked.iter_mut().zip(&self.errand.progress.nodes) {
+        for (slot, node) in ranked.iter_mut().zip(&self.worker.progress.nodes) {
             if let Some(node) = node {
                 *slot = pods.get(node.route.describe());
             }
@@ -162,21 +162,21 @@ impl Watch<'_> {
         &mut self,
         workload: Option<&DynamicObject>,
         pods: &BTreeMap<String, Pod>,
-    ) -> Result<Option<Outcome>, Failure> {
-        let (ranked, wish, title) = (self.by_rank(pods), self.errand.wish(), title(self.objects));
+    ) -> Result<Option<Outcome>, ConnectError> {
+        let (ranked, desired, title) = (self.by_rank(pods), self.worker.desired(), title(self.objects));
         let Some(workload) = workload.filter(|own| own.metadata.deletion_timestamp.is_none()) else {
             self.evict(Eviction::new(EvictionKind::Cancelled, format!("{title} was deleted")));
             return self.report_losses(&ranked, &Value::Null).await.map(|()| None);
         };
         let (is_suspended, status) = (workload.data["spec"]["suspend"] == true, &workload.data["status"]);
 
-        if is_suspended && wish >= Wish::Placed {
+        if is_suspended && desired >= DesiredAllocation::Placed {
             self.evict(Eviction::new(
                 EvictionKind::Preempted,
                 format!("{title} was suspended, as when its queue preempts it"),
             ));
         }
-        if wish == Wish::Wanted && self.evictions.is_empty() {
+        if desired == DesiredAllocation::Wanted && self.evictions.is_empty() {
             if let Some(why) = self.kuberay_failure(status, &ranked).filter(|_| !is_suspended) {
                 return Ok(Some(Outcome::WithoutKubeRay(why)));
             }
@@ -187,13 +187,13 @@ impl Watch<'_> {
             }
             if is_suspended {
                 // Pods that a queue has taken back before the start are made again when it admits the job.
-                self.errand.advance(Progress { job: Some(title.clone()), nodes: Vec::new() });
+                self.worker.advance(Progress { job: Some(title.clone()), nodes: Vec::new() });
                 self.partial_since = None;
                 return self.explain_suspension(workload).await;
             }
         }
         self.report_losses(&ranked, status).await?;
-        if wish > Wish::Wanted || !self.evictions.is_empty() {
+        if desired > DesiredAllocation::Wanted || !self.evictions.is_empty() {
             return Ok(None);
         }
         let node = |pod: &Option<&Pod>| {
@@ -208,7 +208,7 @@ impl Watch<'_> {
         let nodes: Vec<_> = ranked.iter().map(node).collect();
         let is_whole = nodes.iter().all(Option::is_some);
         if nodes.iter().any(Option::is_some) {
-            self.errand.advance(Progress { job: Some(title), nodes });
+            self.worker.advance(Progress { job: Some(title), nodes });
         }
         if is_whole {
             self.wait_because("its pods are running, and get fabrun's binary".into());
@@ -228,15 +228,17 @@ impl Watch<'_> {
             _ if ranked.iter().flatten().any(|pod| Reading(pod).has_exited()) => {
                 Some("KubeRay could not start Ray in the image".into())
             }
-            _ => (status.is_null() && self.started_at.elapsed() > OPERATOR_PATIENCE)
+            _ => (status.is_null() && self.started_at.elapsed() > OPERATOR_TIMEOUT)
                 .then(|| "no KubeRay operator took the RayJob up".into()),
         }
     }
 
     /// `status` is the workload's.
-    async fn report_losses(&mut self, ranked: &[Option<&Pod>], status: &Value) -> Result<(), Failure> {
-        let (is_placed, is_ending) =
-            (self.errand.wish() >= Wish::Placed, self.errand.wish() >= Wish::Stopped);
+    async fn report_losses(&mut self, ranked: &[Option<&Pod>], status: &Value) -> Result<(), ConnectError> {
+        let (is_placed, is_ending) = (
+            self.worker.desired() >= DesiredAllocation::Placed,
+            self.worker.desired() >= DesiredAllocation::Stopped,
+        );
         // An autoscaler removes a node once its pods have ended, and their results go with it.
         let has_ray = self.objects.scheduled.has_ray;
         let has_finished = |rank: usize| {
@@ -254,7 +256,7 @@ impl Watch<'_> {
         });
         for rank in ranks {
             let (pod, known) =
-                (ranked[rank].map(Reading), self.errand.progress.nodes.get(rank).cloned().flatten());
+                (ranked[rank].map(Reading), self.worker.progress.nodes.get(rank).cloned().flatten());
             let is_gone = known.is_some() && pod.as_ref().is_none_or(|pod| pod.is_gone(is_ending));
             let handover = match pod.as_ref().filter(|pod| is_gone && pod.has_exited()) {
                 Some(pod) => self.read_handover(&pod.0.name_any()).await?,
@@ -266,7 +268,7 @@ impl Watch<'_> {
                 (_, Some(node)) if has_finished(rank) && is_gone => {
                     // A rank with no result ends the gang, and rank 0 may still be saving its work.
                     if rank > 0 && others_may_finish {
-                        self.errand.tell(News::Finished(rank as u32));
+                        self.worker.report(AllocationEvent::Finished(rank as u32));
                         continue;
                     }
                     let reason = format!(
@@ -289,18 +291,23 @@ impl Watch<'_> {
             if is_gone {
                 let may_be_running = pod.as_ref().is_some_and(|pod| !pod.has_exited());
                 self.gone.extend((!may_be_running).then_some(rank));
-                self.errand.tell(News::NodeGone { rank: rank as u32, why, may_be_running, handover });
+                self.worker.report(AllocationEvent::NodeGone {
+                    rank: rank as u32,
+                    why,
+                    may_be_running,
+                    handover,
+                });
             }
         }
         Ok(())
     }
 
-    async fn read_handover(&self, pod: &str) -> Result<Option<(Box<Handover>, Bytes)>, Failure> {
+    async fn read_handover(&self, pod: &str) -> Result<Option<(Box<Handover>, Bytes)>, ConnectError> {
         let parameters = LogParams { container: Some(CONTAINER.into()), ..LogParams::default() };
         let log = match answered(self.namespace.pods().logs(pod, &parameters)).await {
             Ok(log) => log,
             Err(error) if has_code(&error, &[400, 403, 404]) => return Ok(None),
-            Err(kube::Error::Api(_)) if self.errand.failures >= Some(LOG_TRIES) => return Ok(None),
+            Err(kube::Error::Api(_)) if self.worker.failures >= Some(LOG_TRIES) => return Ok(None),
             Err(error) => return Err(failure(error)),
         };
         let pieces = log.lines().filter_map(|line| line.strip_prefix(HANDOVER_PREFIX));
@@ -309,7 +316,7 @@ impl Watch<'_> {
     }
 
     /// Events are the only place where a missing volume or a refused pod is told.
-    async fn latest_warning(&mut self, object: &str) -> Result<Option<String>, Failure> {
+    async fn latest_warning(&mut self, object: &str) -> Result<Option<String>, ConnectError> {
         if self.is_time_to_ask() {
             let parameters =
                 ListParams::default().fields(&format!("involvedObject.name={object},type=Warning"));
@@ -340,7 +347,10 @@ impl Watch<'_> {
         self.warning.as_ref().filter(|(own, _)| own == object).map(|(_, said)| said.clone())
     }
 
-    async fn explain_suspension(&mut self, workload: &DynamicObject) -> Result<Option<Outcome>, Failure> {
+    async fn explain_suspension(
+        &mut self,
+        workload: &DynamicObject,
+    ) -> Result<Option<Outcome>, ConnectError> {
         let (title, uid) = (title(self.objects), workload.uid().unwrap_or_default());
         if self.is_time_to_ask() {
             self.warning = kueue::why_pending(self.namespace, &uid).await?.map(|said| (uid.clone(), said));
@@ -368,7 +378,7 @@ impl Watch<'_> {
         Ok(None)
     }
 
-    async fn explain_delay(&mut self, pods: &BTreeMap<String, Pod>) -> Result<Option<Outcome>, Failure> {
+    async fn explain_delay(&mut self, pods: &BTreeMap<String, Pod>) -> Result<Option<Outcome>, ConnectError> {
         let readings: Vec<_> = pods.values().map(Reading).collect();
         let waiting = readings
             .iter()

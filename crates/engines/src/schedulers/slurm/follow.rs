@@ -8,18 +8,18 @@ use fabrun_protocol::agent::SupervisorStatus;
 use fabrun_protocol::allocation::{
     Eviction, EvictionKind, FINAL_STATUS, GANG_STATUS, GangStatus, PLACEMENT, SLURM_LOG, SPOOL,
 };
-use fabrun_protocol::desk::{Answer, Request};
 use fabrun_protocol::job::{JobId, JobState, Phase, Stop, StopCause};
+use fabrun_protocol::login_agent::{Answer, Request};
 use fabrun_protocol::placement::Placement;
-use fabrun_providers::Failure;
+use fabrun_providers::ConnectError;
 use futures_util::{StreamExt, TryStreamExt};
 use tokio::time::{Instant, sleep_until};
 
-use super::desk::{TRANSFER_BYTES, failure_of};
+use super::login_agent::{TRANSFER_BYTES, failure_of};
 use super::queue::{Row, USUAL_GAP};
-use super::{Desk, Job, NODE_LIST, is_away, verdict};
+use super::{Job, LoginAgent, NODE_LIST, is_away, verdict};
 use crate::Event;
-use crate::schedulers::{News, Node, Progress, Wish};
+use crate::schedulers::{AllocationEvent, DesiredAllocation, Node, Progress};
 
 const FIRST_GAP: Duration = Duration::from_secs(1);
 const STUCK_AFTER: Duration = Duration::from_secs(16);
@@ -27,7 +27,7 @@ const SPOOLS_AT_ONCE: usize = 16;
 
 /// What is known of the job on this connection.
 #[derive(Default)]
-struct Sight {
+struct Observed {
     file: Bytes,
     gang: GangStatus,
     placement: Option<Placement>,
@@ -50,21 +50,21 @@ impl Pace {
 
     fn ask(
         self,
-        desk: Arc<Desk>,
+        login_agent: Arc<LoginAgent>,
         job: &str,
-    ) -> impl Future<Output = (Instant, Result<Option<Row>, Failure>)> + use<> {
+    ) -> impl Future<Output = (Instant, Result<Option<Row>, ConnectError>)> + use<> {
         let job = job.to_owned();
         async move {
             sleep_until(self.since + self.gap).await;
             // In a task of its own, since other runs wait for it while this one may be busy with its logs.
-            let query = tokio::spawn(async move { desk.row(&job, self.since + self.gap / 4).await });
+            let query = tokio::spawn(async move { login_agent.row(&job, self.since + self.gap / 4).await });
             query.await.expect("a query does not panic")
         }
     }
 }
 
-fn cannot_store(error: impl std::fmt::Display) -> Failure {
-    Failure::transient(format!("the server cannot write the log: {error}"))
+fn cannot_store(error: impl std::fmt::Display) -> ConnectError {
+    ConnectError::transient(format!("the server cannot write the log: {error}"))
 }
 
 impl Job {
@@ -73,61 +73,69 @@ impl Job {
     }
 
     /// Gives another job's number if it proves to be the one that runs.
-    pub(super) async fn follow(&mut self, number: &str) -> Result<Option<String>, Failure> {
-        let (desk, mut sight, mut pace) = (self.desk.clone(), Sight::default(), Pace::eager());
+    pub(super) async fn follow(&mut self, number: &str) -> Result<Option<String>, ConnectError> {
+        let (login_agent, mut observed, mut pace) =
+            (self.login_agent.clone(), Observed::default(), Pace::eager());
         let path = self.path(if self.request.order.is_some() { GANG_STATUS } else { NODE_LIST });
-        let (mut obeyed, mut changed_at, mut is_silent) = (Wish::Placed, Instant::now(), false);
-        let mut news = Some(desk.read(path.clone()).await?.unwrap_or_default());
+        let (mut obeyed, mut changed_at, mut is_silent) = (DesiredAllocation::Placed, Instant::now(), false);
+        let mut news = Some(login_agent.read(path.clone()).await?.unwrap_or_default());
         if news.as_ref().is_some_and(Bytes::is_empty) {
-            self.errand.tell(News::Waiting(format!("Slurm has queued it as job {number}")));
+            self.worker.report(AllocationEvent::Waiting(format!("Slurm has queued it as job {number}")));
         }
         // It outlasts the turns of the loop, so that a slow controller holds up no log.
-        let mut query = Box::pin(pace.ask(desk.clone(), number));
+        let mut query = Box::pin(pace.ask(login_agent.clone(), number));
         loop {
             let (was_silent, was_cut_short, had_started) =
-                (is_silent, sight.gang.is_cut_short, !sight.file.is_empty());
+                (is_silent, observed.gang.is_cut_short, !observed.file.is_empty());
             if let Some(file) = news.take() {
                 // A conductor that has missed its beats may have gone with its node.
-                is_silent =
-                    file == sight.file && had_started && !sight.is_behind && self.request.order.is_some();
-                changed_at = if file == sight.file { changed_at } else { Instant::now() };
-                self.take_in(number, file, &mut sight).await?;
-                self.errand.is_in_contact();
+                is_silent = file == observed.file
+                    && had_started
+                    && !observed.is_behind
+                    && self.request.order.is_some();
+                changed_at = if file == observed.file { changed_at } else { Instant::now() };
+                self.take_in(number, file, &mut observed).await?;
+                self.worker.is_in_contact();
             }
-            if !sight.gang.job.is_empty() && sight.gang.job != number {
-                return Ok(Some(sight.gang.job));
+            if !observed.gang.job.is_empty() && observed.gang.job != number {
+                return Ok(Some(observed.gang.job));
             }
-            if is_silent && self.has_lost_its_conductor(&sight).await? {
-                sight.gang = GangStatus { is_over: true, is_cut_short: false, lost: vec![0], ..sight.gang };
+            if is_silent && self.has_lost_its_conductor(&observed).await? {
+                observed.gang =
+                    GangStatus { is_over: true, is_cut_short: false, lost: vec![0], ..observed.gang };
                 self.cancel(&[number]).await?;
             }
-            if sight.gang.is_over && !sight.gang.is_cut_short && !sight.is_behind {
-                return self.finish(number, Some("COMPLETED"), &mut sight).await;
+            if observed.gang.is_over && !observed.gang.is_cut_short && !observed.is_behind {
+                return self.finish(number, Some("COMPLETED"), &mut observed).await;
             }
-            let (wish, mut is_urgent) = (
-                self.errand.wish(),
-                (is_silent && !was_silent) || (sight.gang.is_cut_short && !was_cut_short),
+            let (desired, mut is_urgent) = (
+                self.worker.desired(),
+                (is_silent && !was_silent) || (observed.gang.is_cut_short && !was_cut_short),
             );
-            if wish > obeyed {
-                self.obey(number, wish, &sight).await?;
-                (obeyed, is_urgent) = (wish, is_urgent || wish > Wish::Stopped || sight.placement.is_none());
+            if desired > obeyed {
+                self.obey(number, desired, &observed).await?;
+                (obeyed, is_urgent) = (
+                    desired,
+                    is_urgent || desired > DesiredAllocation::Stopped || observed.placement.is_none(),
+                );
             }
-            if is_urgent || (!had_started && !sight.file.is_empty() && obeyed == Wish::Placed) {
+            if is_urgent || (!had_started && !observed.file.is_empty() && obeyed == DesiredAllocation::Placed)
+            {
                 pace = if is_urgent { Pace::eager() } else { Pace { gap: USUAL_GAP, ..pace } };
-                query = Box::pin(pace.ask(desk.clone(), number));
+                query = Box::pin(pace.ask(login_agent.clone(), number));
             }
             let next_file = async {
                 let wait =
                     Request::Await { path: path.clone(), quiet_seconds: changed_at.elapsed().as_secs() };
-                if sight.is_behind {
-                    desk.read(path.clone()).await
+                if observed.is_behind {
+                    login_agent.read(path.clone()).await
                 } else {
-                    desk.fetch(wait, &sight.file).await
+                    login_agent.fetch(wait, &observed.file).await
                 }
             };
             let (asked_at, row) = tokio::select! {
                 biased;
-                () = self.errand.next_wish() => continue,
+                () = self.worker.desired_changed() => continue,
                 answer = &mut query => answer,
                 file = next_file => {
                     news = Some(file?.unwrap_or_default());
@@ -135,55 +143,59 @@ impl Job {
                 }
             };
             pace = Pace { since: asked_at, gap: USUAL_GAP.min(pace.gap * 2) };
-            query = Box::pin(pace.ask(desk.clone(), number));
+            query = Box::pin(pace.ask(login_agent.clone(), number));
             match row {
-                Err(failure) => self
-                    .errand
-                    .tell(News::Waiting(format!("Slurm does not say how job {number} is: {failure}"))),
+                Err(failure) => self.worker.report(AllocationEvent::Waiting(format!(
+                    "Slurm does not say how job {number} is: {failure}"
+                ))),
                 Ok(Some(row)) if !verdict::is_final(&row.state) => {
-                    match wish {
+                    match desired {
                         // A node that does not let go is for Slurm's administrator to mend.
-                        Wish::Killed | Wish::Released
+                        DesiredAllocation::Killed | DesiredAllocation::Released
                             if row.state == "COMPLETING" && pace.gap >= STUCK_AFTER =>
                         {
-                            return self.finish(number, Some("CANCELLED"), &mut sight).await;
+                            return self.finish(number, Some("CANCELLED"), &mut observed).await;
                         }
                         _ if row.state == "COMPLETING" => {}
                         // Whatever has kept the conductor from ending it, Slurm can.
-                        Wish::Killed | Wish::Released => self.cancel(&[number]).await?,
+                        DesiredAllocation::Killed | DesiredAllocation::Released => {
+                            self.cancel(&[number]).await?
+                        }
                         // A job that was suspended took no signal.
-                        Wish::Stopped => self.obey(number, wish, &sight).await?,
-                        Wish::Wanted | Wish::Placed => {}
+                        DesiredAllocation::Stopped => self.obey(number, desired, &observed).await?,
+                        DesiredAllocation::Wanted | DesiredAllocation::Placed => {}
                     }
-                    self.explain_wait(number, &row, &sight);
+                    self.explain_wait(number, &row, &observed);
                 }
                 Ok(row) => {
-                    return self.finish(number, row.as_ref().map(|row| row.state.as_str()), &mut sight).await;
+                    return self
+                        .finish(number, row.as_ref().map(|row| row.state.as_str()), &mut observed)
+                        .await;
                 }
             }
         }
     }
 
     /// Whether rank 1 has ended for the lack of rank 0, which shares its node with the conductor.
-    async fn has_lost_its_conductor(&self, sight: &Sight) -> Result<bool, Failure> {
-        let Some(job) = self.job_id(1).filter(|_| sight.gang.jobs.len() > 1) else { return Ok(false) };
+    async fn has_lost_its_conductor(&self, observed: &Observed) -> Result<bool, ConnectError> {
+        let Some(job) = self.job_id(1).filter(|_| observed.gang.jobs.len() > 1) else { return Ok(false) };
         Ok(self.final_status(job).await?.is_some_and(|status| status.state.unheard == [0]))
     }
 
-    async fn final_status(&self, job: JobId) -> Result<Option<SupervisorStatus>, Failure> {
-        let stored = self.desk.read(self.path(&format!("{job}/{FINAL_STATUS}"))).await?;
+    async fn final_status(&self, job: JobId) -> Result<Option<SupervisorStatus>, ConnectError> {
+        let stored = self.login_agent.read(self.path(&format!("{job}/{FINAL_STATUS}"))).await?;
         Ok(stored.and_then(|json| serde_json::from_slice(&json).ok()))
     }
 
-    fn explain_wait(&self, number: &str, Row { state, reason }: &Row, sight: &Sight) {
-        if sight.file.is_empty() {
+    fn explain_wait(&self, number: &str, Row { state, reason }: &Row, observed: &Observed) {
+        if observed.file.is_empty() {
             let reason = if reason == "None" { String::new() } else { format!(" ({reason})") };
-            self.errand.tell(News::Waiting(format!("Slurm's job {number} is {state}{reason}")));
+            self.worker.report(AllocationEvent::Waiting(format!("Slurm's job {number} is {state}{reason}")));
         }
     }
 
-    pub(super) async fn cancel(&self, arguments: &[&str]) -> Result<(), Failure> {
-        match self.desk.run(&[&["scancel"], arguments].concat()).await?.0 {
+    pub(super) async fn cancel(&self, arguments: &[&str]) -> Result<(), ConnectError> {
+        match self.login_agent.run(&[&["scancel"], arguments].concat()).await?.0 {
             Answer::Refused(said) if is_away(&said) => Err(failure_of(Answer::Refused(said))),
             // It also refuses a job that has just ended.
             _ => Ok(()),
@@ -191,22 +203,32 @@ impl Job {
     }
 
     /// A gang that runs is stopped by its conductor, with the task's own grace and not Slurm's.
-    async fn obey(&self, number: &str, wish: Wish, sight: &Sight) -> Result<(), Failure> {
-        match wish {
-            _ if sight.gang.is_over => Ok(()),
-            Wish::Stopped if sight.placement.is_some() => {
+    async fn obey(
+        &self,
+        number: &str,
+        desired: DesiredAllocation,
+        observed: &Observed,
+    ) -> Result<(), ConnectError> {
+        match desired {
+            _ if observed.gang.is_over => Ok(()),
+            DesiredAllocation::Stopped if observed.placement.is_some() => {
                 self.cancel(&["--batch", "--signal=USR1", number]).await
             }
-            Wish::Killed if sight.placement.is_some() => {
+            DesiredAllocation::Killed if observed.placement.is_some() => {
                 self.cancel(&["--batch", "--signal=USR2", number]).await
             }
             _ => self.cancel(&[number]).await,
         }
     }
 
-    async fn take_in(&mut self, number: &str, file: Bytes, sight: &mut Sight) -> Result<(), Failure> {
-        sight.file = file;
-        if sight.file.is_empty() {
+    async fn take_in(
+        &mut self,
+        number: &str,
+        file: Bytes,
+        observed: &mut Observed,
+    ) -> Result<(), ConnectError> {
+        observed.file = file;
+        if observed.file.is_empty() {
             return Ok(());
         }
         if self.request.order.is_none() {
@@ -217,67 +239,68 @@ impl Job {
                     route: self.request.route_to(number, name),
                 })
             };
-            let nodes = String::from_utf8_lossy(&sight.file).lines().map(node).collect();
-            self.errand.advance(Progress { job: Some(number.to_owned()), nodes });
+            let nodes = String::from_utf8_lossy(&observed.file).lines().map(node).collect();
+            self.worker.advance(Progress { job: Some(number.to_owned()), nodes });
             return Ok(());
         }
-        sight.gang = serde_json::from_slice(&sight.file)
-            .map_err(|error| Failure::transient(format!("the job's status cannot be read: {error}")))?;
-        if sight.gang.jobs.is_empty() {
+        observed.gang = serde_json::from_slice(&observed.file)
+            .map_err(|error| ConnectError::transient(format!("the job's status cannot be read: {error}")))?;
+        if observed.gang.jobs.is_empty() {
             let step = if self.request.task.image.is_some() {
                 "Pyxis is importing the image"
             } else {
                 "its nodes are starting"
             };
-            self.errand.tell(News::Waiting(format!("Slurm's job {number} is running, and {step}")));
+            self.worker
+                .report(AllocationEvent::Waiting(format!("Slurm's job {number} is running, and {step}")));
             return Ok(());
         }
-        self.learn_placement(sight).await?;
+        self.learn_placement(observed).await?;
         let copies =
-            sight.gang.jobs.iter().enumerate().map(|(rank, job)| self.copy_more(rank, job.spool_bytes));
+            observed.gang.jobs.iter().enumerate().map(|(rank, job)| self.copy_more(rank, job.spool_bytes));
         let are_whole: Vec<_> = futures_util::stream::iter(copies.collect::<Vec<_>>())
             .buffered(SPOOLS_AT_ONCE)
             .try_collect()
             .await?;
-        sight.is_behind = are_whole.contains(&false);
-        let mut states: Vec<_> = sight.gang.jobs.iter().map(|job| job.state.clone()).collect();
+        observed.is_behind = are_whole.contains(&false);
+        let mut states: Vec<_> = observed.gang.jobs.iter().map(|job| job.state.clone()).collect();
         // The run must not end before it is known whether Slurm ended it.
         let is_last = states.iter().all(|state| state.phase == Phase::Ended);
         for (state, _) in states.iter_mut().zip(are_whole).filter(|(_, is_whole)| !is_whole || is_last) {
             state.phase = state.phase.min(Phase::Ending);
         }
-        self.report(states, sight);
+        self.report(states, observed);
         Ok(())
     }
 
-    async fn learn_placement(&self, sight: &mut Sight) -> Result<(), Failure> {
-        if sight.placement.is_none()
-            && let Some(json) = self.desk.read(self.path(PLACEMENT)).await?
+    async fn learn_placement(&self, observed: &mut Observed) -> Result<(), ConnectError> {
+        if observed.placement.is_none()
+            && let Some(json) = self.login_agent.read(self.path(PLACEMENT)).await?
         {
             let placement: Placement = serde_json::from_slice(&json).map_err(|error| {
-                Failure::transient(format!("the job's placement cannot be read: {error}"))
+                ConnectError::transient(format!("the job's placement cannot be read: {error}"))
             })?;
-            self.errand.tell(News::Placed(Box::new(placement.clone())));
-            sight.placement = Some(placement);
+            self.worker.report(AllocationEvent::Placed(Box::new(placement.clone())));
+            observed.placement = Some(placement);
         }
         Ok(())
     }
 
-    fn report(&self, states: Vec<JobState>, sight: &mut Sight) {
+    fn report(&self, states: Vec<JobState>, observed: &mut Observed) {
         for (rank, state) in
-            states.iter().enumerate().filter(|(rank, state)| sight.reported.get(*rank) != Some(state))
+            states.iter().enumerate().filter(|(rank, state)| observed.reported.get(*rank) != Some(state))
         {
             self.job_id(rank)
                 .into_iter()
-                .for_each(|job| self.errand.context.emit(Event::Job { job, state: Box::new(state.clone()) }));
+                .for_each(|job| self.worker.context.emit(Event::Job { job, state: Box::new(state.clone()) }));
         }
-        sight.reported = states;
+        observed.reported = states;
     }
 
     /// Copies the next piece of a spool, and says whether there is no more of it before `end`.
-    async fn copy_more(&self, rank: usize, end: u64) -> Result<bool, Failure> {
+    async fn copy_more(&self, rank: usize, end: u64) -> Result<bool, ConnectError> {
         let Some(job) = self.job_id(rank) else { return Ok(true) };
-        let logs = &self.errand.context.logs;
+        let logs = &self.worker.context.logs;
         let offset = logs.length(job);
         if offset >= end || logs.has_gap(job) {
             return Ok(true);
@@ -287,7 +310,7 @@ impl Job {
             offset,
             length: TRANSFER_BYTES.min(end - offset),
         };
-        let bytes = self.desk.fetch(read, &[]).await?.unwrap_or_default();
+        let bytes = self.login_agent.fetch(read, &[]).await?.unwrap_or_default();
         if bytes.is_empty() && end != u64::MAX {
             // The file server has yet to show it.
             tokio::time::sleep(FIRST_GAP / 4).await;
@@ -296,13 +319,13 @@ impl Job {
         let is_last = bytes.is_empty() || offset + bytes.len() as u64 >= end;
         let why = logs.store(job, offset, bytes).await.err().map(|error| error.to_string());
         let is_stalled = why.is_some();
-        self.errand.context.emit(Event::LogStalled { job, why });
+        self.worker.context.emit(Event::LogStalled { job, why });
         if !is_stalled {
             return Ok(is_last);
         }
         // The rest waits in the shared folder, and orders are obeyed meanwhile. Only an abort gives it up.
         tokio::time::sleep(FIRST_GAP).await;
-        Ok(self.errand.wish() >= Wish::Killed)
+        Ok(self.worker.desired() >= DesiredAllocation::Killed)
     }
 
     /// Nothing writes in the job's folder any more, so it is read as it is.
@@ -310,26 +333,26 @@ impl Job {
         &mut self,
         number: &str,
         state: Option<&str>,
-        sight: &mut Sight,
-    ) -> Result<Option<String>, Failure> {
-        let is_in_order = sight.gang.is_over && !sight.gang.is_cut_short;
+        observed: &mut Observed,
+    ) -> Result<Option<String>, ConnectError> {
+        let is_in_order = observed.gang.is_over && !observed.gang.is_cut_short;
         let mut log = None;
         if !is_in_order {
             log = self
-                .desk
+                .login_agent
                 .read(self.path(SLURM_LOG))
                 .await?
                 .map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
             let last = self
-                .desk
+                .login_agent
                 .read(self.path(GANG_STATUS))
                 .await?
                 .and_then(|json| serde_json::from_slice(&json).ok());
-            sight.gang = last.unwrap_or_default();
-            if !sight.gang.job.is_empty() && sight.gang.job != number {
-                return Ok(Some(sight.gang.job.clone()));
+            observed.gang = last.unwrap_or_default();
+            if !observed.gang.job.is_empty() && observed.gang.job != number {
+                return Ok(Some(observed.gang.job.clone()));
             }
-            self.learn_placement(sight).await?;
+            self.learn_placement(observed).await?;
         }
         let state = match state {
             Some(state) => Some(state.to_owned()),
@@ -341,18 +364,18 @@ impl Job {
         let state = match log.as_deref().filter(|_| matches!(state.as_deref(), Some("FAILED" | "COMPLETED")))
         {
             Some(log) => {
-                let (_, record) = self.desk.run(&["scontrol", "show", "job", number]).await?;
+                let (_, record) = self.login_agent.run(&["scontrol", "show", "job", number]).await?;
                 verdict::behind_failure(log, &String::from_utf8_lossy(&record)).map(str::to_owned).or(state)
             }
             None => state,
         };
-        let mut eviction = self.judge(number, state.as_deref(), log.as_deref(), sight);
+        let mut eviction = self.judge(number, state.as_deref(), log.as_deref(), observed);
         let mut states = Vec::new();
-        for rank in 0..sight.placement.as_ref().map_or(0, |placement| placement.nodes.len()) {
-            states.push(self.last_state(rank, &eviction, sight).await?);
+        for rank in 0..observed.placement.as_ref().map_or(0, |placement| placement.nodes.len()) {
+            states.push(self.last_state(rank, &eviction, observed).await?);
         }
         if eviction.kind == EvictionKind::NodeLost && eviction.rank.is_none() {
-            let names = sight
+            let names = observed
                 .placement
                 .iter()
                 .flat_map(|placement| &placement.nodes)
@@ -365,19 +388,19 @@ impl Job {
             !state.is_lost && state.stop.is_none_or(|stop| stop.cause != StopCause::Signalled)
         };
         if states.is_empty()
-            || !sight.gang.lost.is_empty()
+            || !observed.gang.lost.is_empty()
             || verdict::is_slurms_doing(state.as_deref())
             || !states.iter().all(has_own_end)
         {
-            self.errand.tell(News::Evicted(eviction));
+            self.worker.report(AllocationEvent::Evicted(eviction));
         }
-        self.report(states, sight);
+        self.report(states, observed);
         Ok(None)
     }
 
-    async fn accounted_state(&self, number: &str) -> Result<Option<String>, Failure> {
+    async fn accounted_state(&self, number: &str) -> Result<Option<String>, ConnectError> {
         let (_, output) = self
-            .desk
+            .login_agent
             .run(&["sacct", "--noheader", "--parsable2", "--allocations", "--format=State", "--jobs", number])
             .await?;
         Ok(String::from_utf8_lossy(&output)
@@ -387,13 +410,13 @@ impl Job {
             .map(str::to_owned))
     }
 
-    fn judge(&self, number: &str, state: Option<&str>, log: Option<&str>, sight: &Sight) -> Eviction {
-        if let Some((rank, placement)) = sight.gang.lost.first().zip(sight.placement.as_ref()) {
+    fn judge(&self, number: &str, state: Option<&str>, log: Option<&str>, observed: &Observed) -> Eviction {
+        if let Some((rank, placement)) = observed.gang.lost.first().zip(observed.placement.as_ref()) {
             let node = placement.nodes.get(*rank as usize).map_or("a node", |node| &node.name);
             let reason = format!("{node} has stopped answering the other nodes of Slurm's job {number}");
             return Eviction { rank: Some(*rank), ..Eviction::new(EvictionKind::NodeLost, reason) };
         }
-        match (&sight.gang.refusal, log) {
+        match (&observed.gang.refusal, log) {
             (Some(refusal), _) => Eviction::new(EvictionKind::Other, refusal),
             (None, None) if state == Some("FAILED") => Eviction::new(
                 EvictionKind::Other,
@@ -406,10 +429,15 @@ impl Job {
     }
 
     /// Brings the whole log, or marks where it may have been cut off.
-    async fn last_state(&self, rank: usize, eviction: &Eviction, sight: &Sight) -> Result<JobState, Failure> {
+    async fn last_state(
+        &self,
+        rank: usize,
+        eviction: &Eviction,
+        observed: &Observed,
+    ) -> Result<JobState, ConnectError> {
         let (job, logs) =
-            (self.job_id(rank).expect("only a run is placed"), self.errand.context.logs.clone());
-        let mut status = sight.gang.jobs.get(rank).cloned().unwrap_or_default();
+            (self.job_id(rank).expect("only a run is placed"), self.worker.context.logs.clone());
+        let mut status = observed.gang.jobs.get(rank).cloned().unwrap_or_default();
         if status.state.phase != Phase::Ended {
             status = self.final_status(job).await?.unwrap_or(status);
         }
@@ -423,7 +451,7 @@ impl Job {
             if has_gap { logs.complete(job, None, &why) } else { logs.open_for_writing(job)?.sync_data() }
         };
         tokio::task::spawn_blocking(store).await.map_err(cannot_store)?.map_err(cannot_store)?;
-        if is_cut && self.errand.wish() >= Wish::Stopped {
+        if is_cut && self.worker.desired() >= DesiredAllocation::Stopped {
             state.stop.get_or_insert(Stop { cause: StopCause::Ordered, at: fabrun_protocol::now() });
             state.phase = Phase::Ended;
         } else if is_cut {

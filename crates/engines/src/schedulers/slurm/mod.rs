@@ -1,7 +1,7 @@
-//! Slurm, through a desk on the login node. A run's job directs itself, and this only follows it.
+//! Slurm, through a login_agent on the login node. A run's job directs itself, and this only follows it.
 
-mod desk;
 mod follow;
+mod login_agent;
 mod queue;
 mod verdict;
 
@@ -14,16 +14,16 @@ use fabrun_protocol::allocation::{
     AllocationId, Eviction, EvictionKind, ORDER_KEY, SEALED_ORDER, SLURM_LOG, host_folder, host_of,
     input_name,
 };
-use fabrun_protocol::desk::{self as wire, Answer, Site};
 use fabrun_protocol::job::Variables;
+use fabrun_protocol::login_agent::{self as wire, Answer, Site};
 use fabrun_protocol::placement::Scheduled;
-use fabrun_providers::{Failure, LoginNode, Route, quote};
+use fabrun_providers::{ConnectError, LoginNode, Route, quote};
 use fabrun_spec::{Problem, Task};
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncReadExt;
 
-pub use self::desk::{Desk, Desks};
-use super::{Errand, News, Progress, Wish};
+pub use self::login_agent::{LoginAgent, LoginAgents};
+use super::{AllocationEvent, AllocationWorker, DesiredAllocation, Progress};
 
 /// What a check's job leaves in its folder: its nodes' names, one on a line.
 const NODE_LIST: &str = "nodes";
@@ -55,9 +55,9 @@ fn is_away(said: &str) -> bool {
     AWAY_SIGNS.iter().any(|sign| said.contains(sign))
 }
 
-impl Desk {
+impl LoginAgent {
     /// What a plan needs to know.
-    pub async fn survey(&self, task: &Task) -> Result<(Site, Facts), Failure> {
+    pub async fn survey(&self, task: &Task) -> Result<(Site, Facts), ConnectError> {
         let site = self.site().await?;
         let has_pyxis = async {
             Ok(task.image.is_some() && self.output(&["srun", "--help"]).await?.contains("--container-image"))
@@ -70,7 +70,7 @@ impl Desk {
     }
 
     /// Asks Slurm whether it would take the job. The inner error is its refusal, and a note is a doubt.
-    pub async fn try_out(&self, request: &Request) -> Result<Result<Option<String>, Problem>, Failure> {
+    pub async fn try_out(&self, request: &Request) -> Result<Result<Option<String>, Problem>, ConnectError> {
         let words = [&["sbatch".into(), "--test-only".into()], &request.options[..]].concat();
         Ok(match self.call(wire::Request::Run { words, env: request.env.clone() }, b"#!/bin/sh\n").await?.0 {
             // A test says this of nodes that are only down for now, for which a real job would wait.
@@ -150,20 +150,20 @@ impl Request {
 
 /// One allocation on one cluster.
 struct Job {
-    errand: Errand,
-    desk: Arc<Desk>,
+    worker: AllocationWorker,
+    login_agent: Arc<LoginAgent>,
     request: Request,
     folder: String,
     /// Set once Slurm's job has ended or is ending by itself, and all its logs are here.
     is_over: bool,
 }
 
-pub(super) async fn tend(errand: Errand, desk: Arc<Desk>, request: Request) {
-    let mut job = Job { folder: host_folder(errand.id), errand, desk, request, is_over: false };
+pub(super) async fn manage(worker: AllocationWorker, login_agent: Arc<LoginAgent>, request: Request) {
+    let mut job = Job { folder: host_folder(worker.id), worker, login_agent, request, is_over: false };
     while let Err(failure) = job.run().await {
-        job.errand.back_off(failure).await;
+        job.worker.back_off(failure).await;
     }
-    job.errand.tell(News::Released);
+    job.worker.report(AllocationEvent::Released);
 }
 
 impl Job {
@@ -171,37 +171,37 @@ impl Job {
         format!("{}/{name}", self.folder)
     }
 
-    async fn run(&mut self) -> Result<(), Failure> {
-        if self.errand.progress.job.is_none() {
+    async fn run(&mut self) -> Result<(), ConnectError> {
+        if self.worker.progress.job.is_none() {
             let find =
                 wire::Request::Find { folder: self.folder.clone(), job_name: self.request.job_name.clone() };
-            let job = match self.desk.fetch(find, &[]).await? {
+            let job = match self.login_agent.fetch(find, &[]).await? {
                 Some(number) => Some(String::from_utf8_lossy(&number).into_owned()),
                 None => self.submit().await?,
             };
-            self.errand.advance(Progress { job, nodes: Vec::new() });
+            self.worker.advance(Progress { job, nodes: Vec::new() });
         }
-        while let Some(number) = self.errand.progress.job.clone().filter(|_| !self.is_over) {
+        while let Some(number) = self.worker.progress.job.clone().filter(|_| !self.is_over) {
             match self.follow(&number).await? {
                 Some(other) => {
                     self.cancel(&[&number]).await?;
-                    self.errand.advance(Progress { job: Some(other), nodes: Vec::new() });
+                    self.worker.advance(Progress { job: Some(other), nodes: Vec::new() });
                 }
                 None => self.is_over = true,
             }
         }
-        self.errand.wait_for_release().await;
+        self.worker.wait_for_release().await;
         let of_nodes =
-            (0..self.request.task.node_count()).map(|rank| host_folder(host_of(self.errand.id, rank)));
-        self.desk
+            (0..self.request.task.node_count()).map(|rank| host_folder(host_of(self.worker.id, rank)));
+        self.login_agent
             .fetch(wire::Request::Remove { folders: of_nodes.chain([self.folder.clone()]).collect() }, &[])
             .await
             .map(drop)
     }
 
     /// `None` if there is to be no job.
-    async fn submit(&mut self) -> Result<Option<String>, Failure> {
-        let site = self.desk.site().await?;
+    async fn submit(&mut self) -> Result<Option<String>, ConnectError> {
+        let site = self.login_agent.site().await?;
         let mut env = self.request.env.clone();
         if let Some(order) = &self.request.order {
             for (index, input) in order.launcher.submission().inputs.iter().enumerate() {
@@ -211,13 +211,13 @@ impl Job {
             }
             let key = self.request.key.clone();
             let seal = || Key::from_hex(&key)?.seal(SEALED_ORDER, serde_json::to_vec(order)?);
-            let sealed = seal().map_err(|error| Failure::lasting(error.to_string()))?;
-            if let Err(error) = self.desk.write(self.path(SEALED_ORDER), 0, &sealed).await? {
+            let sealed = seal().map_err(|error| ConnectError::lasting(error.to_string()))?;
+            if let Err(error) = self.login_agent.write(self.path(SEALED_ORDER), 0, &sealed).await? {
                 return Ok(self.refuse(error));
             }
             env.insert(ORDER_KEY.into(), key);
         }
-        if self.errand.wish() >= Wish::Stopped {
+        if self.worker.desired() >= DesiredAllocation::Stopped {
             return Ok(None);
         }
         let log = format!("{}/{}", site.root, self.path(SLURM_LOG)).replace('%', "%%");
@@ -234,40 +234,42 @@ impl Job {
             options: [&self.request.options[..], &own].concat(),
             env,
         };
-        match self.desk.call(submit, self.request.script(&site, self.errand.id).as_bytes()).await? {
+        match self.login_agent.call(submit, self.request.script(&site, self.worker.id).as_bytes()).await? {
             (Answer::Done, number) => Ok(Some(String::from_utf8_lossy(&number).into_owned())),
             (Answer::Refused(said), _) if !is_away(&said) => {
                 Ok(self.refuse(explain_rejection(&self.request.task, &said).to_string()))
             }
-            (answer, _) => Err(desk::failure_of(answer)),
+            (answer, _) => Err(login_agent::failure_of(answer)),
         }
     }
 
     fn refuse(&self, reason: String) -> Option<String> {
-        self.errand.tell(News::Evicted(Eviction::new(EvictionKind::Other, reason)));
+        self.worker.report(AllocationEvent::Evicted(Eviction::new(EvictionKind::Other, reason)));
         None
     }
 
     /// The inner error is a disk's.
-    async fn upload(&self, upload: uuid::Uuid, name: &str) -> Result<Result<(), String>, Failure> {
+    async fn upload(&self, upload: uuid::Uuid, name: &str) -> Result<Result<(), String>, ConnectError> {
         let (mut offset, mut chunk) = (0, Vec::new());
         let mut archive =
-            match tokio::fs::File::open(self.errand.context.uploads.join(upload.to_string())).await {
+            match tokio::fs::File::open(self.worker.context.uploads.join(upload.to_string())).await {
                 Ok(archive) => archive,
                 Err(error) => return Ok(Err(error.to_string())),
             };
-        while self.errand.wish() < Wish::Stopped {
+        while self.worker.desired() < DesiredAllocation::Stopped {
             chunk.clear();
-            let written = match (&mut archive).take(desk::TRANSFER_BYTES).read_to_end(&mut chunk).await {
+            let written = match (&mut archive).take(login_agent::TRANSFER_BYTES).read_to_end(&mut chunk).await
+            {
                 Ok(0) => break,
-                Ok(_) => self.desk.write(self.path(name), offset, &chunk).await?,
+                Ok(_) => self.login_agent.write(self.path(name), offset, &chunk).await?,
                 Err(error) => Err(error.to_string()),
             };
             if written.is_err() {
                 return Ok(written);
             }
             offset += chunk.len() as u64;
-            self.errand.tell(News::Waiting(format!("sending the files: {} MB", offset / 1_000_000)));
+            self.worker
+                .report(AllocationEvent::Waiting(format!("sending the files: {} MB", offset / 1_000_000)));
         }
         Ok(Ok(()))
     }

@@ -4,10 +4,10 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use fabrun_providers::Failure;
+use fabrun_providers::ConnectError;
 use tokio::time::Instant;
 
-use super::Desk;
+use super::LoginAgent;
 
 /// However many runs are asking.
 const LEAST_GAP: Duration = Duration::from_secs(2);
@@ -24,7 +24,7 @@ pub struct Row {
 #[derive(Default)]
 pub struct Queue(tokio::sync::Mutex<Option<(Instant, Listing)>>);
 
-type Listing = Result<HashMap<String, Row>, Failure>;
+type Listing = Result<HashMap<String, Row>, ConnectError>;
 
 fn parse(listing: &str) -> HashMap<String, Row> {
     let row = |line: &str| {
@@ -35,13 +35,18 @@ fn parse(listing: &str) -> HashMap<String, Row> {
     listing.lines().filter_map(row).collect()
 }
 
-impl Desk {
+impl LoginAgent {
     /// The job's row in a listing that is no older than `since`, and when that was asked for. Slurm forgets
     /// a job some minutes after its end.
-    pub(super) async fn row(&self, job: &str, since: Instant) -> (Instant, Result<Option<Row>, Failure>) {
+    pub(super) async fn row(
+        &self,
+        job: &str,
+        since: Instant,
+    ) -> (Instant, Result<Option<Row>, ConnectError>) {
         let mut last = self.queue.0.lock().await;
-        let own =
-            |listing: &Listing| listing.as_ref().map(|rows| rows.get(job).cloned()).map_err(Failure::clone);
+        let own = |listing: &Listing| {
+            listing.as_ref().map(|rows| rows.get(job).cloned()).map_err(ConnectError::clone)
+        };
         match &*last {
             Some((asked_at, listing @ Ok(_))) if *asked_at >= since => return (*asked_at, own(listing)),
             // A controller that is struggling is left alone.

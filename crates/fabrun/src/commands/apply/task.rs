@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 use fabrun_protocol::api::{RunPlan, RunView, SchedulerEnv, Submission};
-use fabrun_protocol::desk::is_for_sbatch;
 use fabrun_protocol::job::Variables;
+use fabrun_protocol::login_agent::is_for_sbatch;
 use fabrun_spec::{Backend, Problem, Task, interpolate};
 
 use super::{audit, complete_env, purchase_plan, task_plan};

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use fabrun_fabric::lines::without_colour;
 use fabrun_protocol::api::LogLine;
-use fabrun_protocol::spool::{BACKSTAGE, NOTICE, Source};
+use fabrun_protocol::spool::{INTERNAL, NOTICE, Source};
 
 /// A longer line is passed on in pieces.
 const MAX_LINE_BYTES: usize = 16 * 1024;
@@ -26,7 +26,7 @@ pub struct Assembler {
 fn line(attempt: u32, (rank, source): (u32, Source), bytes: &[u8]) -> LogLine {
     let mut text = String::from_utf8_lossy(&without_colour(bytes)).into_owned();
     text.retain(|letter| letter == '\t' || !letter.is_control());
-    let local_rank = source.checked_sub(1).filter(|_| source < BACKSTAGE);
+    let local_rank = source.checked_sub(1).filter(|_| source < INTERNAL);
     LogLine { attempt, rank, local_rank, text, is_notice: source == NOTICE }
 }
 

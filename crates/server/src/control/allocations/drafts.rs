@@ -13,7 +13,7 @@ use fabrun_protocol::api::{SchedulerPlan, Submission};
 use fabrun_protocol::job::JobId;
 use fabrun_protocol::placement::Scheduled;
 use fabrun_providers::kubernetes::Cluster;
-use fabrun_providers::{Failure, LoginNode, ssh};
+use fabrun_providers::{ConnectError, LoginNode, ssh};
 use fabrun_spec::{
     Backend, BackendConfig, Gpu, ImageNeeds, KubernetesConfig, Launch, Problem, Range, Retry, ServerConfig,
     SlurmCluster, SshKey, Task,
@@ -164,7 +164,7 @@ impl Control {
             ..Default::default()
         });
         let from = LoginNode { login, shared_dir: cluster.shared_dir.clone() };
-        let unreachable = |failure: Failure| match &cluster.hostname {
+        let unreachable = |failure: ConnectError| match &cluster.hostname {
             Some(hostname) => Problem::new(
                 format!("Slurm cannot be used on {hostname}: {failure}"),
                 "correct that, or the cluster in the server's config.yml",
@@ -174,8 +174,8 @@ impl Control {
                 "run fabrun on a login node, or add one to the server's config.yml as `type: slurm`",
             ),
         };
-        let desk = self.desks.at(&from);
-        let (site, facts) = desk.survey(&submission.task).await.map_err(unreachable)?;
+        let login_agent = self.login_agents.at(&from);
+        let (site, facts) = login_agent.survey(&submission.task).await.map_err(unreachable)?;
         let partition = submission.task.slurm.as_ref().and_then(|own| own.partition.clone());
         let kinds = facts.kinds.iter().filter(|kind| {
             partition.as_ref().is_none_or(|names| names.split(',').any(|name| name == kind.partition))
@@ -236,7 +236,7 @@ impl Control {
         let doubt = if purpose == Purpose::Run && avoided.is_empty() {
             None
         } else {
-            desk.try_out(&request).await.map_err(unreachable)??
+            login_agent.try_out(&request).await.map_err(unreachable)??
         };
         if let Some(doubt) = doubt.as_ref().filter(|_| !avoided.is_empty()) {
             anyhow::bail!("it is to keep off {}, and {doubt}", avoided.join(", "));
@@ -254,7 +254,7 @@ impl Control {
         again: &Again,
     ) -> Result<(Request, SchedulerPlan, Vec<String>)> {
         let cluster = Arc::new(kubernetes_cluster(config, submission)?);
-        let unreachable = |failure: Failure| {
+        let unreachable = |failure: ConnectError| {
             Problem::new(
                 format!("Kubernetes cannot be used in the context {}: {failure}", cluster.context),
                 "see whether `kubectl get pods` works there",

@@ -26,7 +26,7 @@ use super::run::Run;
 use crate::store::AllocationRecord;
 
 /// For how long a running pod may refuse a shell while its API server answers.
-const SHELL_PATIENCE: Duration = Duration::from_secs(120);
+const SHELL_TIMEOUT: Duration = Duration::from_secs(120);
 
 pub struct Allocation {
     pub record: AllocationRecord,
@@ -139,7 +139,7 @@ impl Controller {
             let host = self.hosts.get(&id)?;
             let Contact::OutOfReach(failure) = &host.contact else { return None };
             let has_had_time = host.inventory.is_none()
-                && host.applied_at.elapsed() > SHELL_PATIENCE
+                && host.applied_at.elapsed() > SHELL_TIMEOUT
                 && allocation.failure.is_none();
             (!failure.transient || has_had_time)
                 .then(|| format!("fabrun cannot start on {}: {failure}", node.name))

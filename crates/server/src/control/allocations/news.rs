@@ -5,7 +5,7 @@ use fabrun_engines::schedulers::{News, Progress, Request};
 use fabrun_plan::lifecycle::Ending;
 use fabrun_protocol::allocation::{AllocationId, Eviction, EvictionKind, Handover, host_of};
 use fabrun_protocol::job::{JobState, Phase, StopCause};
-use fabrun_providers::Failure;
+use fabrun_providers::ConnectError;
 use fabrun_spec::Backend;
 use uuid::Uuid;
 

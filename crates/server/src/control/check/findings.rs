@@ -68,7 +68,7 @@ impl Inspection {
         let look = |node: &usize| {
             let (node, member) = (*node, &gang.members[node]);
             async move {
-                let output = member.run(script, programs::PATIENCE).await;
+                let output = member.run(script, programs::TIMEOUT).await;
                 let missing = output.text.lines().find_map(|line| line.strip_prefix("missing "))?;
                 Some((
                     node,

@@ -25,8 +25,8 @@ use super::{Job, programs};
 
 pub const NAME: &str = "check";
 /// For pulling an image.
-const START_PATIENCE: Duration = Duration::from_secs(3600);
-const END_PATIENCE: Duration = Duration::from_secs(15);
+const START_TIMEOUT: Duration = Duration::from_secs(3600);
+const END_TIMEOUT: Duration = Duration::from_secs(15);
 /// Ends the jobs of a server that has gone, so that a rented node can count as idle again.
 const LIFETIME_SECONDS: u64 = 2400;
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(500);
@@ -57,11 +57,11 @@ impl Member {
         self.is_lost.load(Ordering::Relaxed)
     }
 
-    pub async fn run(&self, script: &str, patience: Duration) -> Output {
+    pub async fn run(&self, script: &str, timeout: Duration) -> Output {
         let (writer, reader) = tokio::io::duplex(64 * 1024);
         let (script, mut bytes) = (format!("exec 2>&1\n{script}"), Vec::new());
         let run =
-            tokio::time::timeout(patience, self.shell.run(Some(&script), false, tokio::io::empty(), writer));
+            tokio::time::timeout(timeout, self.shell.run(Some(&script), false, tokio::io::empty(), writer));
         let (code, _) =
             tokio::join!(run, async { reader.take(MAX_OUTPUT_BYTES).read_to_end(&mut bytes).await });
         let failure = match code {
@@ -154,7 +154,7 @@ impl Inspection {
                 control.wait_until(PROGRESS_INTERVAL, all_settled).await;
             }
         };
-        let _ = tokio::time::timeout(START_PATIENCE, wait).await;
+        let _ = tokio::time::timeout(START_TIMEOUT, wait).await;
 
         let mut controller = control.read().await;
         let jobs: Vec<_> =
@@ -165,7 +165,7 @@ impl Inspection {
         let joins = jobs.into_iter().map(|(host, id, state)| {
             let is_ready = state.phase == Phase::Ready && controller.hosts.contains_key(&host);
             let opening = is_ready.then(|| {
-                controller.engine.want(host, id, Want::Started(start.clone()));
+                controller.engine.want(host, id, OfferQuery::Started(start.clone()));
                 controller.engine.open_stream("relay", Some(controller.hosts[&host].route.clone()), host, id)
             });
             async move {
@@ -258,7 +258,7 @@ impl Inspection {
             let id = JobId { run: submission.id, attempt: CHECK_ATTEMPTS + self.gangs, rank };
             let mut spec = launcher.job_spec(&placement, id, &key)?;
             // The server reads NCCL's lines itself, from each test's output.
-            (spec.guard, spec.may_lead, spec.max_duration_seconds) = (None, true, Some(LIFETIME_SECONDS));
+            (spec.monitor, spec.may_lead, spec.max_duration_seconds) = (None, true, Some(LIFETIME_SECONDS));
             spec.shell = Some("/bin/sh".into());
             spec.env.extend(programs::variables());
             self.report.image = spec
@@ -266,7 +266,7 @@ impl Inspection {
                 .as_ref()
                 .map(|container| container.image.clone())
                 .or(placement.scheduled.as_ref().and_then(|own| own.image.clone()));
-            controller.engine.want(node.host, id, Want::Prepared(Arc::new(spec)));
+            controller.engine.want(node.host, id, OfferQuery::Prepared(Arc::new(spec)));
             let job = Job { host: node.host, id, state: JobState::default() };
             controller.checks.entry(self.report.fleet.clone()).and_modify(|check| check.jobs.push(job));
         }
@@ -291,7 +291,7 @@ impl Control {
             job.state.phase == Phase::Ended
                 || now.hosts.get(&job.host).is_none_or(|host| !host.is_connected())
         };
-        self.wait_until(END_PATIENCE, |now| now.check_jobs(fleet).iter().all(|job| is_gone(now, job))).await;
+        self.wait_until(END_TIMEOUT, |now| now.check_jobs(fleet).iter().all(|job| is_gone(now, job))).await;
         self.read().await.checks.entry(fleet.to_owned()).and_modify(|check| check.jobs.clear());
         jobs.first().iter().for_each(|(_, id)| self.logs.remove(id.run));
     }

@@ -13,7 +13,7 @@ use super::Check;
 use super::gang::Member;
 
 /// Covers an `nvidia-smi` that hangs, and a connection that has gone silent.
-const INVENTORY_PATIENCE: Duration = Duration::from_secs(45);
+const INVENTORY_TIMEOUT: Duration = Duration::from_secs(45);
 const LISTED_PAIRS: usize = 1000;
 
 #[derive(Clone)]
@@ -180,7 +180,7 @@ impl Inspection {
             None => Some(Err("it has left the fleet".into())),
         };
         self.control
-            .wait_until(INVENTORY_PATIENCE, |now| {
+            .wait_until(INVENTORY_TIMEOUT, |now| {
                 self.remaining.iter().all(|node| answer(now, *node).is_some())
             })
             .await;

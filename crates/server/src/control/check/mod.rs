@@ -29,7 +29,7 @@ use super::fleets::Fleet;
 use super::{Control, Controller, Errand};
 use crate::access::Caller;
 use crate::refusal::{conflict, not_found};
-use crate::store::Standing;
+use crate::store::NodeConditions;
 
 pub struct Check {
     request: CheckRequest,
@@ -225,7 +225,7 @@ impl Controller {
         let is_void = inspection.is_void;
         let (hosts, mut report) = inspection.finish();
         let newcomers = self.checks.get(fleet).map(|check| check.newcomers.clone()).unwrap_or_default();
-        let change = |host: HostId, standing: &mut Standing| {
+        let change = |host: HostId, standing: &mut NodeConditions| {
             if let Some(index) = hosts.iter().position(|own| *own == host).filter(|_| !is_void) {
                 judge(standing, &report.nodes[index], &report, newcomers.contains(&host));
             }
@@ -264,7 +264,7 @@ impl Controller {
 }
 
 /// A new node has to earn its place, so it is given back also for faults that may not be its own.
-fn judge(standing: &mut Standing, node: &CheckedNode, report: &CheckReport, is_new: bool) {
+fn judge(standing: &mut NodeConditions, node: &CheckedNode, report: &CheckReport, is_new: bool) {
     let is_paired = report.pairs.iter().any(|pair| pair.instances.contains(&node.instance));
     let never_passed = is_new && is_paired && node.status != NodeStatus::Ok;
     let own_fault = node.evidence.first();
@@ -342,7 +342,7 @@ mod tests {
 
     #[test]
     fn a_cordon_stays_until_as_strong_a_check_passes() {
-        let mut standing = Standing { awaits_check: true, ..Standing::default() };
+        let mut standing = NodeConditions { awaits_check: true, ..NodeConditions::default() };
         let together = Some("the all-reduce over 4 nodes failed");
         for (report, is_new, is_cordoned) in [
             (report(NodeStatus::Unknown, Method::Pytorch, None), true, true),
@@ -354,6 +354,6 @@ mod tests {
             judge(&mut standing, &report.nodes[0], &report, is_new);
             assert_eq!(standing.cordon.is_some(), is_cordoned, "{report:?}");
         }
-        assert_eq!(standing, Standing::default());
+        assert_eq!(standing, NodeConditions::default());
     }
 }

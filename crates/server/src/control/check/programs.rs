@@ -11,7 +11,7 @@ use super::gang::Member;
 
 const LIMIT_SECONDS: u64 = 180;
 /// Past the time at which a test is killed on its node.
-pub const PATIENCE: Duration = Duration::from_secs(LIMIT_SECONDS + 15);
+pub const TIMEOUT: Duration = Duration::from_secs(LIMIT_SECONDS + 15);
 const LEAST_GPU_BYTES: u64 = 8 << 20;
 /// Where no figure has been published for a size.
 pub const USUAL_GPU_BYTES: u64 = 1 << 30;

@@ -14,7 +14,7 @@ use super::inspection::Inspection;
 
 /// How many of the next nodes each one tries, so that the work for a node does not grow with the fleet.
 const PEERS: usize = 16;
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 impl Inspection {
     pub async fn test_reach(&mut self, gang: &Gang) {
@@ -31,7 +31,7 @@ impl Inspection {
                 nodes.iter().cycle().skip(position + 1).take(PEERS.min(nodes.len() - 1)).copied().collect();
             let addresses: Vec<_> = peers.iter().map(|peer| format!("'{}'", address(peer))).collect();
             let output = gang.members[&nodes[position]]
-                .run(&format!("{HELPER} probe reach {}", addresses.join(" ")), PATIENCE)
+                .run(&format!("{HELPER} probe reach {}", addresses.join(" ")), TIMEOUT)
                 .await;
             // Anything that the job's shell prints comes before the answers.
             let lines: Vec<_> = output.text.lines().collect();

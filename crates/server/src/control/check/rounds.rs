@@ -56,7 +56,7 @@ impl Trial<'_> {
         let scripts =
             programs::test(self.method, &members, gpu_bytes, if nodes.len() > 2 { "WARN" } else { "INFO" });
         let outputs = join_all(
-            members.iter().zip(&scripts).map(|(member, script)| member.run(script, programs::PATIENCE)),
+            members.iter().zip(&scripts).map(|(member, script)| member.run(script, programs::TIMEOUT)),
         )
         .await;
         let output = outputs.iter().map(|output| output.text.as_str()).collect::<Vec<_>>().join("\n");
@@ -178,7 +178,7 @@ impl Inspection {
         self.announce("which libraries the nodes have".into()).await;
         let script = programs::detect();
         let outputs =
-            join_all(members.iter().map(|(_, member)| member.run(&script, programs::PATIENCE))).await;
+            join_all(members.iter().map(|(_, member)| member.run(&script, programs::TIMEOUT))).await;
         let has = |output: &Output, method: Method| {
             method == Method::Tcp || output.text.lines().any(|line| line == format!("method {method}"))
         };

@@ -1,7 +1,7 @@
 //! What a failed attempt comes to: its kind, the nodes that it blames, and its entry in the history.
 
 use fabrun_plan::lifecycle::Ending;
-use fabrun_plan::recovery::{Failure, Harm, signature};
+use fabrun_plan::recovery::{Failure, FailureClass, signature};
 use fabrun_protocol::allocation::EvictionKind;
 use fabrun_protocol::api::RunView;
 use fabrun_protocol::job::{JobState, StopCause};
@@ -46,7 +46,7 @@ impl Run {
         let was_timed_out = |rank: u32| {
             gang.jobs[rank as usize].is_lost && gang.jobs.iter().any(|job| job.unheard.contains(&rank))
         };
-        let timeout = self.roll_call().map_or(0, |terms| terms.timeout);
+        let timeout = self.peer_heartbeat().map_or(0, |terms| terms.timeout);
         let delay = match ending {
             Some(Ending::Hung) => {
                 Limit::seconds(self.record.submission.task.hang_timeout, None).unwrap_or(0) as Millis * 1000
@@ -101,15 +101,17 @@ impl Run {
         let code = view.failed_rank.and_then(|rank| view.jobs.get(rank as usize)?.exit_code);
         let blames = self.diagnosis.as_ref().and_then(|diagnosis| diagnosis.blames.as_deref());
         let harm = match (self.cause(), blames) {
-            (Some("node-lost" | "preempted"), _) => Harm::Loss,
-            _ if matches!(gang.ending(), Some(Ending::Fallback { .. })) => Harm::SetUp,
+            (Some("node-lost" | "preempted"), _) => FailureClass::Loss,
+            _ if matches!(gang.ending(), Some(Ending::Fallback { .. })) => FailureClass::SetUp,
             // A set-up that has started once may only have had bad luck with a registry.
-            (None, _) if self.record.past.iter().all(|past| past.view.started_at.is_none()) => Harm::SetUp,
-            (None, _) => Harm::Named,
-            (_, Some("setup")) if code == Some(SIGKILLED) => Harm::Unexplained,
-            (_, Some("setup")) => Harm::SetUp,
-            (_, Some(_)) => Harm::Named,
-            (_, None) => Harm::Unexplained,
+            (None, _) if self.record.past.iter().all(|past| past.view.started_at.is_none()) => {
+                FailureClass::SetUp
+            }
+            (None, _) => FailureClass::Named,
+            (_, Some("setup")) if code == Some(SIGKILLED) => FailureClass::Unexplained,
+            (_, Some("setup")) => FailureClass::SetUp,
+            (_, Some(_)) => FailureClass::Named,
+            (_, None) => FailureClass::Unexplained,
         };
         let has_left_fabric = matches!(gang.ending(), Some(Ending::Fallback { .. }));
         let line = match self.diagnosis.as_ref() {

@@ -7,7 +7,7 @@ use fabrun_plan::recovery::losses::{self, Sight};
 use fabrun_protocol::Millis;
 use fabrun_protocol::agent::BEAT;
 use fabrun_protocol::job::{JobState, Phase};
-use fabrun_providers::Failure;
+use fabrun_providers::ConnectError;
 use fabrun_spec::Backend;
 use uuid::Uuid;
 
@@ -46,17 +46,17 @@ impl Controller {
         // An idle host speaks seldom, so its silence before the placement says nothing.
         let since_placed = (fabrun_protocol::now() - attempt.placed_at).max(0);
         let sight = |(rank, (node, job)): (usize, (&fabrun_protocol::placement::PlacedNode, &JobState))| {
-            let hearing = self.engine.hearing(node.host);
+            let last_seen = self.engine.last_seen(node.host);
             let ended_at =
                 (job.phase == Phase::Ended).then(|| *run.ends_seen.entry(rank).or_insert_with(Instant::now));
             let silent_for = millis(
-                hearing
+                last_seen
                     .map_or_else(|| *run.links_missed.entry(rank).or_insert_with(Instant::now), |own| own.at)
                     .elapsed(),
             );
             Sight {
                 silent_for: if job.ports.is_none() { silent_for.min(since_placed) } else { silent_for },
-                steady_for: hearing.map_or(0, |own| millis(own.at - own.since)),
+                steady_for: last_seen.map_or(0, |own| millis(own.at - own.since)),
                 ended_for: ended_at.map_or(0, |time| millis(time.elapsed())),
             }
         };
@@ -73,7 +73,7 @@ impl Controller {
         run.is_in_touch = live.all(|(_, sight)| sight.has_been_in_touch_for(BEAT));
         let gang = Gang::of(task, run.past(), run.record.user_stop, &attempt.jobs);
         let seems_hung = gang.is_quiet();
-        let Some(terms) = run.roll_call() else {
+        let Some(terms) = run.peer_heartbeat() else {
             self.end_lost_jobs(id, &sights).await;
             return seems_hung.then_some(LOOK);
         };
@@ -111,7 +111,7 @@ impl Controller {
             let is_fenced = || {
                 is_unrenewed
                     && run
-                        .roll_call()
+                        .peer_heartbeat()
                         .is_some_and(|terms| losses::is_fenced(&attempt.jobs, terms, sights, *rank))
             };
             attempt.jobs[*rank].is_lost

@@ -34,7 +34,9 @@ impl Run {
         let jobs = self.record.attempt.iter().flat_map(|attempt| &attempt.jobs);
         let has_lost_node = self.record.backend.is_scheduler() && jobs.clone().any(|job| job.is_lost);
         let left = jobs.filter_map(|job| job.gang_lease_left).min();
-        self.roll_call().filter(|_| has_lost_node).map_or(0, |terms| left.unwrap_or(terms.timeout) + MARGIN)
+        self.peer_heartbeat()
+            .filter(|_| has_lost_node)
+            .map_or(0, |terms| left.unwrap_or(terms.timeout) + MARGIN)
     }
 }
 
@@ -143,13 +145,13 @@ impl Controller {
         let Some(last) = run.record.past.last().filter(|_| !self.allocations.contains_key(&id)) else {
             return;
         };
-        let patience = run.policy().and_then(|policy| policy.patience(last.failure.is_interruption)?);
+        let timeout = run.policy().and_then(|policy| policy.timeout(last.failure.is_interruption)?);
         let since = last.not_before.max(last.view.ended_at.map_or(0, |time| time.as_millisecond()));
-        if let Some((patience, why)) = patience.zip(run.waiting.as_ref())
-            && fabrun_protocol::now() > since + patience.0.max(1) as Millis * 1000
+        if let Some((timeout, why)) = timeout.zip(run.waiting.as_ref())
+            && fabrun_protocol::now() > since + timeout.0.max(1) as Millis * 1000
         {
             run.rejection =
-                Some(format!("it found no nodes within its `retry` duration of {patience}: {why}"));
+                Some(format!("it found no nodes within its `retry` duration of {timeout}: {why}"));
         }
     }
 

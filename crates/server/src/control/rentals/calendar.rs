@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use fabrun_clouds::{CloudError, Keep, Scope};
+use fabrun_clouds::{CloudError, DesiredResources, Scope};
 use fabrun_protocol::cloud::Resource;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
@@ -62,7 +62,7 @@ impl Repeat {
 /// The looks at one region, for as long as what the fleet keeps there stays the same.
 #[derive(Default)]
 pub struct Watch {
-    pub keep: Keep,
+    pub keep: DesiredResources,
     pub repeat: Repeat,
     pub looked_at: Option<Instant>,
     /// What the last look found left over, and since when it has been just that.
@@ -86,7 +86,7 @@ fn is_billed(resource: &Resource) -> bool {
 }
 
 impl Watch {
-    pub fn of(keep: Keep) -> Self {
+    pub fn of(keep: DesiredResources) -> Self {
         Self { keep, ..Self::default() }
     }
 

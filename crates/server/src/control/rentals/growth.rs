@@ -10,7 +10,7 @@ use uuid::Uuid;
 
 use super::super::Controller;
 use super::Tended;
-use crate::rental::{Ending, Purchase, Purpose, Rental, run_idle_limit};
+use crate::rental::{CloudFleet, Ending, Purchase, Purpose, run_idle_limit};
 
 /// Why a fleet does not grow for a run.
 pub struct Refusal {
@@ -20,7 +20,7 @@ pub struct Refusal {
 }
 
 /// The rental as it would be while it buys `growth`.
-pub fn grown(mut record: Rental, run: Uuid, task: &Task, growth: Growth) -> Rental {
+pub fn grown(mut record: CloudFleet, run: Uuid, task: &Task, growth: Growth) -> CloudFleet {
     let (selection, tags) = (Box::new(growth.selection), task.profile.tags.clone().unwrap_or_default());
     let idle_limit = run_idle_limit(task.profile.idle_duration.map(|idle| idle.0));
     record.buy(growth.count, Purpose::Run { id: run, selection, tags, idle_limit });
@@ -83,7 +83,7 @@ impl Controller {
         run: Uuid,
         task: &Task,
         growth: Growth,
-    ) -> Option<Rental> {
+    ) -> Option<CloudFleet> {
         Some(grown(self.rental_of(self.fleets.get(&growth.fleet)?)?.record.clone(), run, task, growth))
     }
 
@@ -116,7 +116,7 @@ impl Controller {
         if let Some(run) =
             tended.record.purchase.as_ref().and_then(Purchase::run).and_then(|run| self.runs.get(&run))
         {
-            let pause = Duration::from_millis(Rental::search_pause(run.record.submitted_at) as u64);
+            let pause = Duration::from_millis(CloudFleet::search_pause(run.record.submitted_at) as u64);
             let until = (error.kind == ErrorKind::Capacity).then(|| Instant::now() + pause);
             let problem = Problem::new(&error.message, &error.fix);
             tended.refusals.insert(run.record.id, Refusal { problem, until });

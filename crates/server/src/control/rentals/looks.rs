@@ -1,7 +1,7 @@
 //! What a look at one of a fleet's regions shows: what is left over there, and which nodes are gone.
 
 use anyhow::Result;
-use fabrun_clouds::{CloudError, Keep, Scope, Tidied};
+use fabrun_clouds::{CloudError, Collected, DesiredResources, Scope};
 use uuid::Uuid;
 
 use super::super::Controller;
@@ -11,15 +11,15 @@ impl Controller {
         &mut self,
         id: Uuid,
         scope: &Scope,
-        keep: &Keep,
-        result: fabrun_clouds::Result<Tidied>,
+        keep: &DesiredResources,
+        result: fabrun_clouds::Result<Collected>,
     ) -> Result<()> {
         let Some(tended) = self.rentals.get_mut(&id).filter(|tended| tended.record.keep(scope) == *keep)
         else {
             return Ok(());
         };
         let watch = tended.calendar.watches.entry(scope.clone()).or_default();
-        let Tidied { running, found, spared } = match result {
+        let Collected { running, found, spared } = match result {
             Ok(tidied) => tidied,
             Err(error) => {
                 watch.failed(error);

@@ -1,4 +1,4 @@
-//! Cloud fleets in the control loop. The controller changes and records a [`Rental`]; a worker for
+//! Cloud fleets in the control loop. The controller changes and records a [`CloudFleet`]; a worker for
 //! each makes the calls that its record asks for.
 
 mod calendar;
@@ -28,12 +28,12 @@ use self::growth::Refusal;
 use super::fleets::{Fleet, Member};
 use super::hosts::Host;
 use super::{Controller, Errand};
-use crate::rental::{Lot, Rental, Stage};
+use crate::rental::{CloudFleet, InstanceBatch, Stage};
 use crate::store::{Doubt, NewEvent};
 
 /// A rental, and what the controller knows of it that a new server can do without.
 pub struct Tended {
-    pub record: Rental,
+    pub record: CloudFleet,
     wake: Arc<Notify>,
     calendar: Calendar,
     /// The growth that the queue asks for, and for which run.
@@ -62,7 +62,7 @@ impl Controller {
         self.rentals.get(&fleet.rental?)
     }
 
-    async fn change_rental(&mut self, id: Uuid, change: impl FnOnce(&mut Rental)) -> Result<()> {
+    async fn change_rental(&mut self, id: Uuid, change: impl FnOnce(&mut CloudFleet)) -> Result<()> {
         let Some(mut record) = self.rentals.get(&id).map(|tended| tended.record.clone()) else {
             return Ok(());
         };
@@ -71,7 +71,7 @@ impl Controller {
     }
 
     /// After an error, nothing has changed.
-    pub(super) async fn store_rentals(&mut self, mut records: Vec<Rental>) -> Result<()> {
+    pub(super) async fn store_rentals(&mut self, mut records: Vec<CloudFleet>) -> Result<()> {
         for record in &mut records {
             if let Some(before) = self.rentals.get(&record.id()) {
                 record.note_what_is_unneeded(&before.record);
@@ -103,9 +103,9 @@ impl Controller {
     }
 
     /// Makes the hosts and the fleet agree with the record, and gives the hosts that need connecting.
-    pub(super) fn adopt_rental(&mut self, record: Rental) -> Vec<Uuid> {
+    pub(super) fn adopt_rental(&mut self, record: CloudFleet) -> Vec<Uuid> {
         let (id, name) = (record.id(), record.name().to_owned());
-        let hosts_of = |record: &Rental| -> HashSet<_> {
+        let hosts_of = |record: &CloudFleet| -> HashSet<_> {
             record.all_lots().flat_map(|lot| &lot.nodes).map(|node| node.host).collect()
         };
         let before = self.rentals.get(&id).map(|tended| hosts_of(&tended.record)).unwrap_or_default();
@@ -142,7 +142,7 @@ impl Controller {
                         unrecorded,
                     },
                 );
-                let _ = self.errands.send(Errand::Rental(id));
+                let _ = self.errands.send(Errand::CloudFleet(id));
             }
         }
         self.show_rental(&name);
@@ -150,7 +150,7 @@ impl Controller {
         new_hosts
     }
 
-    fn adopt_lot(&mut self, record: &Rental, lot: &Lot) -> Vec<Uuid> {
+    fn adopt_lot(&mut self, record: &CloudFleet, lot: &InstanceBatch) -> Vec<Uuid> {
         let backend = self.config.backends().find(|backend| backend.backend() == lot.offer().backend);
         let login = openssh_key(&record.key_seed).and_then(|key| {
             let fields = SshHostFields {
@@ -207,7 +207,7 @@ impl Controller {
         self.fleets.insert(name.to_owned(), fleet);
     }
 
-    fn namesakes(&self, name: &str) -> impl Iterator<Item = &Rental> {
+    fn namesakes(&self, name: &str) -> impl Iterator<Item = &CloudFleet> {
         self.rentals.values().map(|tended| &tended.record).filter(move |record| record.name() == name)
     }
 }

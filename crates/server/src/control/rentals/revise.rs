@@ -8,7 +8,7 @@ use fabrun_spec::{Fleet, Problem};
 
 use super::super::{Control, Controller};
 use crate::refusal::conflict;
-use crate::rental::{Ending, Purpose, Rental, deadline_of};
+use crate::rental::{CloudFleet, Ending, Purpose, deadline_of};
 
 /// The settings that are built into a node, so that changing one takes new nodes.
 fn built_in(spec: &Fleet) -> Fleet {
@@ -41,17 +41,21 @@ impl Controller {
         name: &str,
         request: &FleetRequest,
         user: String,
-    ) -> Result<Vec<Rental>> {
+    ) -> Result<Vec<CloudFleet>> {
         let existing = self.namesakes(name).find(|record| record.ending.is_none());
         if let Some(record) = existing.filter(|record| built_in(&record.spec) == built_in(&request.fleet)) {
             return Ok(vec![self.changed_in_place(record.clone(), request)?]);
         }
-        let new =
-            Rental::new(self.sessions.server, name.to_owned(), request.origin.clone(), request.fleet.clone());
-        Ok(self.rentals_without(name, &[]).into_iter().chain([Rental { user, ..new }]).collect())
+        let new = CloudFleet::new(
+            self.sessions.server,
+            name.to_owned(),
+            request.origin.clone(),
+            request.fleet.clone(),
+        );
+        Ok(self.rentals_without(name, &[]).into_iter().chain([CloudFleet { user, ..new }]).collect())
     }
 
-    fn changed_in_place(&self, mut record: Rental, request: &FleetRequest) -> Result<Rental> {
+    fn changed_in_place(&self, mut record: CloudFleet, request: &FleetRequest) -> Result<CloudFleet> {
         check_ttl(&record, &request.fleet)?;
         let previous = std::mem::replace(&mut record.spec, request.fleet.clone()).nodes;
         (record.origin, record.error, record.is_halted) = (request.origin.clone(), None, false);
@@ -77,7 +81,7 @@ impl Controller {
     }
 
     /// The record once these instances are given back, and as many new ones asked for.
-    pub(in crate::control) fn rental_replacing(&self, name: &str, instances: &[u32]) -> Result<Rental> {
+    pub(in crate::control) fn rental_replacing(&self, name: &str, instances: &[u32]) -> Result<CloudFleet> {
         let mut record =
             self.rental_of(self.fleet(name)?).map(|tended| tended.record.clone()).ok_or_else(|| {
                 Problem::new(
@@ -96,12 +100,12 @@ impl Controller {
     }
 
     /// The records once nothing is looked for any more of a fleet that has ended.
-    pub(in crate::control) fn rentals_forgetting(&self, name: &str) -> Result<Vec<Rental>> {
+    pub(in crate::control) fn rentals_forgetting(&self, name: &str) -> Result<Vec<CloudFleet>> {
         if self.rental_of(self.fleet(name)?).is_none_or(|tended| tended.record.ending.is_none()) {
             let message = format!("the fleet {name} is forgotten only if a cloud refuses to delete it");
             return Err(conflict(message, format!("run `fabrun fleet delete {name}` first")));
         }
-        let forget = |record: &Rental| Rental {
+        let forget = |record: &CloudFleet| CloudFleet {
             ending: Some(Ending::Deleted),
             footprints: Vec::new(),
             ..record.clone()
@@ -110,9 +114,9 @@ impl Controller {
     }
 
     /// The records once these instances are given back, or with none named, the whole fleet.
-    pub(in crate::control) fn rentals_without(&self, name: &str, instances: &[u32]) -> Vec<Rental> {
+    pub(in crate::control) fn rentals_without(&self, name: &str, instances: &[u32]) -> Vec<CloudFleet> {
         let undeleted = self.namesakes(name).filter(|record| record.ending != Some(Ending::Deleted)).cloned();
-        let change = |mut record: Rental| {
+        let change = |mut record: CloudFleet| {
             match instances {
                 [] => record.end(Ending::Deleted),
                 _ => record.release(|node| instances.contains(&node.number)),
@@ -123,7 +127,7 @@ impl Controller {
     }
 }
 
-fn check_ttl(record: &Rental, spec: &Fleet) -> Result<(), Problem> {
+fn check_ttl(record: &CloudFleet, spec: &Fleet) -> Result<(), Problem> {
     let deadline = deadline_of(spec, record.created_at);
     let orders =
         record.lots.iter().map(|lot| &lot.order).chain(record.purchase.as_ref().and_then(|own| own.order()));

@@ -1,7 +1,7 @@
 //! What has fabrun's tags in a cloud, and no record here.
 
 use anyhow::Result;
-use fabrun_clouds::{Keep, Owner, Scope};
+use fabrun_clouds::{DesiredResources, Owner, Scope};
 use fabrun_protocol::api::{Stray, StrayList, StrayRemoval};
 use fabrun_protocol::cloud::Resource;
 use fabrun_spec::Problem;
@@ -67,7 +67,9 @@ impl Control {
             ));
         }
         let session = self.sessions.open(&*self.fresh_config().await?, false);
-        let tidied = async { session.cloud(scope.backend)?.tidy(&scope, &Keep::default()).await };
+        let tidied = async {
+            session.cloud(scope.backend)?.garbage_collect(&scope, &DesiredResources::default()).await
+        };
         Ok(tidied.await.map_err(Problem::from)?.found)
     }
 }

@@ -13,8 +13,8 @@ use uuid::Uuid;
 use super::super::Controller;
 use super::super::hosts::Contact;
 use super::growth::grown;
-use crate::rental::{Ending, Lot, Node, Purchase, Purpose, Rental, Stage};
-use crate::shopping::unclaimed_seconds;
+use crate::provisioning::unclaimed_seconds;
+use crate::rental::{CloudFleet, Ending, InstanceBatch, Node, Purchase, Purpose, Stage};
 
 /// A server that is awake gives an idle node back this much before the node would end itself.
 const IDLE_MARGIN_SECONDS: u64 = 20;
@@ -105,7 +105,7 @@ impl Controller {
     }
 
     /// The runs on nodes that `revised` no longer has, and that were silent for long enough to end themselves.
-    pub(super) fn runs_that_may_have_idled_out(&self, revised: &Rental) -> Vec<Uuid> {
+    pub(super) fn runs_that_may_have_idled_out(&self, revised: &CloudFleet) -> Vec<Uuid> {
         let staying: HashSet<_> = revised.nodes().iter().map(|(_, node)| node.host).collect();
         let limits =
             self.rentals.get(&revised.id()).into_iter().flat_map(|before| before.record.idle_limits());
@@ -114,7 +114,7 @@ impl Controller {
             .filter(|(host, _)| !staying.contains(host));
         let mut runs = Vec::new();
         for (host, limit) in leaving {
-            let heard_at = self.engine.hearing(host).and_then(|hearing| hearing.date);
+            let heard_at = self.engine.last_seen(host).and_then(|last_seen| last_seen.date);
             for run in self
                 .runs
                 .values()
@@ -133,16 +133,16 @@ impl Controller {
     /// The nodes that failed their check or that restarted runs have left, and that would otherwise be paid for in vain.
     fn unfit_nodes(&self, id: Uuid, busy: &HashSet<HostId>) -> HashSet<HostId> {
         let hosts: Vec<_> = self.rentals[&id].record.nodes().iter().map(|(_, node)| node.host).collect();
-        let patience = Duration::from_secs(self.config.node_timeout().0 * TIMEOUTS_BEFORE_REPLACING);
+        let timeout = Duration::from_secs(self.config.node_timeout().0 * TIMEOUTS_BEFORE_REPLACING);
         // A server that reaches nobody learns nothing from one more silence.
         let is_heard = |host: &HostId| {
             self.engine
-                .hearing(*host)
-                .is_some_and(|own| own.at.elapsed() < patience / 3 && own.at - own.since > patience)
+                .last_seen(*host)
+                .is_some_and(|own| own.at.elapsed() < timeout / 3 && own.at - own.since > timeout)
         };
         let is_unfit = |host: &&HostId| {
             let stays_away = || {
-                self.hosts[*host].missed_at.is_some_and(|time| time.elapsed() > patience)
+                self.hosts[*host].missed_at.is_some_and(|time| time.elapsed() > timeout)
                     && hosts.iter().any(is_heard)
             };
             !busy.contains(*host)
@@ -165,16 +165,16 @@ impl Controller {
     }
 
     /// The lot with what its nodes have reported, once they all have.
-    fn booted(&self, purchase: &Purchase) -> Option<Lot> {
+    fn booted(&self, purchase: &Purchase) -> Option<InstanceBatch> {
         let Stage::Booting(lot) = &purchase.stage else { return None };
         lot.nodes.iter().all(|node| self.hosts[&node.host].is_connected()).then(|| {
             let reported =
                 |node: &Node| Node { inventory: self.hosts[&node.host].inventory.clone(), ..node.clone() };
-            Lot { nodes: lot.nodes.iter().map(reported).collect(), ..lot.clone() }
+            InstanceBatch { nodes: lot.nodes.iter().map(reported).collect(), ..lot.clone() }
         })
     }
 
-    fn boot_failure(&self, id: Uuid, lot: &Lot) -> Option<CloudError> {
+    fn boot_failure(&self, id: Uuid, lot: &InstanceBatch) -> Option<CloudError> {
         let error = |message: String, fix: &str| CloudError::new(ErrorKind::Rejected, message, fix);
         let contacts = || {
             lot.nodes

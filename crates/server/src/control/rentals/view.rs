@@ -8,7 +8,7 @@ use fabrun_protocol::timestamp;
 use super::super::Controller;
 use super::Tended;
 use super::calendar::Repeat;
-use crate::rental::{Ending, Purchase, Rental, Stage};
+use crate::rental::{CloudFleet, Ending, Purchase, Stage};
 
 fn outside(number: u32, instance: &str, offer: &Offer, status: HostStatus) -> HostView {
     HostView {
@@ -43,8 +43,8 @@ fn still_billing(all: &[&Tended]) -> String {
 
 impl Controller {
     /// A fleet's own rental, and those that it replaces.
-    fn with_predecessors(&self, record: &Rental) -> Vec<&Tended> {
-        let counts = |other: &Rental| {
+    fn with_predecessors(&self, record: &CloudFleet) -> Vec<&Tended> {
+        let counts = |other: &CloudFleet| {
             other.id() == record.id() || (other.name() == record.name() && other.is_untidy())
         };
         self.rentals.values().filter(|tended| counts(&tended.record)).collect()

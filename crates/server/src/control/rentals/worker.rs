@@ -5,14 +5,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use fabrun_clouds::{CloudError, ErrorKind, Keep, Order, Reached, Scope};
+use fabrun_clouds::{CloudError, DesiredResources, ErrorKind, Order, Reached, Scope};
 use fabrun_spec::ServerConfig;
 use uuid::Uuid;
 
 use super::super::{Control, Controller};
 use super::calendar::Watch;
-use crate::rental::{Miss, Purchase, Rental, Stage, explain_misses};
-use crate::shopping::Shopper;
+use crate::provisioning::Provisioner;
+use crate::rental::{CloudFleet, FailedOffer, Purchase, Stage, explain_failed_offers};
 
 /// The worker looks at the record at least this often.
 const LONGEST_WAIT: Duration = Duration::from_secs(2);
@@ -24,13 +24,13 @@ const REVISITS: (Duration, Duration) = (Duration::from_secs(300), Duration::from
 
 enum Call {
     /// The next step of the purchase in this record.
-    Buy(Box<Rental>),
-    Tidy(Scope, Box<Keep>),
+    Buy(Box<CloudFleet>),
+    Tidy(Scope, Box<DesiredResources>),
     Revisit(Vec<Order>),
 }
 
 enum Progress {
-    Chosen(Option<Box<Order>>, Vec<Miss>),
+    Chosen(Option<Box<Order>>, Vec<FailedOffer>),
     Launched(Vec<String>),
     Reached(Option<Vec<Reached>>),
 }
@@ -70,17 +70,16 @@ impl Control {
         let mut controller;
         match call {
             Call::Buy(rental) => {
-                let shopper = Shopper { session, config, rental: *rental };
+                let shopper = Provisioner { session, config, rental: *rental };
                 let Some(purchase) = &shopper.rental.purchase else { return Ok(()) };
-                let result =
-                    self.store.tenure.while_held(advance(&shopper, purchase)).await.inspect_err(note);
+                let result = self.store.lease.while_held(advance(&shopper, purchase)).await.inspect_err(note);
                 controller = self.read().await;
                 controller.purchase_answered(id, purchase, result).await?;
             }
             Call::Tidy(scope, keep) => {
                 // A server that has been replaced would remove what its successor has bought.
-                let tidy = async { session.cloud(scope.backend)?.tidy(&scope, &keep).await };
-                let result = self.store.tenure.while_held(tidy).await.inspect_err(note);
+                let tidy = async { session.cloud(scope.backend)?.garbage_collect(&scope, &keep).await };
+                let result = self.store.lease.while_held(tidy).await.inspect_err(note);
                 controller = self.read().await;
                 if result.as_ref().is_err_and(|error| error.kind == ErrorKind::Credentials) {
                     let _ = controller.refresh_config();
@@ -91,7 +90,7 @@ impl Control {
                 let (mut ends, mut failure) = (Vec::new(), None);
                 for order in &orders {
                     let cloud = || session.cloud(order.request.offer.backend);
-                    let admit = self.store.tenure.while_held(async { cloud()?.admit_server(order).await });
+                    let admit = self.store.lease.while_held(async { cloud()?.admit_server(order).await });
                     failure = admit.await.inspect_err(note).err().or(failure);
                     let end = async { cloud()?.ends_at(order).await }.await.inspect_err(note).ok().flatten();
                     ends.extend(
@@ -105,7 +104,7 @@ impl Control {
                     calendar.revisited_at = Some(Instant::now());
                 });
                 for (token, end) in ends {
-                    let extend = |record: &mut Rental| {
+                    let extend = |record: &mut CloudFleet| {
                         record
                             .lots
                             .iter_mut()
@@ -121,7 +120,7 @@ impl Control {
     }
 }
 
-async fn advance(shopper: &Shopper, purchase: &Purchase) -> fabrun_clouds::Result<Progress> {
+async fn advance(shopper: &Provisioner, purchase: &Purchase) -> fabrun_clouds::Result<Progress> {
     let cloud = |order: &Order| shopper.session.cloud(order.request.offer.backend);
     Ok(match &purchase.stage {
         Stage::Choosing => {
@@ -140,7 +139,7 @@ impl Controller {
     /// The call that is due first.
     fn next_call(&mut self, id: Uuid) -> Option<(Instant, Call)> {
         let record = &self.rentals.get(&id)?.record;
-        let is_held_up = self.namesakes(record.name()).any(Rental::is_vacating);
+        let is_held_up = self.namesakes(record.name()).any(CloudFleet::is_vacating);
         let is_suspicious = record.nodes().iter().any(|(_, node)| self.hosts[&node.host].failure().is_some())
             || record.incoming().is_some();
         let (tended, now) = (self.rentals.get_mut(&id)?, Instant::now());
@@ -212,7 +211,9 @@ impl Controller {
             Ok(Progress::Chosen(Some(order), misses)) => {
                 self.change_rental(id, |record| record.ordered(*order, misses)).await
             }
-            Ok(Progress::Chosen(None, misses)) => self.search_failed(id, explain_misses(&misses)).await,
+            Ok(Progress::Chosen(None, misses)) => {
+                self.search_failed(id, explain_failed_offers(&misses)).await
+            }
             Ok(Progress::Launched(instances)) if instances.len() == asked.count as usize => {
                 self.change_rental(id, |record| record.launched(instances)).await
             }

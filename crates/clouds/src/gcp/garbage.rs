@@ -11,7 +11,7 @@ use super::errors::{IN_USE, NOT_FOUND, NOT_READY};
 use super::{described, name_in, networks, region_of};
 use crate::error::Tolerate;
 use crate::order::{FLEET_ID_TAG, SERVER_TAG, resource};
-use crate::{CloudError, ErrorKind, Keep, Owner, Result, Scope, Tagged, Tidied};
+use crate::{CloudError, Collected, DesiredResources, ErrorKind, Owner, Result, Scope, Tagged};
 
 const OWN_NAMES: &str = "name eq \"fabrun-.*\"";
 /// A later pass sees what became of it.
@@ -106,8 +106,8 @@ async fn all<F: Future<Output = Result<()>>>(deletions: Vec<F>) -> Result<()> {
 }
 
 /// What costs most goes first, and each kind only once what depends on it is gone.
-pub async fn tidy(api: &Api, scope: &Scope, keep: &Keep) -> Result<Tidied> {
-    let (project, mut tidied) = (&scope.account, Tidied::default());
+pub async fn garbage_collect(api: &Api, scope: &Scope, keep: &DesiredResources) -> Result<Collected> {
+    let (project, mut tidied) = (&scope.account, Collected::default());
     let (kept, mut unwanted): (Vec<_>, Vec<_>) = instances_of(api, scope)
         .await?
         .into_iter()
@@ -120,7 +120,9 @@ pub async fn tidy(api: &Api, scope: &Scope, keep: &Keep) -> Result<Tidied> {
     let spared =
         unwanted.extract_if(.., |instance| is_alive(instance) && keep.spares(name_in(&instance.name)));
     tidied.spared = spared.filter_map(|instance| instance.name).collect();
-    tidied.found.extend(unwanted.iter().map(|instance| resource("instance", name_in(&instance.name))));
+    tidied
+        .found
+        .extend(unwanted.iter().map(|instance| resource(ResourceKind::Instance, name_in(&instance.name))));
     all(unwanted
         .iter()
         .map(|instance| {
@@ -143,7 +145,9 @@ pub async fn tidy(api: &Api, scope: &Scope, keep: &Keep) -> Result<Tidied> {
     };
     let mut policies = policies(api, project).await?.whole_in(&scope.region)?;
     policies.retain(|policy| is_unwanted(&policy.name, &policy.description));
-    tidied.found.extend(policies.iter().map(|policy| resource("placement policy", name_in(&policy.name))));
+    tidied
+        .found
+        .extend(policies.iter().map(|policy| resource(ResourceKind::PlacementPolicy, name_in(&policy.name))));
     all(policies
         .iter()
         .map(|policy| {
@@ -161,7 +165,7 @@ pub async fn tidy(api: &Api, scope: &Scope, keep: &Keep) -> Result<Tidied> {
     let mut rules = rules(api, project).await?;
     let is_kept = |name: &str| keep.parts.iter().any(|part| super::firewall::closing_rule(part) == name);
     rules.retain(|rule| is_unwanted(&rule.name, &rule.description) && !is_kept(name_in(&rule.name)));
-    tidied.found.extend(rules.iter().map(|rule| resource("firewall rule", name_in(&rule.name))));
+    tidied.found.extend(rules.iter().map(|rule| resource(ResourceKind::FirewallRule, name_in(&rule.name))));
     all(rules
         .iter()
         .map(|rule| {
@@ -179,7 +183,7 @@ pub async fn tidy(api: &Api, scope: &Scope, keep: &Keep) -> Result<Tidied> {
 }
 
 /// Whichever fleet is the last to leave removes a network, whichever of the server's fleets made it.
-async fn delete_unused_networks(api: &Api, scope: &Scope, tidied: &mut Tidied) -> Result<()> {
+async fn delete_unused_networks(api: &Api, scope: &Scope, tidied: &mut Collected) -> Result<()> {
     let project = &scope.account;
     let unused = async || {
         let mut networks = own_networks(api, project).await?;
@@ -213,7 +217,9 @@ async fn delete_unused_networks(api: &Api, scope: &Scope, tidied: &mut Tidied) -
     networks.retain(|network| {
         others.iter().all(|rule| zone_of(name_in(&rule.network)) != zone_of(name_in(&network.name)))
     });
-    tidied.found.extend(networks.iter().map(|network| resource("network", name_in(&network.name))));
+    tidied
+        .found
+        .extend(networks.iter().map(|network| resource(ResourceKind::Network, name_in(&network.name))));
     let subnets =
         networks.iter().flat_map(|network| &network.subnetworks).filter_map(|url| url.rsplit('/').next());
     all(subnets

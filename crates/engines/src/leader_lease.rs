@@ -4,7 +4,7 @@ use std::pin::pin;
 use std::task::Poll;
 use std::time::{Duration, Instant, SystemTime};
 
-use fabrun_protocol::agent::Claim;
+use fabrun_protocol::agent::LeaderEpoch;
 use tokio::sync::watch;
 
 /// By two clocks, since the steady one stands still while a machine sleeps.
@@ -23,13 +23,13 @@ impl Deadline {
 
 /// By default it never lapses, as for a database that no other server can open.
 #[derive(Default)]
-pub struct Tenure {
-    pub claim: Option<Claim>,
+pub struct LeaderLease {
+    pub claim: Option<LeaderEpoch>,
     deadline: watch::Sender<Option<Deadline>>,
 }
 
-impl Tenure {
-    pub fn until(claim: Claim, deadline: Deadline) -> Self {
+impl LeaderLease {
+    pub fn until(claim: LeaderEpoch, deadline: Deadline) -> Self {
         Self { claim: Some(claim), deadline: watch::Sender::new(Some(deadline)) }
     }
 
@@ -41,7 +41,7 @@ impl Tenure {
         self.deadline.borrow().is_none_or(Deadline::is_ahead)
     }
 
-    /// Lets `work` advance only while the tenure is held. A tenure is extended only if nobody has taken
+    /// Lets `work` advance only while the lease is held. A lease is extended only if nobody has taken
     /// over, so the work can then go on from where it stood.
     pub async fn while_held<T>(&self, work: impl Future<Output = T>) -> T {
         let (mut work, mut deadlines) = (pin!(work), self.deadline.subscribe());
@@ -67,14 +67,15 @@ mod tests {
     #[tokio::test]
     async fn work_stands_still_while_the_tenure_has_lapsed() {
         let hour = Duration::from_secs(3600);
-        let tenure = Tenure::until(Claim { server: uuid::Uuid::nil(), epoch: 1 }, Deadline::after(hour));
+        let lease =
+            LeaderLease::until(LeaderEpoch { server: uuid::Uuid::nil(), epoch: 1 }, Deadline::after(hour));
         let (sender, receiver) = tokio::sync::oneshot::channel();
-        let mut work = pin!(tenure.while_held(receiver));
+        let mut work = pin!(lease.while_held(receiver));
         assert!(work.as_mut().now_or_never().is_none());
-        tenure.extend(Deadline::after(Duration::ZERO));
+        lease.extend(Deadline::after(Duration::ZERO));
         sender.send(7).unwrap();
         assert!(work.as_mut().now_or_never().is_none());
-        tenure.extend(Deadline::after(hour));
+        lease.extend(Deadline::after(hour));
         assert_eq!(work.await, Ok(7));
     }
 }

@@ -15,7 +15,7 @@ const PAUSES: [Millis; 8] = [0, 5, 15, 30, 60, 120, 300, 600];
 /// What a restart could do about a failure.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Harm {
+pub enum FailureClass {
     /// A node vanished or was taken, which says nothing of the job.
     Loss,
     /// The job would fail the same way on any node.
@@ -29,7 +29,8 @@ pub enum Harm {
 /// It is stored, so a new field needs a serde default.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Failure {
-    pub harm: Harm,
+    #[serde(rename = "harm")]
+    pub class: FailureClass,
     pub is_interruption: bool,
     /// Equal for two failures that are the same.
     pub signature: String,
@@ -91,14 +92,14 @@ fn has_progressed(failures: &[Failure]) -> Option<bool> {
 }
 
 /// Given every attempt's failure, how long after the last one the next attempt may start.
-pub fn judge(policy: &Policy, failures: &[Failure]) -> Result<Millis, GiveUp> {
+pub fn restart_decision(policy: &Policy, failures: &[Failure]) -> Result<Millis, GiveUp> {
     let (last, earlier) = failures.split_last().ok_or(GiveUp::NotAsked)?;
-    policy.patience(last.is_interruption).ok_or(GiveUp::NotAsked)?;
+    policy.wait_limit(last.is_interruption).ok_or(GiveUp::NotAsked)?;
     let is_repeated = earlier.last().is_some_and(|before| before.signature == last.signature);
-    match (last.harm, has_progressed(failures)) {
+    match (last.class, has_progressed(failures)) {
         // A set-up that has trained is not what ended it, whatever else the logs hold against it.
-        (_, Some(true)) | (Harm::Loss, _) | (Harm::Unexplained, None) => {}
-        (Harm::SetUp, _) => return Err(GiveUp::SetUp),
+        (_, Some(true)) | (FailureClass::Loss, _) | (FailureClass::Unexplained, None) => {}
+        (FailureClass::SetUp, _) => return Err(GiveUp::SetUp),
         _ if is_repeated => return Err(GiveUp::Repeated),
         _ => {}
     }

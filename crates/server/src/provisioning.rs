@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use fabrun_clouds::boot::Boot;
-use fabrun_clouds::{CloudError, ErrorKind, Order, Request, Result, Session, Survey, Want};
+use fabrun_clouds::{CloudError, ErrorKind, OfferQuery, Order, Request, Result, Session, Survey};
 use fabrun_host::job_shell::openssh_key;
 use fabrun_plan::{count, offers};
 use fabrun_protocol::api::PurchasePlan;
@@ -15,7 +15,7 @@ use fabrun_protocol::cloud::{Market, Offer};
 use fabrun_spec::{Arch, Backend, Problem, ServerConfig};
 use uuid::Uuid;
 
-use crate::rental::{Miss, Purchase, Purpose, Rental, explain_misses, lifetime_of};
+use crate::rental::{CloudFleet, FailedOffer, Purchase, Purpose, explain_failed_offers, lifetime_of};
 
 const SESSION_LIFETIME: Duration = Duration::from_secs(600);
 /// Beyond the boot's own time limit, a node waits this long for its server before it ends itself.
@@ -57,20 +57,20 @@ impl Sessions {
     }
 }
 
-pub struct Shopper {
+pub struct Provisioner {
     pub session: Arc<Session>,
     pub config: Arc<ServerConfig>,
-    pub rental: Rental,
+    pub rental: CloudFleet,
 }
 
-impl Shopper {
+impl Provisioner {
     fn count(&self) -> u32 {
         self.rental.purchase.as_ref().map_or(0, |purchase| purchase.count)
     }
 
     /// The offers to try, in order.
     pub async fn survey(&self) -> Result<Survey> {
-        let want = Want {
+        let want = OfferQuery {
             selection: self.rental.wanted(),
             cluster: self.rental.spec.is_cluster(),
             is_browsing: false,
@@ -86,13 +86,17 @@ impl Shopper {
     }
 
     /// An order for the first offer that passes every check. Those that fail are added to `misses`.
-    pub async fn first_order(&self, offers: &[Offer], misses: &mut Vec<Miss>) -> Result<Option<Order>> {
+    pub async fn first_order(
+        &self,
+        offers: &[Offer],
+        misses: &mut Vec<FailedOffer>,
+    ) -> Result<Option<Order>> {
         for offer in offers {
             if misses.iter().any(|miss| miss.rules_out(offer)) {
                 continue;
             }
             match self.order(offer).await {
-                Err(error) if error.is_local() => misses.push(Miss { offer: offer.clone(), error }),
+                Err(error) if error.is_local() => misses.push(FailedOffer { offer: offer.clone(), error }),
                 result => return result.map(Some),
             }
         }
@@ -159,7 +163,7 @@ impl Shopper {
         } else if plan.buys > 0 {
             let mut misses = Vec::new();
             let order = self.first_order(&plan.offers, &mut misses).await?;
-            let error = explain_misses(&misses);
+            let error = explain_failed_offers(&misses);
             if let Some(Order { site, .. }) = order {
                 plan.offers.retain(|offer| !misses.iter().any(|miss| miss.rules_out(offer)));
                 plan.warnings

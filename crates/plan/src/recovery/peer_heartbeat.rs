@@ -33,60 +33,60 @@ pub struct Answer {
 }
 
 #[derive(Clone, Copy)]
-struct Seat {
+struct PeerState {
     answer: Option<Answer>,
     heard_at: Millis,
 }
 
 /// Rank 0's side.
-pub struct Caller {
+pub struct Leader {
     timeout: Millis,
     /// From rank 1.
-    seats: Vec<Seat>,
+    peers: Vec<PeerState>,
     pub is_leaving: bool,
 }
 
-impl Caller {
+impl Leader {
     pub fn new(nodes: u32, timeout: Millis, now: Millis) -> Self {
         Self {
             timeout,
-            seats: vec![Seat { answer: None, heard_at: now }; nodes as usize - 1],
+            peers: vec![PeerState { answer: None, heard_at: now }; nodes as usize - 1],
             is_leaving: false,
         }
     }
 
     pub fn hear(&mut self, rank: u32, answer: Answer, now: Millis) {
         // An old connection may deliver after a new one, and a lease that was given must stay counted.
-        let is_news = |seat: &&mut Seat| {
-            seat.answer.is_none_or(|known| {
+        let is_news = |peer: &&mut PeerState| {
+            peer.answer.is_none_or(|known| {
                 (known.sent_at, known.call, known.is_excused, known.grace)
                     <= (answer.sent_at, answer.call, answer.is_excused, answer.grace)
             })
         };
-        if let Some(seat) = self.seats.get_mut((rank as usize).wrapping_sub(1)).filter(is_news) {
-            *seat = Seat { answer: Some(answer), heard_at: now };
+        if let Some(peer) = self.peers.get_mut((rank as usize).wrapping_sub(1)).filter(is_news) {
+            *peer = PeerState { answer: Some(answer), heard_at: now };
         }
     }
 
     pub fn lease_end(&self) -> Millis {
-        let end = |seat: &Seat| match seat.answer {
+        let end = |peer: &PeerState| match peer.answer {
             Some(Answer { is_excused: true, .. }) => FOREVER,
             Some(Answer { call: Some(call), grace, .. }) => {
                 call.saturating_add(self.timeout).saturating_add(grace)
             }
             _ => NEVER,
         };
-        self.seats.iter().map(end).min().unwrap_or(FOREVER)
+        self.peers.iter().map(end).min().unwrap_or(FOREVER)
     }
 
     /// For each rank from 1.
     pub fn calls(&self, now: Millis) -> impl Iterator<Item = (u32, Call)> {
         let own_end = self.lease_end();
-        (1..).zip(&self.seats).map(move |(rank, seat)| {
-            let lease_end = match (seat.answer, own_end) {
+        (1..).zip(&self.peers).map(move |(rank, peer)| {
+            let lease_end = match (peer.answer, own_end) {
                 (None, _) | (_, NEVER) => NEVER,
                 (_, FOREVER) => FOREVER,
-                (Some(answer), _) => answer.sent_at.saturating_add(own_end - seat.heard_at),
+                (Some(answer), _) => answer.sent_at.saturating_add(own_end - peer.heard_at),
             };
             (rank, Call { sent_at: now, lease_end, is_leaving: self.is_leaving })
         })
@@ -96,24 +96,24 @@ impl Caller {
     pub fn may_part_from(&self, rank: u32) -> bool {
         self.is_excused(rank)
             || (!self.is_leaving
-                && self.seats[rank as usize - 1].answer.is_some_and(|answer| answer.grace > 0))
+                && self.peers[rank as usize - 1].answer.is_some_and(|answer| answer.grace > 0))
     }
 
     fn is_excused(&self, rank: u32) -> bool {
-        self.seats[rank as usize - 1].answer.is_some_and(|answer| answer.is_excused)
+        self.peers[rank as usize - 1].answer.is_some_and(|answer| answer.is_excused)
     }
 
     pub fn unheard_since(&self, time: Millis) -> Vec<u32> {
-        let seats = (1..).zip(&self.seats);
-        seats
-            .filter(|(rank, seat)| seat.heard_at <= time && !self.is_excused(*rank))
+        let peers = (1..).zip(&self.peers);
+        peers
+            .filter(|(rank, peer)| peer.heard_at <= time && !self.is_excused(*rank))
             .map(|(rank, _)| rank)
             .collect()
     }
 }
 
 /// The side of any other rank.
-pub struct Answerer {
+pub struct Follower {
     timeout: Millis,
     call: Option<Call>,
     heard_at: Millis,
@@ -121,7 +121,7 @@ pub struct Answerer {
     pub grace: Millis,
 }
 
-impl Answerer {
+impl Follower {
     pub fn new(timeout: Millis, now: Millis) -> Self {
         Self { timeout, call: None, heard_at: now, is_excused: false, grace: 0 }
     }

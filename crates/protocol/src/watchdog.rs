@@ -8,9 +8,10 @@ use crate::Millis;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Vigil {
+pub struct WatchdogConfig {
     /// `None` where nothing but the server, or a scheduler, tells of a lost node.
-    pub roll_call: Option<RollCall>,
+    #[serde(rename = "roll_call")]
+    pub peer_heartbeat: Option<PeerHeartbeat>,
     /// Whether the success of rank 0 ends the others.
     pub ends_with_master: bool,
     pub hang_seconds: Option<u64>,
@@ -24,7 +25,7 @@ pub struct Vigil {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct RollCall {
+pub struct PeerHeartbeat {
     pub nodes: u32,
     /// The silence after which a node is missed, and the length of a lease.
     pub timeout: Millis,

@@ -6,10 +6,10 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use fabrun_protocol::desk::{Answer, Request, Site};
 use fabrun_protocol::frame;
 use fabrun_protocol::job::Variables;
-use fabrun_providers::{AgentProcess, Dialer, Failure, LoginNode, Route};
+use fabrun_protocol::login_agent::{Answer, Request, Site};
+use fabrun_providers::{AgentProcess, ConnectError, Dialer, LoginNode, Route};
 use tokio::io::AsyncWriteExt;
 use tokio::sync::{mpsc, oneshot};
 
@@ -18,24 +18,24 @@ use super::queue::Queue;
 /// How much of a file goes into one call.
 pub const TRANSFER_BYTES: u64 = 2 << 20;
 /// Slurm's commands try for about a minute when the controller is away.
-const CALL_PATIENCE: Duration = Duration::from_secs(180);
+const CALL_TIMEOUT: Duration = Duration::from_secs(180);
 /// For this long, one run's failed login stands for the others' too.
 const FAILURE_SHARING: Duration = Duration::from_millis(400);
 
-pub struct Desks {
+pub struct LoginAgents {
     dialer: Arc<Dialer>,
-    known: Mutex<HashMap<LoginNode, Arc<Desk>>>,
+    known: Mutex<HashMap<LoginNode, Arc<LoginAgent>>>,
 }
 
-impl Desks {
+impl LoginAgents {
     pub(in crate::schedulers) fn new(dialer: Arc<Dialer>) -> Self {
         Self { dialer, known: Mutex::default() }
     }
 
-    pub fn at(&self, from: &LoginNode) -> Arc<Desk> {
+    pub fn at(&self, from: &LoginNode) -> Arc<LoginAgent> {
         let new = || {
             let route = Route::Slurm { from: from.clone(), srun: Vec::new() };
-            Arc::new(Desk {
+            Arc::new(LoginAgent {
                 dialer: self.dialer.clone(),
                 route,
                 connection: Default::default(),
@@ -51,9 +51,9 @@ impl Desks {
     }
 }
 
-type Dialled = Result<Arc<Connection>, (Instant, Failure)>;
+type Dialled = Result<Arc<Connection>, (Instant, ConnectError)>;
 
-pub struct Desk {
+pub struct LoginAgent {
     dialer: Arc<Dialer>,
     route: Route,
     connection: tokio::sync::Mutex<Option<Dialled>>,
@@ -77,15 +77,15 @@ impl Connection {
 
     async fn open(
         AgentProcess { mut input, output, mut exit, .. }: AgentProcess,
-    ) -> Result<Arc<Self>, Failure> {
+    ) -> Result<Arc<Self>, ConnectError> {
         let mut answers = frame::Reader::<_, (u64, Answer)>::new(output);
         let Ok(Ok(Some(((_, Answer::Hello(site)), _)))) =
-            tokio::time::timeout(CALL_PATIENCE, answers.next()).await
+            tokio::time::timeout(CALL_TIMEOUT, answers.next()).await
         else {
             return Err(fabrun_host::openssh::explain(&exit.last_words().await));
         };
         if site.srun.is_none() {
-            return Err(Failure::lasting("it has no `srun` on its PATH, even after its login scripts"));
+            return Err(ConnectError::lasting("it has no `srun` on its PATH, even after its login scripts"));
         }
         let (frames, mut queued) = mpsc::unbounded_channel::<Vec<u8>>();
         let connection = Arc::new(Self {
@@ -120,8 +120,8 @@ impl Connection {
     }
 }
 
-pub(super) fn failure_of(answer: Answer) -> Failure {
-    Failure::transient(match answer {
+pub(super) fn failure_of(answer: Answer) -> ConnectError {
+    ConnectError::transient(match answer {
         Answer::Refused(said) | Answer::Failed(said) => {
             said.lines().last().unwrap_or("a command failed").to_owned()
         }
@@ -129,8 +129,8 @@ pub(super) fn failure_of(answer: Answer) -> Failure {
     })
 }
 
-impl Desk {
-    async fn connection(&self) -> Result<Arc<Connection>, Failure> {
+impl LoginAgent {
+    async fn connection(&self) -> Result<Arc<Connection>, ConnectError> {
         let mut known = self.connection.lock().await;
         match &*known {
             Some(Ok(connection)) if connection.callers().is_some() => return Ok(connection.clone()),
@@ -143,28 +143,36 @@ impl Desk {
         opened
     }
 
-    pub(super) async fn site(&self) -> Result<Site, Failure> {
+    pub(super) async fn site(&self) -> Result<Site, ConnectError> {
         Ok(self.connection().await?.site.clone())
     }
 
-    pub(super) async fn call(&self, request: Request, payload: &[u8]) -> Result<(Answer, Bytes), Failure> {
+    pub(super) async fn call(
+        &self,
+        request: Request,
+        payload: &[u8],
+    ) -> Result<(Answer, Bytes), ConnectError> {
         let (connection, (caller, answer)) = (self.connection().await?, oneshot::channel());
         let number = connection.last_number.fetch_add(1, Ordering::Relaxed) + 1;
         connection.callers().as_mut().map(|callers| callers.insert(number, caller));
         let _ = connection.frames.send(frame::encode(&(number, request), payload));
-        match tokio::time::timeout(CALL_PATIENCE, answer).await {
+        match tokio::time::timeout(CALL_TIMEOUT, answer).await {
             Ok(answered) => {
-                answered.map_err(|_| Failure::transient("the connection to the login node was lost"))
+                answered.map_err(|_| ConnectError::transient("the connection to the login node was lost"))
             }
             Err(_) => {
                 *connection.callers() = None;
-                Err(Failure::transient("the login node has stopped answering"))
+                Err(ConnectError::transient("the login node has stopped answering"))
             }
         }
     }
 
     /// The answer's payload, or `None` if what was asked for is not there.
-    pub(super) async fn fetch(&self, request: Request, payload: &[u8]) -> Result<Option<Bytes>, Failure> {
+    pub(super) async fn fetch(
+        &self,
+        request: Request,
+        payload: &[u8],
+    ) -> Result<Option<Bytes>, ConnectError> {
         match self.call(request, payload).await? {
             (Answer::Done, bytes) => Ok(Some(bytes)),
             (Answer::Missing, _) => Ok(None),
@@ -172,7 +180,7 @@ impl Desk {
         }
     }
 
-    pub(super) async fn read(&self, path: String) -> Result<Option<Bytes>, Failure> {
+    pub(super) async fn read(&self, path: String) -> Result<Option<Bytes>, ConnectError> {
         self.fetch(Request::Read { path, offset: 0, length: 24 * TRANSFER_BYTES }, &[]).await
     }
 
@@ -182,14 +190,14 @@ impl Desk {
         path: String,
         offset: u64,
         bytes: &[u8],
-    ) -> Result<Result<(), String>, Failure> {
+    ) -> Result<Result<(), String>, ConnectError> {
         Ok(match self.call(Request::Write { path, offset }, bytes).await?.0 {
             Answer::Failed(why) => Err(why),
             _ => Ok(()),
         })
     }
 
-    pub(super) async fn run(&self, words: &[&str]) -> Result<(Answer, Bytes), Failure> {
+    pub(super) async fn run(&self, words: &[&str]) -> Result<(Answer, Bytes), ConnectError> {
         self.call(
             Request::Run {
                 words: words.iter().map(|word| (*word).to_owned()).collect(),
@@ -201,7 +209,7 @@ impl Desk {
     }
 
     /// What a command prints if it succeeds.
-    pub(super) async fn output(&self, words: &[&str]) -> Result<String, Failure> {
+    pub(super) async fn output(&self, words: &[&str]) -> Result<String, ConnectError> {
         match self.run(words).await? {
             (Answer::Done, bytes) => Ok(String::from_utf8_lossy(&bytes).into_owned()),
             (answer, _) => Err(failure_of(answer)),

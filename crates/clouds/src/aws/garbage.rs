@@ -10,7 +10,7 @@ use super::errors::During;
 use super::{Aws, filter, tag};
 use crate::error::Tolerate;
 use crate::order::{FLEET_ID_TAG, SERVER_TAG, resource};
-use crate::{Keep, Owner, Result, Scope, Tagged, Tidied};
+use crate::{Collected, DesiredResources, Owner, Result, Scope, Tagged};
 
 pub fn own_filter(owner: &Owner) -> Filter {
     filter(&format!("tag:{FLEET_ID_TAG}"), [owner.fleet_id])
@@ -49,8 +49,8 @@ fn owner_of(tags: &[Tag]) -> Option<Owner> {
 }
 
 /// What costs most goes first, and a failure with one kind does not spare the others.
-pub async fn tidy(ec2: &Client, owner: &Owner, keep: &Keep) -> Result<Tidied> {
-    let mut pass = Pass { ec2, owner, keep, tidied: Tidied::default() };
+pub async fn garbage_collect(ec2: &Client, owner: &Owner, keep: &DesiredResources) -> Result<Collected> {
+    let mut pass = Pass { ec2, owner, keep, tidied: Collected::default() };
     let instances = pass.end_instances().await;
     if !pass.tidied.spared.is_empty() {
         return instances.map(|()| pass.tidied);
@@ -70,8 +70,8 @@ pub async fn tidy(ec2: &Client, owner: &Owner, keep: &Keep) -> Result<Tidied> {
 struct Pass<'a> {
     ec2: &'a Client,
     owner: &'a Owner,
-    keep: &'a Keep,
-    tidied: Tidied,
+    keep: &'a DesiredResources,
+    tidied: Collected,
 }
 
 impl Pass<'_> {
@@ -91,13 +91,15 @@ impl Pass<'_> {
                     self.tidied.spared.push(id.to_owned())
                 }
                 (state, false) => {
-                    self.tidied.found.push(resource("instance", id));
+                    self.tidied.found.push(resource(ResourceKind::Instance, id));
                     unwanted.extend((state != "shutting-down").then(|| id.to_owned()));
                 }
             }
         }
         self.tidied.running.extend(unseen.intersection(&self.keep.instances).cloned());
-        self.tidied.found.extend(unseen.difference(&self.keep.instances).map(|id| resource("instance", id)));
+        self.tidied
+            .found
+            .extend(unseen.difference(&self.keep.instances).map(|id| resource(ResourceKind::Instance, id)));
         if !unwanted.is_empty() {
             self.ec2
                 .terminate_instances()
@@ -120,7 +122,7 @@ impl Pass<'_> {
             let Some(id) = address.allocation_id().filter(|_| self.owns(address.tags()) && !is_kept) else {
                 continue;
             };
-            self.tidied.found.push(resource("address", address.public_ip().unwrap_or(id)));
+            self.tidied.found.push(resource(ResourceKind::Address, address.public_ip().unwrap_or(id)));
             // An instance that ends lets go of its address, which a later pass then releases.
             if address.association_id.is_none() {
                 let request = self.ec2.release_address().allocation_id(id);
@@ -139,7 +141,7 @@ impl Pass<'_> {
         for group in placement_groups(self.ec2, own_filter(self.owner)).await? {
             let is_unwanted = |name: &&str| self.owns(group.tags()) && !self.keep.parts.contains(*name);
             let Some(name) = group.group_name().filter(is_unwanted) else { continue };
-            self.tidied.found.push(resource("placement group", name));
+            self.tidied.found.push(resource(ResourceKind::PlacementGroup, name));
             let deleted = self
                 .ec2
                 .delete_placement_group()
@@ -158,7 +160,7 @@ impl Pass<'_> {
         }
         for group in security_groups(self.ec2, own_filter(self.owner)).await? {
             let Some(id) = group.group_id().filter(|_| self.owns(group.tags())) else { continue };
-            self.tidied.found.push(resource("security group", id));
+            self.tidied.found.push(resource(ResourceKind::SecurityGroup, id));
             let deleted =
                 self.ec2.delete_security_group().group_id(id).send().await.during("ec2:DeleteSecurityGroup");
             deleted.tolerate(&["InvalidGroup.NotFound", "DependencyViolation"])?;

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use fabrun_engines::Tenure;
+use fabrun_engines::LeaderLease;
 use fabrun_host::private;
 
 use crate::home::Home;
@@ -18,22 +18,22 @@ fn note(home: &Home) -> PathBuf {
 
 /// A full disk is no reason not to take over, since the database and the agents refuse the older server
 /// anyway. So this keeps trying beside the server's work.
-pub async fn announce(home: Home, tenure: Arc<Tenure>) {
-    let Some(own) = tenure.claim else { return };
+pub async fn announce(home: Home, lease: Arc<LeaderLease>) {
+    let Some(own) = lease.claim else { return };
     loop {
         let path = note(&home);
         let write = move || private::write(&path, own.epoch.to_string().as_bytes());
-        if tenure.is_held() && tokio::task::spawn_blocking(write).await.is_ok_and(|written| written.is_ok()) {
+        if lease.is_held() && tokio::task::spawn_blocking(write).await.is_ok_and(|written| written.is_ok()) {
             return;
         }
         tokio::time::sleep(LOOK).await;
     }
 }
 
-pub async fn wait_for_successor(home: &Home, tenure: &Tenure) {
-    let Some(own) = tenure.claim else { return std::future::pending().await };
+pub async fn wait_for_successor(home: &Home, lease: &LeaderLease) {
+    let Some(own) = lease.claim else { return std::future::pending().await };
     let latest = async || tokio::fs::read_to_string(note(home)).await.ok()?.parse::<i64>().ok();
-    while tenure.is_held() || latest().await <= Some(own.epoch) {
+    while lease.is_held() || latest().await <= Some(own.epoch) {
         tokio::time::sleep(LOOK).await;
     }
 }
