@@ -1,5 +1,5 @@
-//! What runs a gang. The server says what it wants of each job, as often as it likes; an engine makes
-//! it so, across lost connections, and reports back in [`Event`]s and in the [`LogFolder`].
+//! The executor: it carries out the core's [`Command`]s on hosts, Slurm and Kubernetes, across lost connections,
+//! and reports back in [`ExecutorEvent`]s and in the [`LogFolder`].
 //!
 //! This crate's Rust API is internal to fabrun and may change in any release.
 
@@ -9,22 +9,43 @@ mod logs;
 pub mod schedulers;
 mod vital;
 
-use std::net::IpAddr;
+use std::collections::HashMap;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock, Mutex, RwLock};
+use std::time::Duration;
 
-pub use agents::{AgentEngine, LastSeen};
-use fabrun_protocol::allocation::AllocationId;
-use fabrun_protocol::hardware::Metrics;
-use fabrun_protocol::inventory::Inventory;
-use fabrun_protocol::job::{JobId, JobSpec, JobState, Order, Start};
-use fabrun_protocol::placement::HostId;
-use fabrun_providers::{ConnectError, Dialer};
+use backon::{BackoffBuilder, ExponentialBuilder};
+use fabrun_control::executor::{Command, DesiredAllocation, ExecutorEvent};
+use fabrun_control::{Instant, Time};
+use fabrun_protocol::job::JobId;
+use fabrun_protocol::{AllocationId, HostId};
+use fabrun_providers::Dialer;
 use futures_util::future::BoxFuture;
 pub use leader_lease::{Deadline, LeaderLease};
 pub use logs::{LogFolder, Records};
-use tokio::sync::mpsc;
+use tokio::sync::{Notify, watch};
 pub use vital::spawn_vital;
+
+use crate::agents::{Job, Link};
+use crate::schedulers::slurm::LoginAgents;
+
+static STARTED_AT: LazyLock<std::time::Instant> = LazyLock::new(std::time::Instant::now);
+
+/// The time, as the core takes it.
+pub fn now() -> Time {
+    Time { wall: fabrun_protocol::now(), steady: Instant(STARTED_AT.elapsed().as_millis() as i64) }
+}
+
+/// Delays that double for ever, up to `longest`. Jitter keeps hosts that were lost together from retrying together.
+pub fn backoff(first: Duration, longest: Duration) -> impl Iterator<Item = Duration> {
+    // Jitter adds up to as much again.
+    ExponentialBuilder::new()
+        .with_min_delay(first * 2 / 3)
+        .with_max_delay(longest / 2)
+        .without_max_times()
+        .with_jitter()
+        .build()
+}
 
 /// What the records say of a job that a host has, and that the server has not asked for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -37,81 +58,100 @@ pub enum OnRecord {
     Denied,
 }
 
-/// What every engine works with.
 pub struct Context {
     pub dialer: Arc<Dialer>,
     pub logs: Arc<LogFolder>,
     /// Holds each input's archive under its upload id.
     pub uploads: PathBuf,
+    /// Holds a folder of SSH keys for each fleet.
+    pub keys: PathBuf,
     pub lease: Arc<LeaderLease>,
     pub look_up: Box<dyn Fn(JobId, HostId) -> BoxFuture<'static, anyhow::Result<OnRecord>> + Send + Sync>,
-    pub events: mpsc::UnboundedSender<Event>,
+    pub emit: Box<dyn Fn(ExecutorEvent) + Send + Sync>,
 }
 
 impl Context {
-    fn emit(&self, event: Event) {
-        // Nobody listens only while the server exits.
-        let _ = self.events.send(event);
+    fn emit(&self, event: ExecutorEvent) {
+        (self.emit)(event);
     }
 }
 
-#[derive(Clone)]
-pub enum DesiredJob {
-    /// Create the job if the host does not have it, and get it ready.
-    Prepared(Arc<JobSpec>),
-    /// Only watch it. It has been ready before, so a host without it has lost it.
-    Watched,
-    Started(StartOrder),
-    Inspected,
-    Warned,
-    Stopped,
-    Killed,
+pub struct Executor {
+    context: Arc<Context>,
+    links: RwLock<HashMap<HostId, Arc<Link>>>,
+    allocations: Mutex<HashMap<AllocationId, watch::Sender<DesiredAllocation>>>,
+    /// Cuts short the wait of every link whose host has joined before.
+    retry_now: Arc<Notify>,
+    pub login_agents: LoginAgents,
 }
 
-/// It lists every peer and is the same for each of them, so it is encoded once.
-#[derive(Clone)]
-pub struct StartOrder(Arc<serde_json::value::RawValue>);
-
-impl From<Start> for StartOrder {
-    fn from(start: Start) -> Self {
-        Self(serde_json::value::to_raw_value(&Order::Start(start)).expect("it has only text keys").into())
+impl Executor {
+    pub fn new(context: Context) -> Self {
+        Self {
+            login_agents: LoginAgents::new(context.dialer.clone()),
+            context: context.into(),
+            links: RwLock::default(),
+            allocations: Mutex::default(),
+            retry_now: Arc::default(),
+        }
     }
-}
 
-pub enum Event {
-    Allocation {
-        id: AllocationId,
-        news: schedulers::AllocationEvent,
-    },
-    /// On connecting, and again from time to time.
-    HostSeen {
-        host: HostId,
-        inventory: Box<Inventory>,
-        /// The peers' addresses that the inventory took in.
-        tried: Vec<IpAddr>,
-    },
-    Measured {
-        host: HostId,
-        metrics: Metrics,
-    },
-    HostOutOfReach {
-        host: HostId,
-        failure: ConnectError,
-    },
-    /// Why the job's log cannot be stored, or `None` once it can again. It waits on its host meanwhile.
-    LogStalled {
-        job: JobId,
-        why: Option<String>,
-    },
-    /// As `Job`, for one that is missing from the records. It runs on until it is stopped.
-    Unrecorded {
-        host: HostId,
-        job: JobId,
-        state: Box<JobState>,
-    },
-    /// With times on the server's clock. `Ended` comes only once the job's whole log is in the folder.
-    Job {
-        job: JobId,
-        state: Box<JobState>,
-    },
+    /// Returns at once; the work goes on in the background.
+    pub fn execute(&self, command: Command) {
+        let allocations = || self.allocations.lock().expect("no holder of this lock panics");
+        match command {
+            Command::Connect { host, endpoint, has_joined } => {
+                self.link_to(host).connect(endpoint, has_joined)
+            }
+            Command::Disconnect(host) => {
+                if let Some(link) = self.links.write().expect("no holder of this lock panics").remove(&host) {
+                    link.close()
+                }
+            }
+            Command::Reconnect(host) => {
+                if let Some(link) = self.link(host) {
+                    link.hang_up.notify_waiters()
+                }
+            }
+            Command::RetryNow => {
+                self.retry_now.notify_waiters();
+                allocations().values().for_each(|desired| desired.send_modify(|_| ()));
+            }
+            Command::SetLimits(host, limits) => {
+                self.link_to(host).update(|state| state.limits = Some(limits))
+            }
+            Command::ProbePeers(host, peers) => self.link_to(host).update(|state| state.peers = peers),
+            Command::Job { host, job, desired, is_leased } => self
+                .link_to(host)
+                .update(|state| state.jobs.entry(job).or_insert_with(Job::unwanted).set(desired, is_leased)),
+            Command::Release(host, job) => {
+                if let Some(link) = self.link(host) {
+                    link.update(|state| state.jobs.get_mut(&job).map(Job::release));
+                }
+            }
+            Command::CloseLog { job, mut state, why, tail } => {
+                let context = self.context.clone();
+                tokio::task::spawn_blocking(move || {
+                    let closed = context.logs.complete(
+                        job,
+                        tail.as_ref().map(|(offset, tail)| (*offset, &tail[..])),
+                        &why,
+                    );
+                    state.warnings.extend(
+                        closed
+                            .err()
+                            .map(|error| format!("the server cannot write the end of the log: {error}")),
+                    );
+                    context.emit(ExecutorEvent::Job { job, state });
+                });
+            }
+            Command::Allocation(record, desired) => {
+                let mut allocations = allocations();
+                let known =
+                    allocations.entry(record.id).or_insert_with(|| self.manage_allocation(record, desired));
+                known.send_if_modified(|known| desired > std::mem::replace(known, desired.max(*known)));
+            }
+            Command::ForgetAllocation(id) => drop(allocations().remove(&id)),
+        }
+    }
 }

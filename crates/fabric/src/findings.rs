@@ -23,8 +23,19 @@ pub struct Host<'a> {
     pub offer: Option<&'a Offer>,
 }
 
-fn finding(rule: &str, severity: Severity, message: String, fix: &str) -> Finding {
-    Finding { rule: rule.into(), severity, message, fix: fix.into() }
+fn finding(rule: &'static str, severity: Severity, message: String, fix: &str) -> Finding {
+    Finding {
+        rule: fabrun_protocol::FindingCode::new(rule),
+        severity,
+        message,
+        fix: fix.into(),
+        subject: String::new(),
+    }
+}
+
+/// An error says what it is about, so that accepting one fault does not accept the next of its rule.
+fn about(subject: String, finding: Finding) -> Finding {
+    Finding { subject, ..finding }
 }
 
 /// The findings for each host, errors first.
@@ -108,44 +119,51 @@ fn of_driver(inventory: &Inventory, fleet_has_gpus: bool) -> Option<Finding> {
 /// What the driver itself reports. Rules that are also causes of failure have the cause's name.
 pub fn of_gpus(hardware: &Hardware) -> Vec<Finding> {
     let mut findings = Vec::new();
-    let mut report = |rule, severity, fix, fault: &dyn Fn(&GpuHealth) -> Option<String>| {
-        let faulty: Vec<_> =
-            hardware.gpus.iter().filter_map(|gpu| Some((gpu.index.to_string(), fault(gpu)?))).collect();
-        if let Some((_, what)) = faulty.first() {
-            findings.push(finding(
-                rule,
-                severity,
-                format!("GPU {}: {what}", some_of(faulty.iter().map(|(index, _)| index))),
-                fix,
-            ));
-        }
-    };
+    let mut report =
+        |(rule, kind): (_, &str), severity, fix, fault: &dyn Fn(&GpuHealth) -> Option<String>| {
+            let faulty: Vec<_> =
+                hardware.gpus.iter().filter_map(|gpu| Some((gpu.index.to_string(), fault(gpu)?))).collect();
+            if let Some((_, what)) = faulty.first() {
+                let gpus = Vec::from_iter(faulty.iter().map(|(index, _)| index.as_str()));
+                findings.push(about(
+                    format!("{kind} {}", gpus.join(",")),
+                    finding(rule, severity, format!("GPU {}: {what}", some_of(&gpus)), fix),
+                ));
+            }
+        };
     let reset = "reset the GPU, or replace the node";
-    report("gpu-hardware", Error, "replace the node", &|gpu| {
+    report(("gpu-hardware", "remap-failed"), Error, "replace the node", &|gpu| {
         gpu.has_remap_failed.then(|| "a row of its memory could not be remapped".into())
     });
-    report("gpu-hardware", Error, reset, &|gpu| {
+    report(("gpu-hardware", "remap-pending"), Error, reset, &|gpu| {
         gpu.is_remap_pending.then(|| "a failed row of its memory waits to be remapped".into())
     });
     for (is_pending, fix) in [(true, reset), (false, "replace the node")] {
-        report("gpu-hardware", Error, fix, &|gpu| {
-            let flag = gpu.ecc_flags.iter().find(|flag| flag.ends_with("_pending") == is_pending)?;
-            Some(format!("the driver reports `{flag}`"))
-        });
+        report(
+            ("gpu-hardware", if is_pending { "repair-pending" } else { "unrepairable" }),
+            Error,
+            fix,
+            &|gpu| {
+                let flag = gpu.ecc_flags.iter().find(|flag| flag.ends_with("_pending") == is_pending)?;
+                Some(format!("the driver reports `{flag}`"))
+            },
+        );
     }
-    report("gpu-hardware", Error, reset, &|gpu| {
+    report(("gpu-hardware", "recovery-action"), Error, reset, &|gpu| {
         gpu.recovery_action
             .as_ref()
             .filter(|action| *action != "None")
             .map(|action| format!("the driver asks for the action `{action}`"))
     });
-    report("gpu-hardware", Error, reset, &|gpu| {
+    let ecc_errors =
+        format!("ecc-{}", hardware.gpus.iter().filter_map(|gpu| gpu.uncorrected_ecc_errors).sum::<u64>());
+    report(("gpu-hardware", &ecc_errors), Error, reset, &|gpu| {
         gpu.uncorrected_ecc_errors
             .filter(|count| *count > 0 && !is_recovered(gpu))
             .map(|count| format!("{count} uncorrectable ECC errors"))
     });
     let restart = "restart Fabric Manager (`systemctl restart nvidia-fabricmanager`), and reset the GPUs";
-    report("nvls-fabric-manager", Error, restart, &|gpu| {
+    report(("nvls-fabric-manager", "unregistered"), Error, restart, &|gpu| {
         let (state, status) = (gpu.fabric_state.as_deref()?, gpu.fabric_status.as_deref());
         let is_registered = state == "Completed" && status.is_none_or(|status| status == "Success");
         (!is_registered).then(|| {
@@ -153,12 +171,12 @@ pub fn of_gpus(hardware: &Hardware) -> Vec<Finding> {
         })
     });
     for (health, severity) in [("Unhealthy", Error), ("Limited Capacity", Warning)] {
-        report("nvls-fabric-manager", severity, restart, &|gpu| {
+        report(("nvls-fabric-manager", health), severity, restart, &|gpu| {
             let own = gpu.fabric_health.as_ref().filter(|own| own.eq_ignore_ascii_case(health))?;
             Some(format!("the health of its NVLink fabric is `{own}`"))
         });
     }
-    report("gpu-throttled", Warning, "check the node's cooling and power", &|gpu| {
+    report(("gpu-throttled", ""), Warning, "check the node's cooling and power", &|gpu| {
         gpu.throttling
             .iter()
             .find(|reason| reason.starts_with("hw_"))
@@ -166,7 +184,7 @@ pub fn of_gpus(hardware: &Hardware) -> Vec<Finding> {
     });
     // Some machines wire every GPU with fewer lanes than it has.
     let widest = hardware.gpus.iter().filter_map(|gpu| gpu.pcie_width).map(|(now, _)| now).max();
-    report("pcie-width", Warning, "reseat the GPU, or replace the node", &|gpu| {
+    report(("pcie-width", ""), Warning, "reseat the GPU, or replace the node", &|gpu| {
         gpu.pcie_width
             .filter(|(now, most)| now < most && Some(*now) < widest)
             .map(|(now, most)| format!("its PCIe link has {now} of {most} lanes"))
@@ -192,7 +210,10 @@ pub fn of_gpus(hardware: &Hardware) -> Vec<Finding> {
     {
         let is_over = xid::is_over(error, &hardware.gpus);
         let message = format!("Xid {} on the GPU at {}: {}", error.code, error.bus_id, error.line);
-        findings.push(finding("gpu-hardware", if is_over { Warning } else { Error }, message, remedy));
+        findings.push(about(
+            error.line.clone(),
+            finding("gpu-hardware", if is_over { Warning } else { Error }, message, remedy),
+        ));
     }
     findings
 }
@@ -209,8 +230,12 @@ fn of_gpu_count(host: &Host<'_>, usual: &Usual<'_>) -> Option<Finding> {
         // Hosts may be built with fewer, but not with 7.
         None => (usual.gpus, if own.is_power_of_two() { Warning } else { Error }, "its peers have".into()),
     };
-    (own < expected)
-        .then(|| finding("gpu-count", severity, format!("shows {own} GPUs, and {by} {expected}"), REPLACE))
+    (own < expected).then(|| {
+        about(
+            own.to_string(),
+            finding("gpu-count", severity, format!("shows {own} GPUs, and {by} {expected}"), REPLACE),
+        )
+    })
 }
 
 struct Expected<'a> {
@@ -260,11 +285,15 @@ fn of_nvlinks(hardware: &Hardware, usual: &Usual<'_>) -> Option<Finding> {
     let (severity, message) = hardware.gpus.iter().find_map(short)?;
     // Cards that are bridged in pairs may differ by design.
     let is_switched = usual.nvlink_peers > Some(1);
-    Some(finding(
-        "nvlink",
-        if is_switched { severity } else { Warning },
-        message,
-        "reset the GPUs, or replace the node",
+    let links = hardware.gpus.iter().filter_map(|gpu| gpu.nvlinks).sum::<u32>();
+    Some(about(
+        links.to_string(),
+        finding(
+            "nvlink",
+            if is_switched { severity } else { Warning },
+            message,
+            "reset the GPUs, or replace the node",
+        ),
     ))
 }
 
@@ -284,11 +313,9 @@ fn of_nics(host: &Host<'_>, usual: &Usual<'_>) -> Option<Finding> {
         let up =
             some_of(all.iter().filter(|port| port.is_active && !port.is_management).map(|port| &port.device));
         let message = format!("has its {} down ({states}), so NCCL would use {up} in its place", first.kind);
-        return Some(finding(
-            "nic-down",
-            severity,
-            message,
-            "check the switches, their cables and the subnet manager",
+        return Some(about(
+            down.len().to_string(),
+            finding("nic-down", severity, message, "check the switches, their cables and the subnet manager"),
         ));
     }
     let (count, gbps, by) = match &expected {
@@ -316,12 +343,15 @@ fn of_nics(host: &Host<'_>, usual: &Usual<'_>) -> Option<Finding> {
             true => {
                 finding("nic-count", Warning, message, "launch the instance with all its RDMA interfaces")
             }
-            false => finding("nic-count", Error, message, fix),
+            false => about(used.len().to_string(), finding("nic-count", Error, message, fix)),
         });
     }
     match (used.first(), gbps) {
         (Some(port), Some(gbps)) => port.gbps.filter(|own| own.floor() < gbps).map(|own| {
-            finding("nic-rate", Error, format!("has its RDMA ports at {own} Gb/s, and {by} {gbps}"), fix)
+            about(
+                own.to_string(),
+                finding("nic-rate", Error, format!("has its RDMA ports at {own} Gb/s, and {by} {gbps}"), fix),
+            )
         }),
         (None, _) if !left_out.is_empty() => {
             Some(finding("nic-down", Warning, format!("has no RDMA port up ({})", some_of(left_out)), fix))

@@ -61,3 +61,8 @@ fn leading_number<T: std::str::FromStr>(text: &[u8]) -> Option<T> {
     let digits = text.iter().take_while(|byte| byte.is_ascii_digit()).count();
     std::str::from_utf8(&text[..digits]).ok()?.parse().ok()
 }
+
+/// An amount of US dollars, with more digits for a small one.
+pub fn dollars(amount: f64) -> String {
+    if amount > 0.0 && amount < 0.1 { format!("${amount:.4}") } else { format!("${amount:.2}") }
+}

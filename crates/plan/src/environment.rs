@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use fabrun_protocol::job::{JobId, LAUNCH_PYTHONPATH, MPI_TCP_INCLUDE, Ports, Variables};
+use fabrun_protocol::job::{JobId, LAUNCH_PYTHONPATH, MPI_TCP_INCLUDE, Ports, Roster, Variables};
 use fabrun_protocol::placement::{PlacedNode, Placement};
 use fabrun_spec::{Backend, Launch, Runtime, Task};
 
@@ -15,24 +15,32 @@ fn variables<const N: usize>(pairs: [(&str, String); N]) -> Variables {
     pairs.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
 }
 
-/// A placement, with the lists of its nodes that each of them is sent. They are written once, since doing
-/// so for each node grows as the square of the gang.
-pub struct Roster<'a> {
+/// A placement with its sums, so that no job's variables take a pass over all the nodes.
+pub struct Layout<'a> {
     pub(crate) placement: &'a Placement,
-    addresses: String,
-    pub(crate) hostfile: String,
+    /// For each node, and then the world size.
+    pub(crate) first_ranks: Vec<u32>,
+    gpus: usize,
 }
 
-impl<'a> Roster<'a> {
+impl<'a> Layout<'a> {
     pub fn of(placement: &'a Placement) -> Self {
-        let addresses: Vec<_> = placement.nodes.iter().map(|node| node.address.to_string()).collect();
-        Self { placement, addresses: addresses.join("\n"), hostfile: hostfile(placement) }
+        let mut first_ranks = vec![0];
+        for node in &placement.nodes {
+            first_ranks.push(first_ranks[first_ranks.len() - 1] + ranks_on(node));
+        }
+        Self { placement, first_ranks, gpus: placement.nodes.iter().map(|node| node.gpus.len()).sum() }
+    }
+
+    pub fn roster(&self) -> Roster {
+        let addresses: Vec<_> = self.placement.nodes.iter().map(|node| node.address.to_string()).collect();
+        Roster { addresses: addresses.join("\n"), hostfile: hostfile(self.placement) }
     }
 }
 
 /// What describes the run and the node's place in it.
-pub fn assigned(task: &Task, roster: &Roster<'_>, job: JobId, run_name: &str, repo_id: &str) -> Variables {
-    let (placement, nodes) = (roster.placement, &roster.placement.nodes);
+pub fn assigned(task: &Task, layout: &Layout<'_>, job: JobId, run_name: &str, repo_id: &str) -> Variables {
+    let (placement, nodes) = (layout.placement, &layout.placement.nodes);
     let node = &nodes[job.rank as usize];
     let master = nodes[0].address.to_string();
     let described = variables([
@@ -42,10 +50,9 @@ pub fn assigned(task: &Task, roster: &Roster<'_>, job: JobId, run_name: &str, re
         ("REPO_ID", repo_id.to_owned()),
         ("NODE_RANK", job.rank.to_string()),
         ("NODES_NUM", nodes.len().to_string()),
-        ("NODES_IPS", roster.addresses.clone()),
         ("MASTER_NODE_IP", master.clone()),
         ("GPUS_PER_NODE", node.gpus.len().to_string()),
-        ("GPUS_NUM", nodes.iter().map(|node| node.gpus.len()).sum::<usize>().to_string()),
+        ("GPUS_NUM", layout.gpus.to_string()),
     ]);
     let mut env = variables([("MASTER_ADDR", master), ("FABRUN_ATTEMPT", job.attempt.to_string())]);
     for (name, value) in described {
@@ -68,7 +75,7 @@ pub fn assigned(task: &Task, roster: &Roster<'_>, job: JobId, run_name: &str, re
             ("PET_NPROC_PER_NODE", ranks_on(node).to_string()),
         ])),
         Launch::Gpu => env.extend(variables([
-            ("WORLD_SIZE", nodes.iter().map(ranks_on).sum::<u32>().to_string()),
+            ("WORLD_SIZE", layout.first_ranks[nodes.len()].to_string()),
             ("LOCAL_WORLD_SIZE", ranks_on(node).to_string()),
         ])),
         Launch::Ray => env.extend(variables([("FABRUN_NODE_IP", node.address.to_string())])),

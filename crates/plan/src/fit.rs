@@ -11,14 +11,46 @@ use crate::{gpus, offers};
 
 const NEEDS_CONTAINER: &str = "name an `image` on a host with Docker, or remove the key";
 
-/// Whether a host that once fitted may fit again by itself: `nvidia-smi` or Docker failed for a
-/// moment, another run has filled the disk, or the host waits for repair.
-pub fn may_pass(problem: &Problem) -> bool {
-    matches!(problem.key.as_deref(), Some("resources.gpu" | "resources.disk" | "image" | "fabric" | "cordon"))
+/// Why a host cannot run a task.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Misfit {
+    pub kind: MisfitKind,
+    pub problem: Problem,
 }
 
-fn refuse<T>(key: &str, message: String, fix: &str) -> Result<T, Problem> {
-    Err(Problem::new(message, fix).at(key))
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum MisfitKind {
+    Lasting,
+    /// It may pass by itself: `nvidia-smi` or Docker failed for a moment, or another run has filled the disk.
+    Transient,
+    Cordoned,
+}
+
+impl Misfit {
+    pub(crate) fn transient(problem: Problem) -> Self {
+        Self { kind: MisfitKind::Transient, problem }
+    }
+
+    pub(crate) fn reworded(mut self, reword: impl FnOnce(&str) -> String) -> Self {
+        self.problem.message = reword(&self.problem.message);
+        self
+    }
+}
+
+impl From<Problem> for Misfit {
+    fn from(problem: Problem) -> Self {
+        Self { kind: MisfitKind::Lasting, problem }
+    }
+}
+
+impl From<Misfit> for Problem {
+    fn from(misfit: Misfit) -> Self {
+        misfit.problem
+    }
+}
+
+fn refuse<E: From<Problem>>(key: &str, message: String, fix: &str) -> Result<(), E> {
+    Err(Problem::new(message, fix).at(key).into())
 }
 
 /// The GPUs for each of `nodes` nodes that share this host.
@@ -27,7 +59,7 @@ pub fn gpus<'a>(
     host: &Inventory,
     available: &'a [GpuInfo],
     nodes: usize,
-) -> Result<impl Iterator<Item = Vec<GpuInfo>> + use<'a>, Problem> {
+) -> Result<impl Iterator<Item = Vec<GpuInfo>> + use<'a>, Misfit> {
     let wanted = task.resources.gpu.as_ref().unwrap_or(&Gpu::ANY);
     gpus::share(wanted, available, nodes).ok_or_else(|| {
         let has = match (describe_gpus(available), &host.gpu_problem) {
@@ -36,16 +68,13 @@ pub fn gpus<'a>(
             (None, None) => "has no NVIDIA GPU".into(),
         };
         let each = if nodes > 1 { format!(" for each of {nodes} nodes") } else { String::new() };
-        Problem::new(
-            format!("{has}, and the task asks for `gpu: {wanted}`{each}"),
-            "change `gpu`, or pass --gpu",
-        )
-        .at("resources.gpu")
+        let message = format!("{has}, and the task asks for `gpu: {wanted}`{each}");
+        Misfit::transient(Problem::new(message, "change `gpu`, or pass --gpu").at("resources.gpu"))
     })
 }
 
 /// Checks the lower ends of what the user wrote.
-pub fn resources(task: &Task, host: &Inventory) -> Result<(), Problem> {
+pub fn resources(task: &Task, host: &Inventory, disk_bytes: u64) -> Result<(), Misfit> {
     let resources = &task.resources;
     if let Some(cpu) = resources.cpu {
         let arch = if host.arch == "aarch64" { Arch::Arm } else { Arch::X86 };
@@ -55,14 +84,15 @@ pub fn resources(task: &Task, host: &Inventory) -> Result<(), Problem> {
             return refuse("resources.cpu", message, "change `cpu`, or pass --cpu");
         }
     }
-    for (key, wanted, bytes, kind) in [
-        ("memory", resources.memory, host.memory_bytes, "of memory"),
-        ("disk", resources.disk.map(|disk| disk.size), host.disk_bytes, "of free disk"),
+    for (key, wanted, bytes, what, kind) in [
+        ("memory", resources.memory, host.memory_bytes, "of memory", MisfitKind::Lasting),
+        ("disk", resources.disk.map(|disk| disk.size), disk_bytes, "of free disk", MisfitKind::Transient),
     ] {
         let size = Gigabytes::from_bytes(bytes);
         if let Some(wanted) = wanted.filter(|wanted| !gpus::reaches(size, wanted.min)) {
-            let message = format!("has {size} {kind}, and the task asks for `{key}: {wanted}`");
-            return refuse(&format!("resources.{key}"), message, &format!("change `{key}`, or pass --{key}"));
+            let message = format!("has {size} {what}, and the task asks for `{key}: {wanted}`");
+            let problem = Problem::new(message, format!("change `{key}`, or pass --{key}"));
+            return Err(Misfit { kind, problem: problem.at(format!("resources.{key}")) });
         }
     }
     Ok(())
@@ -73,11 +103,11 @@ pub fn rented(
     task: &Task,
     host: &Inventory,
     Rented { offer, disk_gb, .. }: Rented<'_>,
-) -> Result<(), Problem> {
+) -> Result<(), Misfit> {
     if let Some(key) = offers::ruled_out_by(&task.selection(), offer) {
         return refuse(key, format!("is {offer}, which `{key}` rules out"), &format!("change `{key}`"));
     }
-    resources(task, &Inventory { disk_bytes: Gigabytes(disk_gb.into()).bytes(), ..host.clone() })
+    resources(task, host, Gigabytes(disk_gb.into()).bytes())
 }
 
 /// The keys whose upper end this host is above. Such a host is used only when no other will do.
@@ -94,10 +124,10 @@ pub fn exceeded(task: &Task, host: &Inventory) -> Vec<&'static str> {
     .collect()
 }
 
-pub fn runtime(task: &Task, host: &Inventory, runtime: Runtime) -> Result<(), Problem> {
+pub fn runtime(task: &Task, host: &Inventory, runtime: Runtime) -> Result<(), Misfit> {
     match runtime {
-        Runtime::Process => plain_process(task, host),
-        Runtime::Docker => docker(host),
+        Runtime::Process => Ok(plain_process(task, host)?),
+        Runtime::Docker => docker(host).map_err(Misfit::transient),
     }
 }
 

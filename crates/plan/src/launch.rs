@@ -7,14 +7,17 @@ use base64::prelude::BASE64_STANDARD;
 use fabrun_protocol::api::Submission;
 use fabrun_protocol::cloud::Fabric;
 use fabrun_protocol::evidence::Setting;
-use fabrun_protocol::job::{Container, JobId, JobSpec, Peer, Ports, RegistryLogin, Start, Variables, Venv};
+use fabrun_protocol::job::{
+    Container, JobId, JobSpec, JobState, Peer, RegistryLogin, Start, Variables, Venv,
+};
 use fabrun_protocol::node::HostPlugin;
 use fabrun_protocol::placement::Placement;
 use fabrun_spec::interpolate::{self, Reference};
 use fabrun_spec::{Arch, Backend, Env, ImageNeeds, Launch, Limit, Mount, Problem, Runtime, Task};
 use serde::{Deserialize, Serialize};
 
-use crate::environment::Roster;
+use crate::environment::Layout;
+use crate::workload::Workload;
 use crate::{command, credentials, environment, fabric, ray, recovery};
 
 /// dstack kills a job this long after interrupting it.
@@ -118,15 +121,23 @@ impl Launcher {
     }
 
     pub fn job_spec(&self, placement: &Placement, job: JobId, peer_key: &str) -> Result<JobSpec, Problem> {
-        self.job_spec_from(&Roster::of(placement), job, peer_key)
+        let layout = Layout::of(placement);
+        Ok(self.job_spec_without_roster(&layout, job, peer_key)?.with_roster(layout.roster()))
     }
 
-    pub fn job_spec_from(&self, roster: &Roster<'_>, job: JobId, peer_key: &str) -> Result<JobSpec, Problem> {
-        let (task, submission, placement) = (self.task(), &self.submission, roster.placement);
+    pub fn job_spec_without_roster(
+        &self,
+        layout: &Layout<'_>,
+        job: JobId,
+        peer_key: &str,
+    ) -> Result<JobSpec, Problem> {
+        let (submission, placement) = (&self.submission, layout.placement);
+        let task =
+            Workload::of(self.task()).nodes().nth(job.rank as usize).map_or(self.task(), |group| group.task);
         let node = &placement.nodes[job.rank as usize];
-        let first_rank = placement.nodes[..job.rank as usize].iter().map(environment::ranks_on).sum();
+        let first_rank = layout.first_ranks[job.rank as usize];
         let repo_id = submission.repo_id.as_deref().unwrap_or("none");
-        let mut env = environment::assigned(task, roster, job, &self.run_name, repo_id);
+        let mut env = environment::assigned(task, layout, job, &self.run_name, repo_id);
         env.extend(environment::torchrun_follows(task, &self.user_env));
         let in_docker = placement.runtime == Runtime::Docker;
         let in_image = placement.scheduled.as_ref().is_some_and(|scheduled| scheduled.image.is_some());
@@ -216,7 +227,7 @@ impl Launcher {
             inputs: submission.inputs.clone(),
             address: node.address,
             peer_key: (placement.nodes.len() > 1).then(|| peer_key.to_owned()),
-            hostfile: roster.hostfile.clone(),
+            hostfile: String::new(),
             max_duration_seconds: Limit::seconds(task.profile.max_duration, None),
             stop_grace_seconds: stop_grace_seconds(task),
             terminal_columns: submission.terminal_columns.unwrap_or(DEFAULT_COLUMNS),
@@ -242,9 +253,10 @@ pub fn image_needs(task: &Task, placement: Option<&Placement>) -> ImageNeeds {
     }
 }
 
-/// The order that starts a node, given the ports that every node holds.
-pub fn start(task: &Task, placement: &Placement, ports: &[Ports]) -> Start {
-    let peers = placement.nodes.iter().zip(ports).filter_map(|(node, ports)| {
+/// The order that starts a node, once all the jobs hold their ports.
+pub fn start(task: &Task, placement: &Placement, jobs: &[JobState]) -> Start {
+    let ports: Vec<_> = jobs.iter().map(|job| job.ports.unwrap_or_default()).collect();
+    let peers = placement.nodes.iter().zip(&ports).filter_map(|(node, ports)| {
         // Local nodes all have the machine's host name, so it names none of them.
         let hostname = (!placement.is_local()).then(|| node.hostname.clone());
         let names = std::iter::once(node.name.clone()).chain(hostname).collect();

@@ -19,16 +19,18 @@ mod ray;
 pub mod recovery;
 pub mod schedulers;
 mod shell;
-
-pub use shell::arguments::backslashed;
+mod workload;
 
 pub use address::worth_trying;
 pub use command::check_arguments;
-pub use environment::Roster;
+pub use environment::Layout;
 pub use fabrun_fabric::count;
-pub use fit::{check_member, may_pass};
+pub use fit::{Misfit, MisfitKind, check_member};
 pub use launch::{Launcher, image_needs, start};
 pub use placement::{
-    Capacity, CloudCapacity, Decision, FleetCapacity, GrantedNode, Growth, HostCapacity, LocalCapacity,
-    Reach, Rented, Return, findings_of_granted, place_granted,
+    Candidate, Claim, Claims, CloudCapacity, Decision, FleetCapacity, GrantedNode, Growth, Holder,
+    HostCapacity, Planner, PreviousPlacement, Reach, Rented, RunRef, Share, Slot, WaitReason,
+    findings_of_granted, place_granted,
 };
+pub use shell::arguments::backslashed;
+pub use workload::{Group, Workload};

@@ -72,6 +72,8 @@ pub struct Gang<'a> {
     pub may_restart: bool,
     /// Whether it is stopped once its nodes have chosen networks that cannot meet.
     pub stops_on_mismatch: bool,
+    /// Whether the other jobs go on when one fails, as a check's do.
+    pub tolerates_failures: bool,
     pub hang_sign: HangSign,
     pub hang_timeout: Millis,
     /// Only a hang after some job has exited depends on it.
@@ -95,11 +97,12 @@ impl<'a> Gang<'a> {
             },
             hang_timeout: Limit::seconds(task.hang_timeout, None).unwrap_or(0) as Millis * 1000,
             now: 0,
+            tolerates_failures: false,
             jobs,
         }
     }
 
-    /// An exit is a sign of life, since the ranks that never print take a moment to follow the one that does.
+    /// An exit counts as activity, since nodes that never print need a moment to finish after the one that does.
     pub fn is_hung(&self) -> bool {
         let mut exits = self.jobs.iter().filter_map(|job| job.exit.as_ref());
         self.is_quiet() && exits.all(|exit| exit.at + self.hang_timeout <= self.now)
@@ -138,6 +141,9 @@ impl<'a> Gang<'a> {
 
     pub fn timed_ending(&self) -> Option<(Millis, Ending)> {
         let mut events = Vec::from_iter(self.user_stop.map(|stop| (stop.at, Ending::Stopped)));
+        if self.tolerates_failures {
+            return events.pop();
+        }
         let mut successes = Vec::new();
         for (rank, job) in self.jobs.iter().enumerate() {
             match (job.stop, &job.exit) {
@@ -195,7 +201,7 @@ impl<'a> Gang<'a> {
         if self.is_hung() {
             return everyone(Step::Inspect);
         }
-        if self.jobs.iter().any(|job| job.ports.is_none()) {
+        if self.jobs.iter().any(|job| job.ports.is_none() && job.phase != Phase::Ended) {
             return everyone(Step::Prepare);
         }
         let started = |jobs: &[JobState]| jobs.iter().all(|job| job.started_at.is_some());
@@ -211,5 +217,36 @@ impl<'a> Gang<'a> {
 
     pub fn is_finished(&self) -> bool {
         self.jobs.iter().all(|job| job.phase == Phase::Ended)
+    }
+}
+
+/// Drives a gang: it remembers what each job has been told, and gives only what is new. The server uses it
+/// for runs and checks, and so does the batch script on Slurm.
+#[derive(Debug, Clone, Default)]
+pub struct Driver {
+    /// For each job, its last step and whether it was ready then.
+    told: Vec<Option<(Step, bool)>>,
+}
+
+impl Driver {
+    /// The jobs that need a new order, each with its step.
+    pub fn advance(&mut self, gang: &Gang<'_>) -> Vec<(usize, Step)> {
+        self.told.resize(gang.jobs.len(), None);
+        let mut orders = Vec::new();
+        for (node, (step, job)) in gang
+            .steps()
+            .into_iter()
+            .zip(gang.jobs)
+            .enumerate()
+            .filter(|(_, (_, job))| job.phase != Phase::Ended)
+        {
+            // Killing a lost job also ends the renewal of its lease.
+            let step = if job.is_lost { Step::Kill } else { step };
+            let told = Some((step, job.ports.is_some()));
+            if std::mem::replace(&mut self.told[node], told) != told {
+                orders.push((node, step));
+            }
+        }
+        orders
     }
 }

@@ -8,13 +8,13 @@ use serde::{Deserialize, Serialize};
 use crate::Millis;
 use crate::hardware::Metrics;
 use crate::inventory::Inventory;
-use crate::job::{JobId, JobState, Order};
+use crate::job::{JobId, JobSpec, JobState, Order};
 
-pub const VERSION: u32 = 4;
+pub const VERSION: u32 = 5;
 /// Starts the line that an agent prints before its first frame; the version follows.
 pub const GREETING: &str = "fabrun-agent-protocol ";
 pub const HEARTBEAT_SECONDS: u64 = 5;
-/// Between heartbeats while the agent has a job, and between the calls of a gang's roll.
+/// Between heartbeats while the agent has a job, and between the peer heartbeats of a gang.
 pub const BEAT: Millis = 1000;
 
 #[derive(Serialize, Deserialize)]
@@ -26,6 +26,10 @@ pub enum ToAgent {
     Launch { job: JobId },
     /// For a job that is being followed.
     Order { job: JobId, order: Order },
+    /// [`Order::Prepare`], with the [`crate::job::Roster`] as a [`crate::frame::Broadcast`] in the payload.
+    Prepare(Box<JobSpec>),
+    /// [`Order::Start`], with its content as a [`crate::frame::Broadcast`] in the payload.
+    Start { job: JobId },
     /// Asks for the job's state, now and whenever it changes, and for its spool from `offset`. It replaces an
     /// earlier one.
     Follow { job: JobId, offset: u64 },

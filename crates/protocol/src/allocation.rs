@@ -1,23 +1,19 @@
 //! Nodes that a scheduler grants, and what they leave for a server that was away.
 
 use serde::{Deserialize, Serialize};
-use uuid::Uuid;
 
 use crate::agent::SupervisorStatus;
 use crate::job::JobId;
-use crate::placement::HostId;
-
-/// Also the host under which an allocation's jobs are kept on Slurm.
-pub type AllocationId = Uuid;
+use crate::{AllocationId, HostId, RunId};
 
 /// The server's id for one node of an allocation.
 pub fn host_of(allocation: AllocationId, rank: u32) -> HostId {
-    JobId { run: allocation, attempt: 1, rank }.uuid()
+    HostId(JobId { run: RunId(allocation.0), attempt: 1, rank }.uuid())
 }
 
 /// A host's jobs, under the agent's folder.
 pub fn host_folder(host: HostId) -> String {
-    format!("hosts/{}", host.simple())
+    format!("hosts/{}", host.0.simple())
 }
 
 /// In a job's folder.

@@ -2,11 +2,11 @@
 
 use std::fmt;
 
+use crate::RunId;
 use fabrun_spec::Task;
 use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use uuid::Uuid;
 
 use crate::api::SchedulerEnv;
 use crate::bench::BenchResult;
@@ -48,9 +48,9 @@ impl fmt::Display for Method {
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
 pub struct CheckRequest {
     /// A caller that got no answer asks again, and gets the same check.
-    #[serde(default = "Uuid::new_v4")]
+    #[serde(default = "RunId::random")]
     #[schemars(skip_serializing_if = "crate::always")]
-    pub id: Uuid,
+    pub id: RunId,
     /// Gives the image, `env`, `python`, `volumes` and user. Its commands are not run.
     /// On a scheduler, it also says what to ask for.
     #[serde(default)]
@@ -66,7 +66,7 @@ pub struct CheckRequest {
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct CheckProgress {
-    pub id: Uuid,
+    pub id: RunId,
     pub activity: String,
     /// Set at the end.
     pub report: Option<CheckReport>,

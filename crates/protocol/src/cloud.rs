@@ -152,7 +152,35 @@ impl fmt::Display for Offer {
 /// Something in a cloud that carries fabrun's tags.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 pub struct Resource {
-    /// Such as `instance` or `security group`.
-    pub kind: String,
+    pub kind: ResourceKind,
     pub id: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum ResourceKind {
+    Address,
+    #[serde(rename = "firewall rule")]
+    FirewallRule,
+    Instance,
+    Network,
+    #[serde(rename = "placement group")]
+    PlacementGroup,
+    #[serde(rename = "placement policy")]
+    PlacementPolicy,
+    #[serde(rename = "security group")]
+    SecurityGroup,
+    Subnet,
+}
+
+impl ResourceKind {
+    pub fn is_billed(self) -> bool {
+        matches!(self, Self::Instance | Self::Address)
+    }
+}
+
+impl fmt::Display for ResourceKind {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(formatter)
+    }
 }

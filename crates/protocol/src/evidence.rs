@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::cloud::Fabric;
 use crate::watchdog::InspectedNode;
+use crate::{Cause, FindingCode};
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
@@ -101,13 +102,24 @@ pub struct Transport {
     pub settings: Vec<String>,
 }
 
+/// Where the fault lies.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Culprit {
+    Node,
+    Link,
+    Setup,
+    Job,
+    Unknown,
+}
+
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Diagnosis {
-    pub cause: String,
+    pub cause: Cause,
     pub summary: String,
-    /// `node`, `link`, `setup`, `job` or `unknown`; unset when there is no fault.
-    pub blames: Option<String>,
+    /// Unset when there is no fault.
+    pub blames: Option<Culprit>,
     pub host: Option<String>,
     pub rank: Option<u32>,
     /// Quoted lines, each after the place where it stands.
@@ -134,10 +146,20 @@ pub enum Severity {
 /// Something wrong in a host's inventory.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Finding {
-    pub rule: String,
+    pub rule: FindingCode,
     pub severity: Severity,
     pub message: String,
     pub fix: String,
+    /// Tells this fault from others of its rule, whatever the wording of `message`.
+    #[serde(skip)]
+    pub subject: String,
+}
+
+impl Finding {
+    /// What is stored when the user accepts it.
+    pub fn key(&self) -> String {
+        format!("{} {}", self.rule, self.subject)
+    }
 }
 
 /// A variable that fabrun sets for the fabric's sake.

@@ -57,6 +57,32 @@ pub fn decode<T: DeserializeOwned>(buffer: &mut BytesMut) -> io::Result<Option<(
     Ok(Some((message, buffer.split_to(payload_length).freeze())))
 }
 
+/// A value that lists every node of a gang and goes to each of them. It is encoded and compressed once.
+pub struct Broadcast<T> {
+    pub value: T,
+    payload: std::sync::OnceLock<Vec<u8>>,
+}
+
+impl<T: Serialize + DeserializeOwned> Broadcast<T> {
+    pub fn new(value: T) -> std::sync::Arc<Self> {
+        Self { value, payload: Default::default() }.into()
+    }
+
+    pub fn payload(&self) -> &[u8] {
+        self.payload.get_or_init(|| {
+            miniz_oxide::deflate::compress_to_vec(
+                &serde_json::to_vec(&self.value).expect("messages have only text keys"),
+                3,
+            )
+        })
+    }
+
+    pub fn decode(payload: &[u8]) -> io::Result<T> {
+        let json = miniz_oxide::inflate::decompress_to_vec_with_limit(payload, MAX_FRAME_BYTES);
+        Ok(serde_json::from_slice(&json.map_err(|error| io::Error::other(error.to_string()))?)?)
+    }
+}
+
 pub struct Reader<R, T> {
     stream: R,
     buffer: BytesMut,

@@ -10,9 +10,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::Millis;
 use crate::evidence::{MonitorConfig, NodeEvidence};
 use crate::watchdog::{Activity, Inspection, WatchdogConfig};
+use crate::{Millis, RunId};
 
 pub type Variables = BTreeMap<String, String>;
 
@@ -33,7 +33,7 @@ pub const CHECK_ATTEMPTS: u32 = 1 << 23;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct JobId {
-    pub run: Uuid,
+    pub run: RunId,
     /// The generation number, from 1. An agent refuses one older than it has seen.
     pub attempt: u32,
     pub rank: u32,
@@ -44,13 +44,13 @@ impl JobId {
     pub fn uuid(&self) -> Uuid {
         // Only the last 48 bits change, which keeps the version and variant bits valid.
         let job = (u128::from(self.attempt) << 24 | u128::from(self.rank)) & 0xFFFF_FFFF_FFFF;
-        Uuid::from_u128(self.run.as_u128() ^ job)
+        Uuid::from_u128(self.run.0.as_u128() ^ job)
     }
 }
 
 impl fmt::Display for JobId {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{}.{}.{}", self.run.simple(), self.attempt, self.rank)
+        write!(formatter, "{}.{}.{}", self.run.0.simple(), self.attempt, self.rank)
     }
 }
 
@@ -133,6 +133,23 @@ pub struct JobSpec {
     pub is_on_slurm: bool,
 }
 
+/// The lists of all nodes. They are the same for every job, so they are sent apart from the [`JobSpec`].
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Roster {
+    /// One address on each line.
+    pub addresses: String,
+    pub hostfile: String,
+}
+
+impl JobSpec {
+    pub fn with_roster(mut self, roster: Roster) -> Self {
+        for name in ["DSTACK_NODES_IPS", "FABRUN_NODES_IPS"] {
+            self.env.entry(name.into()).or_insert_with(|| roster.addresses.clone());
+        }
+        Self { hostfile: roster.hostfile, ..self }
+    }
+}
+
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Container {
     pub image: String,
@@ -202,7 +219,7 @@ pub struct Start {
     /// Set wherever the job's own `env` has no value.
     pub env: Variables,
     pub peers: Vec<Peer>,
-    /// Where rank 0 calls the roll.
+    /// Where node 0 listens for the peer heartbeat.
     #[serde(default)]
     #[serde(rename = "roll_call")]
     pub peer_heartbeat: Option<SocketAddr>,
@@ -227,7 +244,7 @@ pub enum Order {
     Kill,
     /// Sends the job SIGTERM, and kills it after its grace, because a scheduler is taking the node back.
     Evict,
-    // A supervisor of version 2 knows none of these.
+
     /// As `Evict`, ahead of time.
     Preempt,
     /// As `Evict`, because another node is being taken.
@@ -270,9 +287,9 @@ pub struct JobState {
     pub stopped_at_offset: Option<u64>,
     /// Set if the job vanished with its supervisor or its host.
     pub is_lost: bool,
-    /// The ranks that it misses at the roll call.
+    /// The nodes whose peer heartbeat it has not received in time.
     pub unheard: Vec<u32>,
-    /// Set at its end, if no lease that the gang gave can outlast that by more than this.
+    /// How long after this job ended a lease that its peers granted may still last. `None` if unknown.
     pub gang_lease_left: Option<Millis>,
     pub activity: Activity,
     /// Taken when the gang hung.
@@ -344,20 +361,15 @@ pub struct FailedProcess {
 
 impl JobState {
     /// The state of a job that went with its host.
-    pub fn lost(error: impl Into<String>) -> Self {
+    pub fn lost(error: impl Into<String>, at: Millis) -> Self {
         let mut state = Self { is_lost: true, ..Self::default() };
-        state.end_with_error(error);
+        state.end_with_error(error, at);
         state
     }
 
     /// Ends the job with `error`, unless its commands already gave it an end.
-    pub fn end_with_error(&mut self, error: impl Into<String>) {
-        self.exit.get_or_insert_with(|| Exit {
-            at: crate::now(),
-            code: None,
-            error: Some(error.into()),
-            process: None,
-        });
+    pub fn end_with_error(&mut self, error: impl Into<String>, at: Millis) {
+        self.exit.get_or_insert_with(|| Exit { at, code: None, error: Some(error.into()), process: None });
         self.phase = Phase::Ended;
         self.detail = None;
     }

@@ -13,15 +13,20 @@ pub mod cloud;
 pub mod evidence;
 pub mod frame;
 pub mod hardware;
+mod id;
 pub mod inventory;
 pub mod job;
 pub mod login_agent;
 pub mod node;
 pub mod placement;
+pub mod purchase;
 pub mod report;
+pub mod route;
 pub mod spool;
 pub mod team;
 pub mod watchdog;
+
+pub use id::{AllocationId, Cause, FindingCode, FleetId, HostId, RunId};
 
 /// Milliseconds since the Unix epoch.
 pub type Millis = i64;

@@ -7,14 +7,14 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
+use crate::HostId;
 use crate::cloud::Fabric;
 use crate::evidence::Setting;
 use crate::inventory::GpuInfo;
 use crate::node::HostPlugin;
 
-pub type HostId = Uuid;
 /// The server's own machine.
-pub const LOCAL_HOST: HostId = Uuid::nil();
+pub const LOCAL_HOST: HostId = HostId(Uuid::nil());
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Placement {

@@ -1,9 +1,9 @@
 //! A run's attempts, and `fabrun report`. What `--json` prints is public.
 
+use crate::{Cause, RunId};
 use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use uuid::Uuid;
 
 use crate::api::RunStatus;
 
@@ -22,7 +22,7 @@ pub struct AttemptView {
     pub failed_at: Option<Timestamp>,
     #[schemars(with = "Option<crate::TimeSchema>")]
     pub ended_at: Option<Timestamp>,
-    pub cause: Option<String>,
+    pub cause: Option<Cause>,
     /// Where the failure began.
     pub node: Option<String>,
     pub reason: Option<String>,
@@ -70,7 +70,7 @@ pub struct StepTimes {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct RunReport {
-    pub id: Uuid,
+    pub id: RunId,
     pub name: String,
     pub status: RunStatus,
     pub attempts: Vec<AttemptReport>,

@@ -122,13 +122,13 @@ pub struct EventView {
 /// A run as it was at an event.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct RunFacts {
-    pub id: Uuid,
+    pub id: crate::RunId,
     pub name: String,
     pub user: String,
     pub status: RunStatus,
     pub attempts: u32,
     pub fabric: Option<Verdict>,
-    pub cause: Option<String>,
+    pub cause: Option<crate::Cause>,
     pub exit_code: Option<i32>,
 }
 

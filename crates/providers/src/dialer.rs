@@ -14,7 +14,7 @@ use tokio::sync::Semaphore;
 use crate::agent_binary::AgentBinary;
 use crate::bootstrap::{AgentProcess, BINARY_SETTING};
 use crate::kubernetes::{self, Clients, Cluster};
-use crate::route::{LoginNode, Route};
+use crate::{LoginNode, Route};
 
 const DEFAULT_AGENT_DIR: &str = "~/.fabrun/agent";
 const LOGINS_AT_ONCE: usize = 64;
@@ -94,6 +94,10 @@ impl Dialer {
 
     pub fn use_config(&self, config: Arc<ServerConfig>) {
         self.settings().config = config;
+    }
+
+    pub fn config(&self) -> Arc<ServerConfig> {
+        self.settings().config.clone()
     }
 
     pub fn use_ssh_agent(&self, socket: OsString) {

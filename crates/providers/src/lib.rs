@@ -7,11 +7,11 @@ mod bootstrap;
 mod dialer;
 mod exit;
 pub mod kubernetes;
-mod route;
+
 pub mod ssh;
 
 pub use bootstrap::{AgentProcess, Input, quote};
 pub use dialer::{Dialer, agent_path};
 pub use exit::Exit;
 pub use fabrun_host::openssh::ConnectError;
-pub use route::{LoginNode, Route};
+pub use fabrun_protocol::route::{LoginNode, Route};

@@ -79,21 +79,29 @@ impl Home {
         self.server("secrets.key")
     }
 
-    pub(crate) fn agent_dir_in_use(&self) -> PathBuf {
-        self.server("agent-dir.json")
+    /// It lags `config.yml` for as long as jobs are in the old folder. `None` if no server has noted it.
+    pub(crate) fn agent_dir_in_use(&self) -> Option<Option<String>> {
+        serde_json::from_slice(&std::fs::read(self.server("agent-dir.json")).ok()?).ok()
+    }
+
+    pub(crate) fn note_agent_dir(&self, folder: &Option<String>) -> std::io::Result<()> {
+        if self.agent_dir_in_use().as_ref() == Some(folder) {
+            return Ok(());
+        }
+        fabrun_host::private::write(&self.server("agent-dir.json"), &serde_json::to_vec(folder)?)
     }
 
     pub(crate) fn known_hosts(&self) -> PathBuf {
         self.server("known_hosts")
     }
 
-    pub(crate) fn fleet_keys(&self, fleet: &str) -> PathBuf {
-        self.server("keys").join(fleet)
+    pub(crate) fn keys(&self) -> PathBuf {
+        self.server("keys")
     }
 
     /// No fleet can have this name.
     pub(crate) fn cluster_keys(&self) -> PathBuf {
-        self.fleet_keys("_slurm")
+        self.keys().join("_slurm")
     }
 
     pub(crate) fn prices(&self) -> PathBuf {

@@ -14,8 +14,7 @@ mod listener;
 mod names;
 mod pages;
 mod provisioning;
-mod refusal;
-mod rental;
+
 mod report;
 mod retention;
 mod store;
@@ -37,10 +36,13 @@ pub use names::fleet_name;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
+use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::prelude::*;
+
 use crate::access::Directory;
-use crate::control::{Control, restore};
+use crate::control::{Handles, restore};
 use crate::listener::Service;
-use crate::store::{NewEvent, Store};
+use crate::store::Store;
 
 /// A thread for each core of a large training host would only cost memory.
 const MAX_WORKER_THREADS: usize = 8;
@@ -68,14 +70,26 @@ pub fn own_info() -> ServerInfo {
     }
 }
 
+/// Other libraries stay at `info`, since their debug lines may hold credentials.
+fn log_filter() -> Result<Targets, fabrun_spec::Problem> {
+    let word = std::env::var("FABRUN_LOG").ok().filter(|word| !word.trim().is_empty());
+    let level = word.map_or(Ok(LevelFilter::INFO), |word| {
+        word.trim().parse().or(Err(fabrun_spec::Problem::new(
+            format!("FABRUN_LOG is `{word}`"),
+            "set it to `error`, `warn`, `info` or `debug`",
+        )))
+    })?;
+    Ok(Targets::new().with_default(level.min(LevelFilter::INFO)).with_target("fabrun", level))
+}
+
 /// Serves `home` until told to stop. Calls `on_settled` once clients can connect, or it stands by.
 pub fn run(home: Home, lasting: Option<Lasting>, on_settled: impl FnMut()) -> Result<()> {
     // A full disk must not end the server by way of its own log.
-    tracing_subscriber::fmt()
+    let output = tracing_subscriber::fmt::layer()
         .with_writer(std::io::stderr)
         .with_target(false)
-        .log_internal_errors(false)
-        .init();
+        .log_internal_errors(false);
+    tracing_subscriber::registry().with(output).with(log_filter()?).init();
     // Each host takes one, and so does each log that is being read.
     if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
         // The last is macOS's own ceiling.
@@ -151,7 +165,7 @@ async fn serve(
         directory.adopt_admin_token(token).await?;
     }
     spawn_vital(webhooks::dispatch(store.clone(), home.clone(), store.last_event().await?));
-    let control = Control::start(home.clone(), store.clone()).await?;
+    let control = Handles::start(home.clone(), store.clone()).await?;
     spawn_vital(retention::keep(control.clone(), home.clone()));
     let (is_lasting, has_tokens) = (lasting.is_some(), directory.has_tokens());
     let server =
@@ -164,18 +178,14 @@ async fn serve(
         let hint =
             if has_tokens { "" } else { "; `fabrun ui` opens it, and `fabrun user add NAME` makes a token" };
         tracing::info!("it is active at {url}{hint}");
-        server.note(NewEvent::new(None, "server.started", &url, env!("CARGO_PKG_VERSION"))).await;
+        server.note(crate::store::audit_event(None, "server.started", &url, env!("CARGO_PKG_VERSION"))).await;
     }
     on_ready();
 
     let no_longer_needed = async {
         loop {
             tokio::time::sleep(IDLE_CHECK).await;
-            let is_idle = !is_lasting
-                && server.idle_for() > IDLE_LIFETIME
-                && !control.has_runs()
-                && !control.read().await.has_cloud_business()
-                && !control.read().await.has_allocations();
+            let is_idle = !is_lasting && server.idle_for() > IDLE_LIFETIME && !control.snapshot().is_busy();
             // Without its socket, nobody can reach this server or stop it.
             if is_idle || !home.socket().exists() {
                 return;

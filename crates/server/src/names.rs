@@ -24,7 +24,7 @@ pub fn fleet_name(fleet: &Fleet, origin: Option<&str>) -> String {
     fleet.name.clone().unwrap_or_else(|| {
         let identity = match (origin, &fleet.ssh_config) {
             (Some(origin), _) => origin.to_owned(),
-            (None, Some(config)) => fabrun_providers::ssh::hosts(config)
+            (None, Some(config)) => fabrun_spec::listed_host::hosts(config)
                 .iter()
                 .map(|host| host.account())
                 .collect::<Vec<_>>()

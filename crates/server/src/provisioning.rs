@@ -15,15 +15,11 @@ use fabrun_protocol::cloud::{Market, Offer};
 use fabrun_spec::{Arch, Backend, Problem, ServerConfig};
 use uuid::Uuid;
 
-use crate::rental::{CloudFleet, FailedOffer, Purchase, Purpose, explain_failed_offers, lifetime_of};
+use fabrun_control::cloud::{
+    CloudFleet, FailedOffer, Purchase, Purpose, explain_failed_offers, lifetime_of, unclaimed_seconds,
+};
 
 const SESSION_LIFETIME: Duration = Duration::from_secs(600);
-/// Beyond the boot's own time limit, a node waits this long for its server before it ends itself.
-const UNCLAIMED_SECONDS: u64 = 15 * 60;
-
-pub fn unclaimed_seconds(config: &ServerConfig) -> u64 {
-    config.boot_timeout().0 + UNCLAIMED_SECONDS
-}
 
 /// Each fleet's session, so that an apply asks a cloud once for what its plan has asked.
 pub struct Sessions {
@@ -60,19 +56,19 @@ impl Sessions {
 pub struct Provisioner {
     pub session: Arc<Session>,
     pub config: Arc<ServerConfig>,
-    pub rental: CloudFleet,
+    pub fleet: CloudFleet,
 }
 
 impl Provisioner {
     fn count(&self) -> u32 {
-        self.rental.purchase.as_ref().map_or(0, |purchase| purchase.count)
+        self.fleet.purchase.as_ref().map_or(0, |purchase| purchase.count)
     }
 
     /// The offers to try, in order.
     pub async fn survey(&self) -> Result<Survey> {
         let want = OfferQuery {
-            selection: self.rental.wanted(),
-            cluster: self.rental.spec.is_cluster(),
+            selection: self.fleet.wanted(),
+            cluster: self.fleet.spec.is_cluster(),
             is_browsing: false,
         };
         let survey = self.session.survey(&want).await?;
@@ -85,18 +81,20 @@ impl Provisioner {
         }
     }
 
-    /// An order for the first offer that passes every check. Those that fail are added to `misses`.
+    /// An order for the first offer that passes every check. Those that fail are added to `failed_offers`.
     pub async fn first_order(
         &self,
         offers: &[Offer],
-        misses: &mut Vec<FailedOffer>,
+        failed_offers: &mut Vec<FailedOffer>,
     ) -> Result<Option<Order>> {
         for offer in offers {
-            if misses.iter().any(|miss| miss.rules_out(offer)) {
+            if failed_offers.iter().any(|failed| failed.rules_out(offer)) {
                 continue;
             }
             match self.order(offer).await {
-                Err(error) if error.is_local() => misses.push(FailedOffer { offer: offer.clone(), error }),
+                Err(error) if error.is_local() => {
+                    failed_offers.push(FailedOffer { offer: offer.clone(), error })
+                }
                 result => return result.map(Some),
             }
         }
@@ -104,29 +102,29 @@ impl Provisioner {
     }
 
     async fn order(&self, offer: &Offer) -> Result<Order> {
-        let rental = &self.rental;
+        let fleet = &self.fleet;
         self.check_agent(offer)?;
-        let mut tags = rental.spec.tags.clone().unwrap_or_default();
+        let mut tags = fleet.spec.tags.clone().unwrap_or_default();
         if let Some(Purpose::Run { tags: runs, .. }) =
-            rental.purchase.as_ref().map(|purchase| &purchase.purpose)
+            fleet.purchase.as_ref().map(|purchase| &purchase.purpose)
         {
             tags.extend(runs.clone());
         }
         let request = Request {
-            owner: rental.owner.clone(),
+            owner: fleet.owner.clone(),
             offer: offer.clone(),
             count: self.count(),
-            cluster: rental.spec.is_cluster(),
+            cluster: fleet.spec.is_cluster(),
             disk_gb: self.disk_gb(),
             tags,
-            deadline: rental.deadline(),
+            deadline: fleet.deadline(),
         };
         let site = self.session.cloud(offer.backend)?.prepare(&request).await?;
-        let key = openssh_key(&rental.key_seed)
+        let key = openssh_key(&fleet.key_seed)
             .map_err(|error| Problem::new(error.to_string(), "make the fleet anew"))?;
         let unclaimed_seconds = unclaimed_seconds(&self.config);
         let boot = Boot {
-            fleet: &rental.spec,
+            fleet: &fleet.spec,
             request: &request,
             site: &site,
             public_key: &key.public,
@@ -136,7 +134,7 @@ impl Provisioner {
     }
 
     fn disk_gb(&self) -> u32 {
-        offers::disk_gb(&self.rental.wanted()).unwrap_or_default()
+        offers::disk_gb(&self.fleet.wanted()).unwrap_or_default()
     }
 
     fn check_agent(&self, offer: &Offer) -> Result<()> {
@@ -161,13 +159,14 @@ impl Provisioner {
         if is_offline {
             plan.warnings.extend(self.check_agent(&plan.offers[0]).err().map(|error| error.to_string()));
         } else if plan.buys > 0 {
-            let mut misses = Vec::new();
-            let order = self.first_order(&plan.offers, &mut misses).await?;
-            let error = explain_failed_offers(&misses);
+            let mut failed_offers = Vec::new();
+            let order = self.first_order(&plan.offers, &mut failed_offers).await?;
+            let error = explain_failed_offers(&failed_offers);
             if let Some(Order { site, .. }) = order {
-                plan.offers.retain(|offer| !misses.iter().any(|miss| miss.rules_out(offer)));
-                plan.warnings
-                    .extend((!misses.is_empty()).then(|| format!("better offers were left out: {error}")));
+                plan.offers.retain(|offer| !failed_offers.iter().any(|failed| failed.rules_out(offer)));
+                plan.warnings.extend(
+                    (!failed_offers.is_empty()).then(|| format!("better offers were left out: {error}")),
+                );
                 for interface in &mut plan.offers[0].machine.interfaces {
                     if interface.device == 0 || interface.network.is_none() {
                         interface.network = Some(site.network.clone());
@@ -177,7 +176,9 @@ impl Provisioner {
                 (plan.creates, extras) = (site.creates, site.billing);
             } else if frees_nodes && matches!(error.kind, ErrorKind::Capacity | ErrorKind::Quota) {
                 plan.warnings.push(format!("unless the old nodes free enough, this will fail: {error}"));
-            } else if error.kind == ErrorKind::Capacity && self.rental.waits_for_capacity() {
+            } else if error.kind == ErrorKind::Capacity
+                && self.fleet.waits_for_capacity(fabrun_protocol::now())
+            {
                 plan.warnings.push(format!("it will wait: {}", error.message));
             } else {
                 return Err(error);
@@ -189,10 +190,10 @@ impl Provisioner {
     }
 
     fn warnings(&self, best: &Offer) -> impl Iterator<Item = String> {
-        let (spec, name) = (&self.rental.spec, &best.machine.instance_type);
+        let (spec, name) = (&self.fleet.spec, &best.machine.instance_type);
         let lacks_rdma = self.count() > 0 && spec.is_cluster() && best.machine.fabric.is_none();
         let lacks_cluster = self.count() > 1 && !spec.is_cluster();
-        let is_unasked_spot = best.market == Market::Spot && self.rental.wanted().spot_policy.is_none();
+        let is_unasked_spot = best.market == Market::Spot && self.fleet.wanted().spot_policy.is_none();
         let warnings = [
             lacks_rdma.then(|| format!("{name} has no RDMA, so its nodes will reach each other over TCP")),
             lacks_cluster
@@ -205,23 +206,25 @@ impl Provisioner {
     }
 
     fn billing(&self, best: &Offer, extras: &[String]) -> Vec<String> {
-        let (rental, nodes) = (&self.rental, count(self.count() as usize, "node"));
+        let (fleet, nodes) = (&self.fleet, count(self.count() as usize, "node"));
         if self.count() == 0 {
             return vec!["nothing until a task adds nodes".into()];
         }
         let price = match (best.market, best.price) {
             (Market::CapacityBlock, _) => format!("{nodes}, paid for in advance"),
-            (_, Some(price)) => format!("${:.2} an hour for {nodes}", price * f64::from(self.count())),
+            (_, Some(price)) => {
+                format!("{} an hour for {nodes}", fabrun_fabric::dollars(price * f64::from(self.count())))
+            }
             (_, None) => format!("{nodes}, at a price that is not known"),
         };
         let least = if best.backend == Backend::Aws { "at least " } else { "" };
         let disk = format!("a disk of {least}{} GB for each", self.disk_gb());
-        let spare = (rental.size() + self.count()).saturating_sub(rental.counts().min).min(self.count());
-        let run_limit = rental.purchase.as_ref().and_then(Purchase::run_idle_limit);
-        let idle = rental.idle_limit(run_limit).filter(|_| spare > 0).map(fabrun_spec::Duration);
+        let spare = (fleet.size() + self.count()).saturating_sub(fleet.counts().min).min(self.count());
+        let run_limit = fleet.purchase.as_ref().and_then(Purchase::run_idle_limit);
+        let idle = fleet.idle_limit(run_limit).filter(|_| spare > 0).map(fabrun_spec::Duration);
         let idle =
             idle.map(|idle| format!("; {} given back after {idle} idle", count(spare as usize, "node")));
-        let ttl = lifetime_of(&rental.spec)
+        let ttl = lifetime_of(&fleet.spec)
             .map(|ttl| format!(" or its `ttl` of {} runs out", fabrun_spec::Duration(ttl)));
         vec![
             format!(

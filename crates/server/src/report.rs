@@ -11,22 +11,7 @@ use fabrun_protocol::report::{AttemptView, RunReport};
 use fabrun_protocol::spool::INTERNAL;
 
 /// Blocks while it reads.
-pub fn report(logs: &LogFolder, mut run: RunView) -> RunReport {
-    // A run that finished before attempts were kept had only one.
-    if let Some(started_at) = run.started_at.filter(|_| run.history.is_empty()) {
-        let nodes = run.jobs.iter().filter_map(|job| job.node.clone()).collect();
-        let (cause, reason) = (run.cause.clone(), run.reason.clone());
-        run.history.push(AttemptView {
-            number: 1,
-            nodes,
-            placed_at: started_at,
-            started_at: Some(started_at),
-            ended_at: run.finished_at,
-            cause,
-            reason,
-            ..AttemptView::default()
-        });
-    }
+pub fn report(logs: &LogFolder, run: RunView) -> RunReport {
     let has_wrapped = Cell::new(false);
     let of_rank = |attempt, rank| {
         let (mut reader, mut steps) = (StepReader::new(run.progress.as_ref()?)?, Steps::new());

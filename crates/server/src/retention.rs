@@ -7,13 +7,12 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::Result;
 use fabrun_engines::LogFolder;
 use fabrun_protocol::Millis;
+use fabrun_protocol::RunId;
 use fabrun_protocol::api::RunView;
 use fabrun_spec::{Gigabytes, Retention};
-use uuid::Uuid;
 
 use crate::control::Control;
 use crate::home::Home;
-use crate::store::NewEvent;
 
 const INTERVAL: Duration = Duration::from_secs(3);
 /// A finished run's log grows only if a lost host comes back, so it is seldom measured again.
@@ -23,7 +22,7 @@ const ARRIVAL: Duration = Duration::from_secs(60);
 /// One run is held to this part of the quota before any other loses its log.
 const RUNS_IN_A_QUOTA: u64 = 4;
 
-type Sizes = HashMap<Uuid, u64>;
+type Sizes = HashMap<RunId, u64>;
 
 pub async fn keep(control: Control, home: Home) {
     let (mut finished, mut measured_at, mut last_error) = (Sizes::new(), None::<Instant>, None);
@@ -35,7 +34,9 @@ pub async fn keep(control: Control, home: Home) {
         control.store.reserve.iter().for_each(crate::store::Reserve::make_room);
         if measured_at.is_none_or(|time| time.elapsed() > REMEASURE) {
             (finished, measured_at) = (Sizes::new(), Some(Instant::now()));
-            control.read().await.prune_uploads();
+            if control.store.lease.is_held() {
+                crate::uploads::prune(&home.uploads(), control.snapshot().uploads_in_use().into_iter());
+            }
             // If the database is away, the next turn will do.
             let _ = remove_latecomers(&control).await;
         }
@@ -114,19 +115,19 @@ fn total_of(sizes: &Sizes) -> u64 {
     sizes.values().sum()
 }
 
-fn size_of(logs: &LogFolder, run: Uuid) -> u64 {
+fn size_of(logs: &LogFolder, run: RunId) -> u64 {
     let files = std::fs::read_dir(logs.folder_of(run)).into_iter().flatten().flatten();
     files.filter_map(|file| file.metadata().ok()).map(|file| file.blocks() * 512).sum()
 }
 
-fn is_arriving(logs: &LogFolder, run: Uuid) -> bool {
+fn is_arriving(logs: &LogFolder, run: RunId) -> bool {
     let files = std::fs::read_dir(logs.folder_of(run)).into_iter().flatten().flatten();
     // A file server's clock may be ahead of this one.
     let is_recent = |time: SystemTime| time.elapsed().unwrap_or_default() < ARRIVAL;
     files.filter_map(|file| file.metadata().ok()?.modified().ok()).any(is_recent)
 }
 
-fn runs_in(logs: &LogFolder) -> impl Iterator<Item = Uuid> {
+fn runs_in(logs: &LogFolder) -> impl Iterator<Item = RunId> {
     let folders = std::fs::read_dir(logs.root()).into_iter().flatten().flatten();
     folders.filter_map(|folder| folder.file_name().to_str()?.parse().ok())
 }
@@ -166,5 +167,11 @@ async fn remove(control: &Control, run: &mut RunView, why: &str) -> Result<()> {
     let (logs, id) = (control.logs.clone(), run.id);
     tokio::task::spawn_blocking(move || logs.remove(id)).await?;
     run.warnings.push(format!("its logs have been removed, because {why}"));
-    control.store.note_logs_removed(run, NewEvent::of_run(None, "run.logs_removed", run, why)).await
+    control
+        .store
+        .note_logs_removed(
+            run,
+            crate::store::audit_event(None, "run.logs_removed", &run.name, why).once_per_attempt(run),
+        )
+        .await
 }

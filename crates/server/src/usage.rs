@@ -5,14 +5,14 @@ use std::io::{self, BufRead, BufReader, Write};
 use std::path::PathBuf;
 
 use fabrun_engines::LogFolder;
+use fabrun_protocol::RunId;
 use fabrun_protocol::api::UsageSample;
-use uuid::Uuid;
 
 const HEADER: &str = "fabrun-usage v1";
 /// About as many as a chart can show.
 const MOST_SAMPLES: usize = 360;
 
-fn path(logs: &LogFolder, run: Uuid) -> PathBuf {
+fn path(logs: &LogFolder, run: RunId) -> PathBuf {
     logs.folder_of(run).join("usage")
 }
 
@@ -21,7 +21,7 @@ pub fn mean(values: impl Iterator<Item = f64>) -> Option<f64> {
     (count > 0.0).then(|| (sum / count * 1e6).round() / 1e6)
 }
 
-pub fn append(logs: &LogFolder, run: Uuid, sample: &UsageSample) -> io::Result<()> {
+pub fn append(logs: &LogFolder, run: RunId, sample: &UsageSample) -> io::Result<()> {
     fabrun_host::private::create_folder(&logs.folder_of(run))?;
     let mut file = File::options().create(true).append(true).open(path(logs, run))?;
     let header = if file.metadata()?.len() == 0 { HEADER } else { "" };
@@ -30,7 +30,7 @@ pub fn append(logs: &LogFolder, run: Uuid, sample: &UsageSample) -> io::Result<(
 }
 
 /// It blocks.
-pub fn read(logs: &LogFolder, run: Uuid) -> Vec<UsageSample> {
+pub fn read(logs: &LogFolder, run: RunId) -> Vec<UsageSample> {
     let Ok(file) = File::open(path(logs, run)) else { return Vec::new() };
     let lines = BufReader::new(file).lines().map_while(Result::ok);
     let samples: Vec<UsageSample> = lines.filter_map(|line| serde_json::from_str(&line).ok()).collect();
@@ -58,7 +58,7 @@ mod tests {
     #[test]
     fn version_1_is_read_past_a_cut_line_and_a_long_run_is_averaged() {
         let folder = tempfile::tempdir().unwrap();
-        let (logs, run) = (LogFolder::new(folder.path().into()), Uuid::nil());
+        let (logs, run) = (LogFolder::new(folder.path().into()), RunId::default());
         std::fs::create_dir(logs.folder_of(run)).unwrap();
         let stored =
             "fabrun-usage v1\n{\"at\":\"2026-01-01T00:00:00Z\",\"attempt\":1,\"rdma_gbps\":7.5}\n{\"at\":";

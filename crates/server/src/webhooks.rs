@@ -13,9 +13,9 @@ use fabrun_spec::{Webhook, WebhookEvent};
 use reqwest::StatusCode;
 use tokio::task::JoinHandle;
 
-use crate::control::run_events::{FINISHED, LEFT_FABRIC, RESTARTING};
 use crate::home::Home;
 use crate::store::Store;
+use fabrun_control::run::{FINISHED, LEFT_FABRIC, RESTARTING};
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 const FIRST_RETRY: Duration = Duration::from_secs(1);
@@ -25,52 +25,52 @@ const CONFIG_INTERVAL: Duration = Duration::from_secs(10);
 
 /// Both are by the digests of URLs.
 #[derive(Default)]
-struct Staff {
-    couriers: HashMap<String, (Webhook, JoinHandle<()>)>,
+struct Senders {
+    tasks: HashMap<String, (Webhook, JoinHandle<()>)>,
     /// Those that had a place and no webhook at the last look.
     gone: HashSet<String>,
 }
 
-/// Keeps one courier for each webhook. One that is new is told of what follows `last_event`, which moves on.
+/// Keeps one task for each webhook. One that is new is told of what follows `last_event`, which moves on.
 pub async fn dispatch(store: Arc<Store>, home: Home, mut last_event: i64) {
-    let (mut news, mut staff) = (store.subscribe(), Staff::default());
+    let (mut changes, mut senders) = (store.subscribe(), Senders::default());
     loop {
         // Read first, so that an event that follows an edit is never behind the new webhook's place.
         if let Ok(latest) = store.last_event().await
-            && hire(&store, &home, &mut staff, last_event).await.is_ok()
+            && reconcile(&store, &home, &mut senders, last_event).await.is_ok()
         {
             last_event = latest;
         }
-        let _ = tokio::time::timeout(CONFIG_INTERVAL, news.changed()).await;
+        let _ = tokio::time::timeout(CONFIG_INTERVAL, changes.changed()).await;
     }
 }
 
-async fn hire(store: &Arc<Store>, home: &Home, staff: &mut Staff, last_event: i64) -> Result<()> {
+async fn reconcile(store: &Arc<Store>, home: &Home, senders: &mut Senders, last_event: i64) -> Result<()> {
     let hooks = home.config()?.webhooks.into_iter();
     let mut hooks: HashMap<_, _> =
         hooks.map(|hook| (digest::of_bytes(hook.url.0.as_bytes()), hook)).collect();
-    staff
-        .couriers
+    senders
+        .tasks
         .extract_if(|id, (hook, _)| hooks.get(id) != Some(hook))
         .for_each(|(_, (_, task))| task.abort());
     let places: HashMap<_, _> = store.webhook_places().await?.into_iter().collect();
     // Not at once, since an editor may have emptied the file only to write it.
     let gone = places.keys().filter(|id| !hooks.contains_key(*id)).cloned().collect();
-    for id in std::mem::replace(&mut staff.gone, gone).intersection(&staff.gone) {
+    for id in std::mem::replace(&mut senders.gone, gone).intersection(&senders.gone) {
         store.set_webhook_place(id, None).await?;
     }
-    hooks.retain(|id, _| !staff.couriers.contains_key(id));
+    hooks.retain(|id, _| !senders.tasks.contains_key(id));
     for (id, hook) in hooks {
         let place = places.get(&id).copied().unwrap_or(last_event);
         store.set_webhook_place(&id, Some(place)).await?;
-        let task = tokio::spawn(carry(store.clone(), hook.clone(), id.clone(), place));
-        staff.couriers.insert(id, (hook, task));
+        let task = tokio::spawn(send_events(store.clone(), hook.clone(), id.clone(), place));
+        senders.tasks.insert(id, (hook, task));
     }
     Ok(())
 }
 
-async fn carry(store: Arc<Store>, hook: Webhook, id: String, mut place: i64) {
-    let mut news = store.subscribe();
+async fn send_events(store: Arc<Store>, hook: Webhook, id: String, mut place: i64) {
+    let mut changes = store.subscribe();
     loop {
         let events = store.events_after(place).await.unwrap_or_default();
         for event in &events {
@@ -82,7 +82,7 @@ async fn carry(store: Arc<Store>, hook: Webhook, id: String, mut place: i64) {
             }
         }
         if events.is_empty() {
-            let _ = tokio::time::timeout(CONFIG_INTERVAL, news.changed()).await;
+            let _ = tokio::time::timeout(CONFIG_INTERVAL, changes.changed()).await;
         }
     }
 }
@@ -103,11 +103,11 @@ async fn deliver(hook: &Webhook, event: &EventView, verb: &str) {
     // Slack and its like show this field, and would take `<` for the start of a link or a mention.
     let text = format!("{} {verb} ({})", event.subject, event.detail);
     body["text"] = text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").into();
-    let (body, mut pause) = (body.to_string(), FIRST_RETRY);
+    let body = body.to_string();
     // The rest of the URL may be a secret.
     let host = reqwest::Url::parse(&hook.url.0).ok().and_then(|url| url.host_str().map(str::to_owned));
     let name = format!("the webhook at {}", host.unwrap_or_default());
-    loop {
+    for (earlier_tries, pause) in fabrun_engines::backoff(FIRST_RETRY, SLOWEST_RETRY).enumerate() {
         let error = match post(hook, &body).await {
             Ok(status) if status.is_success() => return,
             Ok(status) => return tracing::warn!("{name} has refused event {}: {status}", event.id),
@@ -116,11 +116,10 @@ async fn deliver(hook: &Webhook, event: &EventView, verb: &str) {
         if jiff::Timestamp::now().duration_since(event.at) > GIVE_UP_AFTER {
             return tracing::error!("{name} is not told of event {}: {error:#}", event.id);
         }
-        if pause == FIRST_RETRY {
+        if earlier_tries == 0 {
             tracing::warn!("{name} will be tried again: {error:#}");
         }
         tokio::time::sleep(pause).await;
-        pause = SLOWEST_RETRY.min(pause * 2);
     }
 }
 

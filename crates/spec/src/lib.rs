@@ -9,6 +9,7 @@ mod fleet;
 mod grammar;
 mod image;
 pub mod interpolate;
+pub mod listed_host;
 mod problem;
 mod profile;
 mod resources;

@@ -15,7 +15,7 @@ use fabrun_host::inventory::{self, logind};
 use fabrun_host::removal::remove_tree;
 use fabrun_host::{private, socket};
 use fabrun_protocol::agent::{BEAT, FromAgent, GREETING, HEARTBEAT_SECONDS, ToAgent, VERSION};
-use fabrun_protocol::frame;
+use fabrun_protocol::frame::{self, Broadcast};
 use fabrun_protocol::inventory::Inventory;
 use fabrun_protocol::job::{JobId, JobState, Order};
 use tokio::io::AsyncWriteExt;
@@ -132,6 +132,13 @@ struct Agent {
 }
 
 impl Agent {
+    fn order(&self, job: JobId, order: Order) {
+        if let Some(Tracked::Followed(orders, _)) = self.jobs.get(&job) {
+            // A job that has ended needs no more orders.
+            let _ = orders.send(order);
+        }
+    }
+
     async fn handle(&mut self, message: ToAgent, payload: &[u8]) {
         let (job, result) = match message {
             ToAgent::ReadClock => {
@@ -180,13 +187,19 @@ impl Agent {
                 }
                 return;
             }
-            ToAgent::Order { job, order } => {
-                if let Some(Tracked::Followed(orders, _)) = self.jobs.get(&job) {
-                    // A job that has ended needs no more orders.
-                    let _ = orders.send(order);
-                }
-                return;
-            }
+            ToAgent::Prepare(spec) => (
+                spec.id,
+                Broadcast::decode(payload)
+                    .map(|roster| self.order(spec.id, Order::Prepare(spec.with_roster(roster).into())))
+                    .map_err(Into::into),
+            ),
+            ToAgent::Start { job } => (
+                job,
+                Broadcast::decode(payload)
+                    .map(|start| self.order(job, Order::Start(start)))
+                    .map_err(Into::into),
+            ),
+            ToAgent::Order { job, order } => return self.order(job, order),
         };
         if let Err(error) = result {
             self.jobs.insert(job, Tracked::Refused);

@@ -7,32 +7,34 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use fabrun_host::openssh;
-use fabrun_protocol::agent::{FromAgent, HEARTBEAT_SECONDS, Limits, ToAgent};
+use fabrun_protocol::HostId;
+use fabrun_protocol::agent::{FromAgent, Limits, ToAgent};
 use fabrun_protocol::job::{CHECK_ATTEMPTS, JobId};
-use fabrun_protocol::placement::HostId;
 use fabrun_protocol::{Millis, frame};
-use fabrun_providers::{AgentProcess, ConnectError, Input, Route};
+use fabrun_providers::{AgentProcess, ConnectError, Input};
 use futures_util::FutureExt;
 use tokio::io::AsyncRead;
 use tokio::sync::Notify;
 
 use super::receive::{SILENCE_LIMIT, receive};
 use super::send::Sender;
-use crate::{Context, DesiredJob, Event, OnRecord};
+use crate::{Context, OnRecord};
+use fabrun_control::executor::{DesiredJob, Endpoint, ExecutorEvent, LastSeen};
+use fabrun_protocol::hardware::Metrics;
+use tracing::Instrument;
 
 const FIRST_RETRY: Duration = Duration::from_millis(100);
 const SLOWEST_RETRY: Duration = Duration::from_secs(10);
 /// For a refused key and the like, which trying often would only get the server banned for.
-const LASTING_FAILURE_RETRY: Duration = Duration::from_secs(600);
-/// A host that has worked gets there by steps, since what looks lasting may be a moment's fault.
-const FIRST_LASTING_FAILURE_RETRY: Duration = Duration::from_secs(15);
+const FIRST_LASTING_RETRY: Duration = Duration::from_secs(15);
+const SLOWEST_LASTING_RETRY: Duration = Duration::from_secs(600);
 const CLOCK_READINGS: usize = 3;
 /// For how long a new connection waits for the database, and the pause before that is asked again.
 const LOOK_UP_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
 pub struct Job {
-    pub want: DesiredJob,
+    pub desired: DesiredJob,
     pub released: bool,
     pub ended: bool,
     pub is_leased: bool,
@@ -57,7 +59,7 @@ impl Job {
     /// A job that nobody is waiting for: it is killed, its log is copied, and it is removed.
     pub fn unwanted() -> Self {
         Self {
-            want: DesiredJob::Killed,
+            desired: DesiredJob::Killed,
             released: true,
             ended: false,
             is_leased: false,
@@ -67,18 +69,20 @@ impl Job {
         }
     }
 
-    pub fn set(&mut self, want: DesiredJob) {
-        (self.want, self.released, self.is_unverified) = (want, false, false);
+    pub fn set(&mut self, desired: DesiredJob, is_leased: bool) {
+        *self = Self { desired, is_leased, released: false, is_unverified: false, ..*self };
     }
 
     pub fn release(&mut self) {
-        (self.want, self.released) = (DesiredJob::Killed, true);
+        self.desired = DesiredJob::Killed;
+        self.released = true;
     }
 }
 
-#[derive(Default)]
 pub struct State {
-    pub route: Option<Route>,
+    endpoint: Option<Arc<Endpoint>>,
+    has_joined: bool,
+    pub awaiting_metrics: Vec<tokio::sync::oneshot::Sender<Arc<Metrics>>>,
     pub jobs: BTreeMap<JobId, Job>,
     pub limits: Option<Limits>,
     pub wants_inventory: bool,
@@ -90,48 +94,39 @@ pub struct State {
     pub last_seen: LastSeen,
 }
 
-/// When anything last came from a host, and since when it had been coming with no break. No lease that
-/// this server has renewed counts from later than `at`.
-#[derive(Clone, Copy)]
-pub struct LastSeen {
-    pub at: Instant,
-    pub since: Instant,
-    /// By the wall clock, which also counts a laptop's sleep. Unset until the host has been heard.
-    pub date: Option<Millis>,
-}
-
-impl Default for LastSeen {
-    /// An earlier server may have renewed a lease just before this one began.
-    fn default() -> Self {
-        Self { at: Instant::now(), since: Instant::now(), date: None }
-    }
-}
-
-impl LastSeen {
-    pub fn note(&mut self) {
-        let is_break = self.at.elapsed().as_secs() > HEARTBEAT_SECONDS;
-        (self.at, self.date) = (Instant::now(), Some(fabrun_protocol::now()));
-        self.since = if is_break { self.at } else { self.since };
-    }
-}
-
 pub struct Link {
     pub host: HostId,
     pub context: Arc<Context>,
     state: Mutex<State>,
     pub changed: Notify,
     retry_now: Notify,
+    /// Shared by all links.
+    all_retry: Arc<Notify>,
     pub hang_up: Notify,
 }
 
 impl Link {
-    pub fn new(host: HostId, context: Arc<Context>) -> Self {
+    pub fn new(host: HostId, context: Arc<Context>, all_retry: Arc<Notify>) -> Self {
+        let state = State {
+            endpoint: None,
+            has_joined: false,
+            awaiting_metrics: Vec::new(),
+            jobs: BTreeMap::new(),
+            limits: None,
+            wants_inventory: false,
+            wants_metrics: false,
+            peers: Vec::new(),
+            closing: false,
+            heartbeat: None,
+            last_seen: LastSeen::starting(crate::now().steady),
+        };
         Self {
             host,
             context,
-            state: Mutex::default(),
+            state: state.into(),
             changed: Notify::new(),
             retry_now: Notify::new(),
+            all_retry,
             hang_up: Notify::new(),
         }
     }
@@ -146,70 +141,87 @@ impl Link {
         result
     }
 
-    /// Tells the server of a job's state, unless that is hearsay.
+    /// Tells the server of a job's state, unless the records do not place it here.
     pub fn report(&self, job: JobId, state: Box<fabrun_protocol::job::JobState>) {
-        let Some(own) =
-            self.state().jobs.get(&job).filter(|own| !own.is_unverified).map(|own| own.is_unrecorded)
+        let Some(is_unrecorded) =
+            self.state().jobs.get(&job).filter(|job| !job.is_unverified).map(|job| job.is_unrecorded)
         else {
             return;
         };
-        self.context.emit(if own {
-            Event::Unrecorded { host: self.host, job, state }
+        self.context.emit(if is_unrecorded {
+            ExecutorEvent::UnrecordedJob { host: self.host, job, state }
         } else {
-            Event::Job { job, state }
+            ExecutorEvent::Job { job, state }
         });
     }
 
-    pub fn prompt(&self) {
-        self.update(|state| state.wants_inventory = true);
-        self.retry_now.notify_one();
-    }
-
-    pub async fn keep_connected(self: Arc<Self>) {
-        let (mut delay, mut last_failure, mut lasting_delay) = (FIRST_RETRY, None, LASTING_FAILURE_RETRY);
-        loop {
-            let Some(route) = self.route() else { return };
-            let started = Instant::now();
-            // On the heap, so that a lasting connection does not keep room for all the steps of a login.
-            let dialled = Box::pin(self.context.dialer.dial(&route, "serve", &[self.host.to_string()])).await;
-            let failure = match dialled {
-                Ok(process) => {
-                    let failure = self.serve(process).await;
-                    lasting_delay = FIRST_LASTING_FAILURE_RETRY;
-                    if started.elapsed() > SLOWEST_RETRY {
-                        (delay, last_failure) = (FIRST_RETRY, None);
-                    }
-                    failure
-                }
-                Err(failure) => failure,
-            };
-            match self.route() {
-                None => return,
-                // The failure was about settings that the user has since corrected.
-                Some(newer) if newer != route => continue,
-                Some(_) => {}
-            }
-            if last_failure.replace(failure.clone()).is_none_or(|last| last != failure) {
-                tracing::info!("{} is out of reach: {failure}", route.describe());
-            }
-            let has_jobs = !self.state().jobs.is_empty();
-            let wait = match failure.transient {
-                true => delay,
-                false if has_jobs => lasting_delay.min(FIRST_LASTING_FAILURE_RETRY * 8),
-                false => lasting_delay,
-            };
-            lasting_delay =
-                LASTING_FAILURE_RETRY.min(if failure.transient { lasting_delay } else { lasting_delay * 2 });
-            self.context.emit(Event::HostOutOfReach { host: self.host, failure });
-            let _ = tokio::time::timeout(wait, self.retry_now.notified()).await;
-            delay = SLOWEST_RETRY.min(delay * 2);
+    pub fn connect(self: Arc<Self>, endpoint: Arc<Endpoint>, has_joined: bool) {
+        let is_new = self.update(|state| {
+            state.wants_inventory = true;
+            state.has_joined = has_joined;
+            state.endpoint.replace(endpoint.clone()).is_none()
+        });
+        if is_new {
+            let span = tracing::info_span!("host", name = super::describe(&endpoint));
+            crate::spawn_vital(self.keep_connected().instrument(span));
+        } else {
+            self.retry_now.notify_one();
         }
     }
 
-    /// `None` once the host has been forgotten.
-    fn route(&self) -> Option<Route> {
+    pub fn close(&self) {
+        self.update(|state| {
+            state.closing = true;
+            state.awaiting_metrics.clear();
+        });
+        self.retry_now.notify_one();
+    }
+
+    async fn keep_connected(self: Arc<Self>) {
+        let (mut delays, mut last_error) = (crate::backoff(FIRST_RETRY, SLOWEST_RETRY), None);
+        // A host that has worked starts with shorter ones, since what looks lasting may be a moment's fault.
+        let mut lasting_delays = crate::backoff(SLOWEST_LASTING_RETRY, SLOWEST_LASTING_RETRY * 2);
+        while let Some(endpoint) = self.endpoint() {
+            let started = Instant::now();
+            // On the heap, so that a lasting connection does not keep room for all the steps of a login.
+            let dialled =
+                Box::pin(self.context.dial(endpoint.clone(), "serve", &[self.host.to_string()])).await;
+            let error = match dialled {
+                Ok(process) => {
+                    let error = self.serve(process).await;
+                    lasting_delays = crate::backoff(FIRST_LASTING_RETRY, SLOWEST_LASTING_RETRY);
+                    if started.elapsed() > SLOWEST_RETRY {
+                        delays = crate::backoff(FIRST_RETRY, SLOWEST_RETRY);
+                        last_error = None;
+                    }
+                    error
+                }
+                Err(error) => error,
+            };
+            // Otherwise the error was about settings that the user has since corrected.
+            if self.endpoint() != Some(endpoint) {
+                continue;
+            }
+            if last_error.replace(error.clone()).is_none_or(|last| last != error) {
+                tracing::info!("out of reach: {error}");
+            }
+            let (has_jobs, has_joined) = {
+                let state = self.state();
+                (!state.jobs.is_empty(), state.has_joined)
+            };
+            let delay =
+                if error.transient { delays.next() } else { lasting_delays.next() }.unwrap_or(SLOWEST_RETRY);
+            let delay = if has_jobs { delay.min(FIRST_LASTING_RETRY * 8) } else { delay };
+            let all_retry = self.all_retry.notified();
+            self.context.emit(ExecutorEvent::HostUnreachable { host: self.host, error });
+            tokio::select! { () = tokio::time::sleep(delay) => {} () = self.retry_now.notified() => {} () = all_retry, if has_joined => {} }
+        }
+    }
+
+    /// `None` once the host has been removed.
+    fn endpoint(&self) -> Option<Arc<Endpoint>> {
         let state = self.state();
-        state.route.clone().filter(|_| !state.closing)
+        state.endpoint.clone().filter(|_| !state.closing)
     }
 
     /// Takes on the jobs that only the host knows of. Whoever owns a host or has run a job
@@ -224,9 +236,12 @@ impl Link {
             };
             let adopted = match record {
                 OnRecord::Placed => Job::unwanted(),
-                OnRecord::Missing if job.attempt < CHECK_ATTEMPTS => {
-                    Job { want: DesiredJob::Watched, released: false, is_unrecorded: true, ..Job::unwanted() }
-                }
+                OnRecord::Missing if job.attempt < CHECK_ATTEMPTS => Job {
+                    desired: DesiredJob::Watched,
+                    released: false,
+                    is_unrecorded: true,
+                    ..Job::unwanted()
+                },
                 OnRecord::Missing | OnRecord::Denied => Job { is_unverified: true, ..Job::unwanted() },
             };
             self.update(|state| {
@@ -258,10 +273,17 @@ impl Link {
             let mut adoption = pin!(self.adopt(unknown.collect()).fuse());
             let _ = tokio::time::timeout(LOOK_UP_TIMEOUT, &mut adoption).await;
             self.update(|state| {
-                (state.wants_inventory, state.heartbeat, state.last_seen) =
-                    (false, None, LastSeen::default());
+                state.wants_inventory = false;
+                state.heartbeat = None;
+                state.last_seen = LastSeen::starting(crate::now().steady);
+                state.has_joined = true;
             });
-            self.context.emit(Event::HostSeen { host: self.host, inventory, tried: Vec::new() });
+            tracing::debug!(jobs = jobs.len(), clock_offset, "connected");
+            self.context.emit(ExecutorEvent::HostSeen {
+                host: self.host,
+                inventory: inventory.into(),
+                tried: Vec::new(),
+            });
             tokio::select! {
                 result = receive(self, &mut frames, clock_offset) => result,
                 () = Sender::new(self, input, HashSet::from_iter(jobs)).run() => Ok(()),

@@ -1,114 +1,110 @@
-//! The engine for hosts that run fabrun's own agent, each over one lasting connection.
+//! Hosts that run fabrun's own agent, each over one lasting connection.
 
 mod link;
 mod receive;
 mod send;
 
-use std::collections::HashMap;
-use std::net::IpAddr;
 use std::sync::Arc;
 
-use fabrun_protocol::agent::Limits;
+use fabrun_control::executor::{Endpoint, LastSeen};
+use fabrun_host::job_shell::openssh_key;
+use fabrun_protocol::HostId;
+use fabrun_protocol::hardware::Metrics;
 use fabrun_protocol::job::JobId;
-use fabrun_protocol::placement::HostId;
-use fabrun_providers::{AgentProcess, ConnectError, Route};
+use fabrun_providers::{AgentProcess, ConnectError, Route, ssh};
+use fabrun_spec::{SshHostFields, SshKey};
 
-pub use self::link::LastSeen;
-use self::link::{Job, Link};
-use crate::{Context, DesiredJob};
+pub use self::link::{Job, Link};
+use crate::{Context, Executor};
 
-pub struct AgentEngine {
-    context: Arc<Context>,
-    links: HashMap<HostId, Arc<Link>>,
-}
-
-impl AgentEngine {
-    pub fn new(context: Arc<Context>) -> Self {
-        Self { context, links: HashMap::new() }
+impl Executor {
+    pub(crate) fn link(&self, host: HostId) -> Option<Arc<Link>> {
+        self.links.read().expect("no holder of this lock panics").get(&host).cloned()
     }
 
-    fn link(&mut self, host: HostId) -> &Arc<Link> {
-        self.links.entry(host).or_insert_with(|| Arc::new(Link::new(host, self.context.clone())))
-    }
-
-    /// Connects to the host and keeps connecting. If it is waiting to try again, it tries now; if it
-    /// is connected, it sends a fresh inventory.
-    ///
-    /// A recorded job on the host that is not wanted by then is killed, so say what is wanted first.
-    pub fn connect(&mut self, host: HostId, route: Route) {
-        let link = self.link(host);
-        if link.update(|state| state.route.replace(route)).is_none() {
-            crate::spawn_vital(link.clone().keep_connected());
-        } else {
-            link.prompt();
-        }
-    }
-
-    /// Tells a rented node when to end itself, now or as soon as it is connected.
-    pub fn limit(&mut self, host: HostId, limits: Limits) {
-        let link = self.link(host);
-        if link.state().limits != Some(limits) {
-            link.update(|state| state.limits = Some(limits));
-        }
-    }
-
-    /// Has the host try these addresses with each inventory, starting now.
-    pub fn try_peers(&mut self, host: HostId, peers: Vec<IpAddr>) {
-        self.link(host).update(|state| state.peers = peers);
-    }
-
-    /// Asks for one [`crate::Event::Measured`].
-    pub fn measure(&mut self, host: HostId) {
-        self.link(host).update(|state| state.wants_metrics = true);
-    }
-
-    /// Closes the connection, after any last orders.
-    pub fn forget(&mut self, host: HostId) {
-        if let Some(link) = self.links.remove(&host) {
-            link.update(|state| state.closing = true);
-            link.prompt();
-        }
-    }
-
-    pub fn want(&mut self, host: HostId, job: JobId, want: DesiredJob) {
-        self.link(host).update(|state| state.jobs.entry(job).or_insert_with(Job::unwanted).set(want));
-    }
-
-    /// Renews the job's lease at each heartbeat of its host, until it is to be killed.
-    pub fn lease(&mut self, host: HostId, job: JobId) {
-        self.link(host).update(|state| state.jobs.get_mut(&job).map(|job| job.is_leased = true));
+    pub(crate) fn link_to(&self, host: HostId) -> Arc<Link> {
+        self.links
+            .write()
+            .expect("no holder of this lock panics")
+            .entry(host)
+            .or_insert_with(|| Arc::new(Link::new(host, self.context.clone(), self.retry_now.clone())))
+            .clone()
     }
 
     pub fn last_seen(&self, host: HostId) -> Option<LastSeen> {
-        Some(self.links.get(&host)?.state().last_seen)
+        Some(self.link(host)?.state().last_seen)
     }
 
-    /// Gives up a connection that has gone silent, and makes another.
-    pub fn hang_up(&self, host: HostId) {
-        self.links.get(&host).into_iter().for_each(|link| link.hang_up.notify_waiters());
+    /// Waits for as long as the host is out of reach. `None` once it has been removed.
+    pub async fn measure(&self, host: HostId) -> Option<Arc<Metrics>> {
+        let (sender, answer) = tokio::sync::oneshot::channel();
+        self.link(host)?.update(|state| {
+            state.awaiting_metrics.retain(|sender| !sender.is_closed());
+            state.awaiting_metrics.push(sender);
+            state.wants_metrics = true;
+        });
+        answer.await.ok()
     }
 
-    /// The server has stored the job's end, or has given up on it, so the host may let it go.
-    pub fn release(&mut self, host: HostId, job: JobId) {
-        if let Some(link) = self.links.get(&host) {
-            link.update(|state| state.jobs.get_mut(&job).map(Job::release));
-        }
-    }
-
-    /// A stream to the job's SSH server (`relay`), or from its runner (`inspect`). It has a connection
-    /// of its own, so that a large copy never
-    /// holds up logs.
-    pub fn open_stream(
+    /// A stream to the job's SSH server (`relay`), or from its runner (`inspect`). It has a connection of its own,
+    /// so that a large copy never holds up logs.
+    pub async fn open_stream(
         &self,
-        role: &'static str,
-        route: Option<Route>,
-        host: HostId,
+        role: &str,
+        (host, endpoint): (HostId, Arc<Endpoint>),
         job: JobId,
-    ) -> impl Future<Output = Result<AgentProcess, ConnectError>> + use<> {
-        let dialer = self.context.dialer.clone();
-        async move {
-            let route = route.ok_or_else(|| ConnectError::lasting("the host is no longer in a fleet"))?;
-            dialer.dial(&route, role, &[host.to_string(), job.to_string()]).await
-        }
+    ) -> Result<AgentProcess, ConnectError> {
+        self.context.dial(endpoint, role, &[host.to_string(), job.to_string()]).await
+    }
+}
+
+impl Context {
+    async fn dial(
+        self: &Arc<Self>,
+        endpoint: Arc<Endpoint>,
+        role: &str,
+        arguments: &[String],
+    ) -> Result<AgentProcess, ConnectError> {
+        let context = self.clone();
+        let route = async { tokio::task::spawn_blocking(move || context.route_to(&endpoint)).await? };
+        let route = route.await.map_err(|error| {
+            ConnectError::lasting(format!("the server cannot write the fleet's key: {error:#}"))
+        })?;
+        self.dialer.dial(&route, role, arguments).await
+    }
+
+    /// Writes the keys that the route needs, and blocks while it does.
+    fn route_to(&self, endpoint: &Endpoint) -> anyhow::Result<Route> {
+        Ok(match endpoint {
+            Endpoint::Route(route) => route.clone(),
+            Endpoint::Listed { fleet, host, is_confined } => {
+                Route::Ssh(ssh::login(&host.0, &self.keys.join(&**fleet), *is_confined)?)
+            }
+            Endpoint::Instance { fleet, key_seed, backend, user, instance, address } => {
+                let (key, config) = (openssh_key(key_seed)?, self.dialer.config());
+                let host = SshHostFields {
+                    hostname: address.to_string(),
+                    user: Some(user.clone()),
+                    port: Some(22),
+                    ssh_key: Some(SshKey { public: key.public, private: Some(key.private) }),
+                    proxy_jump: config
+                        .backends()
+                        .find(|known| known.backend() == *backend)
+                        .and_then(|backend| backend.proxy_jump().cloned()),
+                    ..SshHostFields::default()
+                };
+                let mut login = ssh::login(&host, &self.keys.join(fleet.to_string()), false)?;
+                login.host_key_alias = Some(instance.clone());
+                Route::Rented(login)
+            }
+        })
+    }
+}
+
+fn describe(endpoint: &Endpoint) -> &str {
+    match endpoint {
+        Endpoint::Route(route) => route.describe(),
+        Endpoint::Listed { host, .. } => host.hostname(),
+        Endpoint::Instance { instance, .. } => instance,
     }
 }

@@ -9,7 +9,7 @@ use fabrun_protocol::job::{JobId, Phase};
 use tokio::io::AsyncRead;
 
 use super::link::{Copying, Job, Link};
-use crate::Event;
+use fabrun_control::executor::ExecutorEvent;
 
 pub const SILENCE_LIMIT: Duration = Duration::from_secs(HEARTBEAT_SECONDS * 6);
 
@@ -21,24 +21,34 @@ pub async fn receive(
     clock_offset: i64,
 ) -> Result<()> {
     let (context, host) = (&link.context, link.host);
-    let is_unverified = |job| link.state().jobs.get(&job).is_none_or(|own| own.is_unverified);
+    let is_unverified = |job| link.state().jobs.get(&job).is_none_or(|job| job.is_unverified);
     loop {
         let next = tokio::time::timeout(SILENCE_LIMIT, frames.next())
             .await
             .ok()
             .context("the agent has stopped answering")?;
         let Some((message, payload)) = next? else { return Ok(()) };
-        link.state().last_seen.note();
+        link.state().last_seen.note(crate::now());
         match message {
             FromAgent::Hello { .. } | FromAgent::Clock(_) => {}
             FromAgent::Heartbeat(time) => {
                 resume_copies(link).await;
-                link.update(|state| state.heartbeat = Some(time));
+                let mut state = link.state();
+                state.heartbeat = Some(time);
+                // Only a renewal follows from it.
+                if state.jobs.values().any(|job| job.is_leased || job.copying == Copying::Due) {
+                    link.changed.notify_one();
+                }
             }
             FromAgent::Inventory { inventory, tried } => {
-                context.emit(Event::HostSeen { host, inventory, tried })
+                context.emit(ExecutorEvent::HostSeen { host, inventory: inventory.into(), tried })
             }
-            FromAgent::Metrics(metrics) => context.emit(Event::Measured { host, metrics }),
+            FromAgent::Metrics(metrics) => {
+                let metrics = std::sync::Arc::new(metrics);
+                for sender in std::mem::take(&mut link.state().awaiting_metrics) {
+                    let _ = sender.send(metrics.clone());
+                }
+            }
             // A host speaks only for its own jobs.
             FromAgent::Spool { job, .. } | FromAgent::State { job, .. }
                 if !link.state().jobs.contains_key(&job) => {}
@@ -70,13 +80,13 @@ async fn copy(link: &Link, job: JobId, offset: u64, piece: bytes::Bytes) {
         Ok(true) => (Copying::InStep, None),
         // The pieces that were on their way when it was asked for again.
         Ok(false) if before == Copying::Asked => return,
-        // What came before was passed over as hearsay, or has been removed since.
+        // What came before was passed over as unverified, or has been removed since.
         Ok(false) => (Copying::Due, None),
         Err(error) => (Copying::Stalled, Some(error.to_string())),
     };
     if copying != before {
         link.update(|link| link.jobs.get_mut(&job).map(|job| job.copying = copying));
-        link.context.emit(Event::LogStalled { job, why });
+        link.context.emit(ExecutorEvent::LogStalled { job, why });
     }
 }
 

@@ -13,21 +13,14 @@ use fabrun_providers::Input;
 use tokio::io::AsyncReadExt;
 
 use super::link::{Copying, Job, Link};
-use crate::{DesiredJob, Event};
-
-/// As [`ToAgent`], for an order that is JSON already.
-#[derive(serde::Serialize)]
-#[serde(rename_all = "snake_case")]
-enum Encoded<'a> {
-    Order { job: JobId, order: &'a serde_json::value::RawValue },
-}
+use fabrun_control::executor::{DesiredJob, ExecutorEvent};
 
 pub struct Sender<'a> {
     link: &'a Link,
     input: Input,
     /// The jobs that have had a supervisor on the host.
     on_host: HashSet<JobId>,
-    /// For each job being followed, the kind of want that was last sent.
+    /// For each job being followed, the kind of desired state that was last sent.
     sent: HashMap<JobId, Discriminant<DesiredJob>>,
     /// For each job, the heartbeat from which its lease was last renewed.
     renewed: HashMap<JobId, Millis>,
@@ -93,8 +86,8 @@ impl<'a> Sender<'a> {
 
     async fn advance(&mut self, job: JobId, wanted: &Job) -> io::Result<()> {
         if !self.on_host.contains(&job) {
-            let DesiredJob::Prepared(spec) = &wanted.want else {
-                self.report_absent(job, &wanted.want);
+            let DesiredJob::Prepared(spec, _) = &wanted.desired else {
+                self.report_absent(job, &wanted.desired);
                 return Ok(());
             };
             if !self.upload(spec).await? {
@@ -113,7 +106,7 @@ impl<'a> Sender<'a> {
             }
             self.send(ToAgent::Follow { job, offset }).await?;
         }
-        self.send_order(job, &wanted.want).await
+        self.send_order(job, &wanted.desired).await
     }
 
     /// Keeps a long upload from delaying the start or the stop of the host's other jobs.
@@ -121,18 +114,18 @@ impl<'a> Sender<'a> {
         let jobs = self.link.state().jobs.clone();
         for (id, job) in jobs {
             if !job.ended && self.sent.contains_key(&id) {
-                self.send_order(id, &job.want).await?;
+                self.send_order(id, &job.desired).await?;
             }
         }
         Ok(())
     }
 
     /// The renewal comes second, since a supervisor's first order must be its job.
-    async fn send_order(&mut self, job: JobId, want: &DesiredJob) -> io::Result<()> {
-        self.send_want(job, want).await?;
+    async fn send_order(&mut self, job: JobId, desired: &DesiredJob) -> io::Result<()> {
+        self.send_desired(job, desired).await?;
         let heartbeat = {
             let state = self.link.state();
-            let is_renewed = |job: &Job| job.is_leased && !matches!(job.want, DesiredJob::Killed);
+            let is_renewed = |job: &Job| job.is_leased && !matches!(job.desired, DesiredJob::Killed);
             // A server that has been replaced counts as silent for its successor, which then starts another attempt.
             let is_in_charge = self.link.context.lease.is_held();
             state.heartbeat.filter(|_| is_in_charge && state.jobs.get(&job).is_some_and(is_renewed))
@@ -143,16 +136,23 @@ impl<'a> Sender<'a> {
         }
     }
 
-    async fn send_want(&mut self, job: JobId, want: &DesiredJob) -> io::Result<()> {
-        let kind = discriminant(want);
+    async fn send_desired(&mut self, job: JobId, desired: &DesiredJob) -> io::Result<()> {
+        let kind = discriminant(desired);
         if self.sent.insert(job, kind) == Some(kind) {
             return Ok(());
         }
-        let order = match want {
+        let order = match desired {
             DesiredJob::Watched => return Ok(()),
-            DesiredJob::Prepared(spec) => Order::Prepare(Box::new((**spec).clone())),
+            DesiredJob::Prepared(spec, roster) => {
+                return frame::write(
+                    &mut self.input,
+                    &ToAgent::Prepare(Box::new((**spec).clone())),
+                    roster.payload(),
+                )
+                .await;
+            }
             DesiredJob::Started(start) => {
-                return frame::write(&mut self.input, &Encoded::Order { job, order: &start.0 }, &[]).await;
+                return frame::write(&mut self.input, &ToAgent::Start { job }, start.payload()).await;
             }
             DesiredJob::Inspected => Order::Inspect,
             DesiredJob::Warned => Order::Warn,
@@ -163,15 +163,16 @@ impl<'a> Sender<'a> {
     }
 
     /// A job is never created twice: its commands may already have run.
-    fn report_absent(&self, job: JobId, want: &DesiredJob) {
+    fn report_absent(&self, job: JobId, desired: &DesiredJob) {
         let mut state = JobState { phase: Phase::Ended, ..JobState::default() };
-        match want {
+        match desired {
             DesiredJob::Stopped | DesiredJob::Killed => {
                 state.stop = Some(Stop { cause: StopCause::Ordered, at: fabrun_protocol::now() })
             }
             _ => {
                 state = JobState::lost(
                     "the host no longer has the job: it was replaced, or the agent's folder was removed",
+                    fabrun_protocol::now(),
                 )
             }
         }
@@ -191,7 +192,7 @@ impl<'a> Sender<'a> {
                 tokio::fs::File::open(self.link.context.uploads.join(input.upload.to_string())).await;
             let mut offset = 0;
             loop {
-                let is_wanted = |job: &Job| !job.ended && matches!(job.want, DesiredJob::Prepared(_));
+                let is_wanted = |job: &Job| !job.ended && matches!(job.desired, DesiredJob::Prepared(..));
                 if !self.link.state().jobs.get(&job).is_some_and(is_wanted) {
                     return Ok(false);
                 }
@@ -206,10 +207,10 @@ impl<'a> Sender<'a> {
                     Ok(length) => length,
                     Err(error) => {
                         let mut state = JobState::default();
-                        state.end_with_error(format!(
-                            "the server cannot read the files for {}: {error}",
-                            input.path
-                        ));
+                        state.end_with_error(
+                            format!("the server cannot read the files for {}: {error}", input.path),
+                            fabrun_protocol::now(),
+                        );
                         self.report_ended(job, state);
                         return Ok(false);
                     }
@@ -220,7 +221,7 @@ impl<'a> Sender<'a> {
                 // About every 8 MB.
                 if offset % (32 * CHUNK_BYTES as u64) == 0 {
                     let detail = Some(format!("sending {}: {} MB", input.path, offset / 1_000_000));
-                    self.link.context.emit(Event::Job {
+                    self.link.context.emit(ExecutorEvent::Job {
                         job,
                         state: Box::new(JobState { detail, ..JobState::default() }),
                     });

@@ -10,10 +10,10 @@ use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard};
 
+use fabrun_protocol::RunId;
 use fabrun_protocol::job::JobId;
 use fabrun_protocol::spool::{self, HEADER, NOTICE, RECORD_HEADER_BYTES, Record};
 use tokio::sync::watch;
-use uuid::Uuid;
 
 pub use self::records::Records;
 
@@ -23,7 +23,7 @@ const HEADROOM_BYTES: u64 = 32 << 20;
 
 pub struct LogFolder {
     root: PathBuf,
-    readers: Mutex<HashMap<Uuid, watch::Sender<()>>>,
+    readers: Mutex<HashMap<RunId, watch::Sender<()>>>,
 }
 
 impl LogFolder {
@@ -35,7 +35,7 @@ impl LogFolder {
         &self.root
     }
 
-    pub fn folder_of(&self, run: Uuid) -> PathBuf {
+    pub fn folder_of(&self, run: RunId) -> PathBuf {
         self.root.join(run.to_string())
     }
 
@@ -43,7 +43,7 @@ impl LogFolder {
         self.folder_of(job.run).join(format!("{}-{}.spool", job.attempt, job.rank))
     }
 
-    pub fn remove(&self, run: Uuid) {
+    pub fn remove(&self, run: RunId) {
         let _ = fabrun_host::removal::remove_tree(&self.folder_of(run));
     }
 
@@ -139,18 +139,18 @@ impl LogFolder {
         log.sync_data()
     }
 
-    fn readers(&self) -> MutexGuard<'_, HashMap<Uuid, watch::Sender<()>>> {
+    fn readers(&self) -> MutexGuard<'_, HashMap<RunId, watch::Sender<()>>> {
         self.readers.lock().expect("no holder of this lock panics")
     }
 
     /// Signals whenever the run has new output or a new state.
-    pub fn subscribe(&self, run: Uuid) -> watch::Receiver<()> {
+    pub fn subscribe(&self, run: RunId) -> watch::Receiver<()> {
         let mut readers = self.readers();
         readers.retain(|_, sender| !sender.is_closed());
         readers.entry(run).or_default().subscribe()
     }
 
-    pub fn notify(&self, run: Uuid) {
+    pub fn notify(&self, run: RunId) {
         if let Some(sender) = self.readers().get(&run) {
             sender.send_replace(());
         }
@@ -183,7 +183,7 @@ mod tests {
     #[test]
     fn a_log_that_was_cut_anywhere_gets_one_marked_gap_and_its_tail() {
         let (whole, job) =
-            (spool_of(&["first", "second", "third"]), JobId { run: Uuid::nil(), attempt: 1, rank: 0 });
+            (spool_of(&["first", "second", "third"]), JobId { run: RunId::default(), attempt: 1, rank: 0 });
         let tail_at = spool_of(&["first", "second"]).len();
         for cut in 0..=whole.len() {
             let folder = tempfile::tempdir().unwrap();

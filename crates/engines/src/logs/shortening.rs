@@ -6,8 +6,8 @@ use std::io;
 use std::ops::Range;
 use std::path::PathBuf;
 
+use fabrun_protocol::RunId;
 use fabrun_protocol::job::JobId;
-use uuid::Uuid;
 
 use super::LogFolder;
 
@@ -44,7 +44,7 @@ impl LogFolder {
     }
 
     /// Leaves about `budget` bytes of the run's logs, and cuts the longest first. It blocks.
-    pub fn shorten(&self, run: Uuid, mut budget: u64) -> io::Result<()> {
+    pub fn shorten(&self, run: RunId, mut budget: u64) -> io::Result<()> {
         let job_of = |entry: fs::DirEntry| {
             let name = entry.file_name().into_string().ok()?;
             let (attempt, rank) = name.strip_suffix(".spool")?.split_once('-')?;
@@ -95,7 +95,7 @@ mod tests {
     fn a_log_keeps_its_start_its_end_and_its_length_however_often_it_is_shortened() {
         let folder = tempfile::tempdir().unwrap();
         let (logs, job) =
-            (LogFolder::new(folder.path().into()), JobId { run: Uuid::nil(), attempt: 1, rank: 0 });
+            (LogFolder::new(folder.path().into()), JobId { run: RunId::default(), attempt: 1, rank: 0 });
         let lines: Vec<_> = (0..4000).map(|number| format!("{number:1000}")).collect();
         let whole = spool_of(&Vec::from_iter(lines.iter().map(String::as_str)));
         for (index, piece) in whole.chunks(1_500_000).enumerate() {

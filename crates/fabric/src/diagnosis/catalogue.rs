@@ -28,7 +28,7 @@ struct Mark {
 #[serde(deny_unknown_fields)]
 pub struct Cause {
     pub name: String,
-    pub blames: Option<String>,
+    pub blames: Option<fabrun_protocol::evidence::Culprit>,
     pub summary: String,
     pub fix: String,
     #[serde(default)]

@@ -119,9 +119,9 @@ impl Scanner {
         let alternatives = distinct(alternatives.cloned(), MAX_ALTERNATIVES);
         let (host, rank) = chosen.filter(|_| is_named).map(|chosen| self.culprit(chosen)).unwrap_or_default();
         Diagnosis {
-            cause: cause.name.clone(),
+            cause: fabrun_protocol::Cause::new(&cause.name),
             summary: cause.summary.clone(),
-            blames: cause.blames.clone(),
+            blames: cause.blames,
             host,
             rank,
             evidence: distinct(quotes.into_iter().map(|quote| self.cite(quote)), MAX_EVIDENCE),
@@ -172,8 +172,8 @@ impl Scanner {
         let process =
             nccl::Line::parse(quote.text.as_bytes()).and_then(|line| self.account.process_of(&line));
         let exited: Vec<_> = failures.iter().filter(|failure| failure.has_exited).collect();
-        let is_jobs_own =
-            chosen.cause.blames.as_deref() == Some("job") && chosen.sign.weight != Weight::Certain;
+        let is_jobs_own = chosen.cause.blames == Some(fabrun_protocol::evidence::Culprit::Job)
+            && chosen.sign.weight != Weight::Certain;
         let of_torchrun =
             exited.first().filter(|_| exited.len() == 1 && is_jobs_own).and_then(|only| only.rank);
         let rank = quote

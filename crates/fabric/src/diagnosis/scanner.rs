@@ -146,7 +146,11 @@ impl Scanner {
             .iter()
             .filter(|finding| finding.severity == fabrun_protocol::evidence::Severity::Error)
         {
-            let mark = if finding.rule == "gpu-hardware" { "faulty-gpu" } else { "unregistered-gpu" };
+            let mark = if finding.rule == fabrun_protocol::FindingCode::GPU_HARDWARE {
+                "faulty-gpu"
+            } else {
+                "unregistered-gpu"
+            };
             self.mark(mark, self.remark(log, &finding.message));
         }
         let facts: Vec<_> = reading.facts.iter().map(|fact| self.remark(log, fact)).collect();

@@ -1,29 +1,6 @@
 //! Turns what `ssh` printed into a cause and a fix.
 
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct ConnectError {
-    pub message: String,
-    /// Whether trying again may work with nothing changed. Repeating a refused login gets addresses banned.
-    pub transient: bool,
-}
-
-impl ConnectError {
-    pub fn transient(message: impl Into<String>) -> Self {
-        Self { message: message.into(), transient: true }
-    }
-
-    pub fn lasting(message: impl Into<String>) -> Self {
-        Self { message: message.into(), transient: false }
-    }
-}
-
-impl std::fmt::Display for ConnectError {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.write_str(&self.message)
-    }
-}
-
-impl std::error::Error for ConnectError {}
+use super::ConnectError;
 
 pub fn explain(stderr: &str) -> ConnectError {
     let lines = || stderr.lines().map(str::trim).filter(|line| !line.is_empty());

@@ -7,24 +7,9 @@ use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
 use anyhow::{Context, Result, bail};
-pub use failure::{ConnectError, explain};
-use serde::{Deserialize, Serialize};
+pub use fabrun_protocol::route::{ConnectError, Login};
+pub use failure::explain;
 use tokio::process::Command;
-
-/// Whatever is `None` is left to the user's SSH configuration.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Login {
-    pub hostname: String,
-    pub port: Option<u16>,
-    pub user: Option<String>,
-    pub identity_file: Option<PathBuf>,
-    pub jump: Option<Box<Login>>,
-    /// The name under which its key is known, for a host whose address others have had before.
-    pub host_key_alias: Option<String>,
-    /// Set for a login on somebody else's behalf. It uses `identity_file` and nothing of this account's.
-    #[serde(default)]
-    pub is_confined: bool,
-}
 
 pub struct OpenSsh {
     /// Where keys of hosts that the user's own files do not know are recorded.

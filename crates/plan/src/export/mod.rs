@@ -127,15 +127,17 @@ impl Export<'_> {
     }
 
     fn settings(&self) -> Result<BTreeMap<&str, Setting>, Problem> {
-        let setting = |value: &EnvValue| match value {
-            EnvValue::Inherited { key } => Ok(Setting::Inherited(key.clone())),
-            EnvValue::Template(template) => {
-                let marked =
-                    interpolate::expand(template, |secret| Ok(Some(format!("\0{}\0", secret.name))))?;
-                Ok(match marked.contains('\0') {
-                    true => Setting::WithSecrets(marked.split('\0').map(str::to_owned).collect()),
-                    false => Setting::Text(marked),
-                })
+        let setting = |value: &EnvValue| -> Result<_, Problem> {
+            match value {
+                EnvValue::Inherited { key } => Ok(Setting::Inherited(key.clone())),
+                EnvValue::Template(template) => {
+                    let marked =
+                        interpolate::expand(template, |secret| Ok(Some(format!("\0{}\0", secret.name))))?;
+                    Ok(match marked.contains('\0') {
+                        true => Setting::WithSecrets(marked.split('\0').map(str::to_owned).collect()),
+                        false => Setting::Text(marked),
+                    })
+                }
             }
         };
         let inherited = self

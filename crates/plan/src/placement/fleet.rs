@@ -1,35 +1,66 @@
-//! What one fleet can do for a task. Each job takes a whole host.
+//! What one fleet can do for a run. Each job claims a whole host.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeSet, HashSet};
 
-use fabrun_fabric::some_of;
-use fabrun_protocol::cloud::Market;
-use fabrun_protocol::inventory::{DockerAccess, Inventory};
-use fabrun_protocol::placement::{CloudPlacement, HostId, PlacedNode, Placement};
-use fabrun_spec::{FabricPolicy, InstanceSelector, Problem, Runtime, SCRATCH, Task};
+use fabrun_protocol::HostId;
+use fabrun_protocol::inventory::Inventory;
+use fabrun_protocol::placement::Placement;
+use fabrun_spec::{InstanceSelector, Problem, Runtime, Task};
 
-use super::{FleetCapacity, HostCapacity, Reach, Rented, Return, host_notes, node_on};
+use super::{Candidate, Claims, FleetCapacity, Holder, HostCapacity, Reach, WaitReason};
 use crate::address::{self, Member};
+use crate::fit::{Misfit, MisfitKind};
+use crate::workload::Group;
 use crate::{count, fabric, fit};
+
+/// How many of the runs in its way a waiting run names.
+const HOLDERS_SHOWN: usize = 8;
 
 /// How much more the hosts have than the task asked for; less is better.
 pub type Waste = (usize, usize);
 
+#[derive(Clone)]
 pub enum FleetOption {
-    Ready(Placement, Waste),
-    /// `hold` is set when enough hosts fit, and lists the free ones.
-    Later {
-        reason: String,
-        hold: Option<Vec<HostId>>,
-    },
-    Never(Problem),
+    Ready(Box<Placement>, Waste),
+    /// With the idle hosts to hold for the run meanwhile.
+    Later(WaitReason, Vec<HostId>),
+    Never(Misfit),
+}
+
+impl FleetOption {
+    pub fn claims_hosts(&self) -> bool {
+        match self {
+            Self::Ready(..) => true,
+            Self::Later(_, free) => !free.is_empty(),
+            Self::Never(_) => false,
+        }
+    }
+}
+
+/// One search for a gang's hosts.
+#[derive(Clone, Copy)]
+pub struct Search<'s> {
+    pub claims: &'s Claims,
+    pub candidate: &'s Candidate<'s>,
+    /// `None` among SSH hosts.
+    pub instance_type: Option<&'s str>,
+    pub runtime: Runtime,
+}
+
+fn instance_type<'a>(host: &HostCapacity<'a>) -> Option<&'a str> {
+    host.rented.map(|rented| rented.offer.machine.instance_type.as_str())
 }
 
 impl<'a> FleetCapacity<'a> {
-    pub(super) fn take(&mut self, run: &str, hosts: &[HostId]) {
-        let hosts: HashSet<_> = hosts.iter().collect();
-        for host in self.hosts.iter_mut().filter(|host| hosts.contains(&host.id)) {
-            host.taken_by.get_or_insert_with(|| run.to_owned());
+    pub(super) fn hosts(&self) -> impl Iterator<Item = HostCapacity<'a>> {
+        (0..self.size).map(&self.host)
+    }
+
+    pub(super) fn holder<'c>(&self, claims: &'c Claims, host: &HostCapacity<'_>) -> Option<&'c Holder> {
+        if self.is_draining {
+            Some(&Holder::FleetChange)
+        } else {
+            claims.holder_of_gpu(host.id, host.aliases, |_| true)
         }
     }
 
@@ -42,129 +73,184 @@ impl<'a> FleetCapacity<'a> {
         Ok(())
     }
 
-    /// The hosts in groups that a gang may be taken from. Rented machines of two types have different
-    /// fabrics and placement groups, so they are never mixed.
-    pub(super) fn kinds(&self) -> Vec<Vec<&HostCapacity<'a>>> {
-        let mut kinds = BTreeMap::<_, Vec<_>>::new();
-        for host in &self.hosts {
-            kinds
-                .entry(host.rented.map(|rented| &rented.offer.machine.instance_type))
-                .or_default()
-                .push(host);
-        }
-        if kinds.is_empty() { vec![Vec::new()] } else { kinds.into_values().collect() }
-    }
-
-    pub(super) fn consider(&self, task: &Task, back: Return<'_>) -> FleetOption {
+    /// Checks what does not depend on any one host.
+    pub(super) fn admits(&self, task: &Task) -> Result<(), Problem> {
         if let (None, Some(key)) = (&self.cloud, task.selection().cloud_key()) {
             let message = format!("fleet {} has SSH hosts, and `{key}` asks for a cloud", self.name);
             let fix = "apply a fleet file for that cloud, remove the key, or pass `-b local` to run here";
-            return FleetOption::Never(Problem::new(message, fix).at(key));
+            return Err(Problem::new(message, fix).at(key));
         }
         if let Some(why) = self.cloud.as_ref().and_then(|cloud| cloud.closed.as_ref()) {
-            return FleetOption::Never(Problem::new(
-                format!("fleet {} {why}", self.name),
-                "apply its file again",
-            ));
+            return Err(Problem::new(format!("fleet {} {why}", self.name), "apply its file again"));
         }
-        if let Err(problem) = self.check_cluster(task)
-            && task.node_count() as usize <= self.hosts.len()
-        {
-            return FleetOption::Never(problem);
+        if task.node_count() as usize <= self.size { self.check_cluster(task) } else { Ok(()) }
+    }
+
+    /// Machines of two types have different fabrics and placement groups, so a gang never mixes them.
+    pub(super) fn instance_types(&self) -> BTreeSet<Option<&'a str>> {
+        if self.cloud.is_some() && self.size > 0 {
+            self.hosts().map(|host| instance_type(&host)).collect()
+        } else {
+            [None].into()
         }
-        let options = self.kinds().into_iter().map(|hosts| self.consider_among(&hosts, task, back));
+    }
+
+    pub(super) fn consider(&self, claims: &Claims, candidate: &Candidate<'_>) -> FleetOption {
+        let options = self.instance_types().into_iter().map(|instance_type| {
+            self.consider_runtimes(Search { claims, candidate, instance_type, runtime: Runtime::Docker })
+        });
         let best = options.min_by_key(|option| match option {
             FleetOption::Ready(_, waste) => (0, *waste),
-            FleetOption::Later { .. } => (1, Waste::default()),
+            FleetOption::Later(..) => (1, Waste::default()),
             FleetOption::Never(_) => (2, Waste::default()),
         });
-        let buying = self.cloud.as_ref().filter(|cloud| cloud.selection.and(&task.selection()).is_ok());
-        match (best.expect("there is always one kind"), buying.and_then(|cloud| cloud.buying.as_ref())) {
-            (FleetOption::Never(_), Some(activity)) => FleetOption::Later {
-                reason: format!("fleet {} is not ready: {activity}", self.name),
-                hold: None,
-            },
-            (option, _) => option,
-        }
+        best.expect("there is always one instance type")
     }
 
-    fn consider_among(&self, hosts: &[&HostCapacity<'a>], task: &Task, back: Return<'_>) -> FleetOption {
-        if let Some(runtime) = self.runtime.or(task.image.is_some().then_some(Runtime::Docker)) {
-            return self.consider_with(hosts, task, runtime, back);
+    fn consider_runtimes(&self, search: Search<'_>) -> FleetOption {
+        let with = |runtime| self.consider_groups(Search { runtime, ..search });
+        if let Some(runtime) =
+            self.runtime.or(search.candidate.workload.task.image.is_some().then_some(Runtime::Docker))
+        {
+            return with(runtime);
         }
         // A gang has one runtime, so Docker is the default only where all its hosts have it.
-        let with_docker = || self.consider_with(hosts, task, Runtime::Docker, back);
-        let has_docker =
-            |host: &&HostCapacity<'_>| host.inventory.is_some_and(|own| own.docker == DockerAccess::Ready);
-        let tried = match hosts.iter().any(has_docker).then(with_docker) {
+        let in_docker = match self.has_docker.then(|| with(Runtime::Docker)) {
             Some(ready @ FleetOption::Ready(..)) => return ready,
-            tried => tried,
+            other => other,
         };
-        match self.consider_with(hosts, task, Runtime::Process, back) {
-            FleetOption::Never(problem) => match tried.unwrap_or_else(with_docker) {
-                later @ FleetOption::Later { .. } => later,
-                _ => FleetOption::Never(problem),
+        match with(Runtime::Process) {
+            FleetOption::Never(misfit) => match in_docker.unwrap_or_else(|| with(Runtime::Docker)) {
+                later @ FleetOption::Later(..) => later,
+                _ => FleetOption::Never(misfit),
             },
-            without => without,
+            option => option,
         }
     }
 
-    fn consider_with(
+    fn consider_groups(&self, search: Search<'_>) -> FleetOption {
+        let (mut chosen, mut worst) = (Vec::<(HostCapacity<'a>, _)>::new(), Waste::default());
+        for group in &search.candidate.workload.groups {
+            let taken = chosen.iter().map(|(host, _)| host.id).collect();
+            let idle = self.best_idle_hosts(search, group, &taken);
+            if idle.len() < group.nodes as usize {
+                return match self.why_not_now(search, group, idle.len(), &taken) {
+                    Ok(reason) if reason.fits() => FleetOption::Later(
+                        reason,
+                        chosen.iter().chain(&idle).map(|(host, _)| host.id).collect(),
+                    ),
+                    Ok(reason) => FleetOption::Later(reason, Vec::new()),
+                    Err(misfit) => FleetOption::Never(misfit),
+                };
+            }
+            worst = idle.iter().map(|(_, inventory)| waste(group.task, inventory)).fold(worst, Ord::max);
+            chosen.extend(idle);
+        }
+        FleetOption::Ready(self.place(&search.candidate.workload, search.runtime, &chosen).into(), worst)
+    }
+
+    fn is_candidate(&self, search: Search<'_>, host: &HostCapacity<'_>, taken: &HashSet<HostId>) -> bool {
+        instance_type(host) == search.instance_type
+            && !taken.contains(&host.id)
+            && self.is_selected(host, search.candidate.workload.task)
+    }
+
+    /// At most as many as the group needs, in the order in which they are numbered.
+    pub(super) fn best_idle_hosts(
         &self,
-        hosts: &[&HostCapacity<'a>],
-        task: &Task,
-        runtime: Runtime,
-        back: Return<'_>,
-    ) -> FleetOption {
-        let needed = task.node_count() as usize;
-        let (mut fitting, mut coming, mut refusals) = (Vec::new(), Vec::new(), Vec::new());
-        for host in hosts.iter().copied().filter(|host| self.is_selected(host, task)) {
-            let fit = host.inventory.map(|inventory| self.check(host, inventory, task, runtime));
-            match (host.reach, host.inventory, fit) {
-                (Reach::Failed(why), ..) => {
-                    let fix = "correct that, and apply the fleet's file again";
-                    refusals.push((host, Problem::new(format!("did not join ({why})"), fix)));
-                }
-                (Reach::Connected | Reach::Away(_), _, Some(Err(problem))) => refusals.push((host, problem)),
-                (Reach::Connected, Some(inventory), _) => fitting.push((host, inventory)),
-                _ => coming.push(host),
+        search: Search<'_>,
+        group: &Group<'_>,
+        taken: &HashSet<HostId>,
+    ) -> Vec<(HostCapacity<'a>, &'a Inventory)> {
+        let (previous, needed, task) =
+            (search.candidate.previous.unwrap_or_default(), group.nodes as usize, group.task);
+        let slots = previous.hosts.iter().filter_map(|host| search.claims.slot(*host));
+        let warm: BTreeSet<_> = slots.filter(|slot| slot.fleet == self.name).map(|slot| slot.index).collect();
+        let least_gpus =
+            task.resources.gpu.as_ref().and_then(|gpu| gpu.count.max.and(gpu.count.min.or(Some(0))));
+        let least_waste = (0, least_gpus.map_or(0, |least| self.fewest_gpus.max(least as usize)));
+        let (mut found, mut unbeatable) = (Vec::new(), 0);
+        for index in warm
+            .iter()
+            .copied()
+            .chain(search.claims.idle_in(&self.name).filter(|index| !warm.contains(index)))
+        {
+            let host = (self.host)(index);
+            let Some(inventory) = host.inventory.filter(|inventory| {
+                host.reach == Reach::Connected
+                    && self.holder(search.claims, &host).is_none()
+                    && self.is_candidate(search, &host, taken)
+                    && self.check(&host, inventory, task, search.runtime).is_ok()
+            }) else {
+                continue;
+            };
+            let (is_suspect, is_cold, waste) =
+                (previous.suspects.contains(&host.id), !warm.contains(&index), waste(task, inventory));
+            unbeatable += usize::from(!is_suspect && (!is_cold || waste == least_waste));
+            found.push(((is_suspect, is_cold, waste), host, inventory));
+            // Rented nodes are ordered by their switches, so a later one may still be better.
+            if unbeatable == needed && self.cloud.is_none() {
+                break;
             }
         }
-        if fitting.len() + coming.len() < needed {
-            return FleetOption::Never(self.too_few(task, fitting.len() + coming.len(), refusals));
+        // Nodes under one switch are taken together, and get adjacent numbers.
+        let position = |host: &HostCapacity<'a>| (host.rented.map(|rented| rented.topology), host.number);
+        found.sort_by_key(|(score, host, _)| (*score, position(host)));
+        found.truncate(needed);
+        found.sort_by_key(|(_, host, _)| position(host));
+        found.into_iter().map(|(_, host, inventory)| (host, inventory)).collect()
+    }
+
+    fn why_not_now(
+        &self,
+        search: Search<'_>,
+        group: &Group<'_>,
+        free: usize,
+        taken: &HashSet<HostId>,
+    ) -> Result<WaitReason, Misfit> {
+        let (needed, fleet) = (group.nodes as usize, self.name.to_string());
+        let (mut fitting, mut coming, mut holders, mut away, mut misfits) =
+            (0, 0, BTreeSet::new(), None, Vec::new());
+        for host in self.hosts().filter(|host| self.is_candidate(search, host, taken)) {
+            match (
+                host.reach,
+                host.inventory.map(|inventory| self.check(&host, inventory, group.task, search.runtime)),
+            ) {
+                (Reach::Failed(why), _) => misfits.push((
+                    host.name,
+                    Problem::new(
+                        format!("did not join ({why})"),
+                        "correct that, and apply the fleet's file again",
+                    )
+                    .into(),
+                )),
+                (Reach::Connected | Reach::Away(_), Some(Err(misfit))) => misfits.push((host.name, misfit)),
+                (Reach::Connected, Some(Ok(()))) => {
+                    fitting += 1;
+                    holders.extend(self.holder(search.claims, &host));
+                }
+                (Reach::Away(why), _) => {
+                    coming += 1;
+                    away.get_or_insert((host.name, why));
+                }
+                _ => coming += 1,
+            }
+            if fitting >= needed && holders.len() > HOLDERS_SHOWN {
+                break;
+            }
         }
-        let mut idle: Vec<_> = fitting.iter().copied().filter(|(host, _)| host.taken_by.is_none()).collect();
-        if idle.len() >= needed {
-            let waste = |inventory: &Inventory| (fit::exceeded(task, inventory).len(), inventory.gpus.len());
-            // With no upper end on GPUs, hosts are taken in the file's order; otherwise small ones first.
-            let bounded = task.resources.gpu.as_ref().is_some_and(|gpu| gpu.count.max.is_some());
-            let waste = |inventory| if bounded { waste(inventory) } else { (waste(inventory).0, 0) };
-            // Nodes under one switch are taken together, and get adjacent ranks.
-            let position = |host: &HostCapacity<'a>| (host.rented.map(|rented| rented.topology), host.number);
-            let warm: HashSet<_> = back.hosts.iter().collect();
-            idle.sort_by_cached_key(|(host, inventory)| {
-                (back.suspects.contains(&host.id), !warm.contains(&host.id), waste(inventory), position(host))
-            });
-            idle.truncate(needed);
-            let worst = idle.iter().map(|(_, inventory)| waste(inventory)).max().unwrap_or_default();
-            idle.sort_by_key(|(host, _)| position(host));
-            return FleetOption::Ready(self.place(task, runtime, &idle), worst);
-        }
-        if fitting.len() >= needed {
-            let mut runs: Vec<_> = fitting.iter().filter_map(|(host, _)| host.taken_by.as_deref()).collect();
-            runs.sort_unstable();
-            runs.dedup();
-            let (needed, free, runs) = (count(needed, "host"), idle.len(), runs.join(", "));
-            let reason =
-                format!("needs {needed} of fleet {}, which has {free} free; in use by {runs}", self.name);
-            return FleetOption::Later { reason, hold: Some(idle.iter().map(|(host, _)| host.id).collect()) };
-        }
-        let why = coming.iter().find_map(|host| match host.reach {
-            Reach::Away(why) => Some(format!("{} is out of reach: {why}", host.name)),
-            _ => None,
-        });
-        let why = why.unwrap_or_else(|| format!("connecting to {}", count(coming.len(), "host")));
-        FleetOption::Later { reason: format!("fleet {} is not ready: {why}", self.name), hold: None }
+        Ok(match away {
+            _ if fitting + coming < needed => return Err(self.too_few(group, fitting + coming, misfits)),
+            _ if fitting >= needed => WaitReason::HostsBusy {
+                fleet,
+                needed,
+                free,
+                has_more: holders.len() > HOLDERS_SHOWN,
+                holders: holders.into_iter().take(HOLDERS_SHOWN).cloned().collect(),
+            },
+            Some((host, why)) => WaitReason::HostUnreachable { fleet, host: host.into(), why: why.into() },
+            None => WaitReason::HostsConnecting { fleet, hosts: coming },
+        })
     }
 
     fn is_selected(&self, host: &HostCapacity<'_>, task: &Task) -> bool {
@@ -181,7 +267,7 @@ impl<'a> FleetCapacity<'a> {
                     .any(|name| hostname.eq_ignore_ascii_case(name))
             }
             InstanceSelector::Numbered { fleet, instance } => {
-                fleet.name == self.name && *instance == host.number
+                fleet.name == *self.name && *instance == host.number
             }
         };
         task.profile.instances.as_ref().is_none_or(|selectors| selectors.iter().any(selects))
@@ -193,16 +279,17 @@ impl<'a> FleetCapacity<'a> {
         inventory: &Inventory,
         task: &Task,
         runtime: Runtime,
-    ) -> Result<(), Problem> {
+    ) -> Result<(), Misfit> {
         if let Some(reason) = host.cordon {
             let fix =
                 format!("run `fabrun check {0}`, or `fabrun fleet uncordon {0} {1}`", self.name, host.number);
-            return Err(Problem::new(format!("is cordoned ({reason})"), fix).at("cordon"));
+            let problem = Problem::new(format!("is cordoned ({reason})"), fix).at("cordon");
+            return Err(Misfit { kind: MisfitKind::Cordoned, problem });
         }
         address::check(&Member { inventory, internal_ip: host.internal_ip }, self.network)?;
         match host.rented {
             Some(rented) => fit::rented(task, inventory, rented),
-            None => fit::resources(task, inventory),
+            None => fit::resources(task, inventory, inventory.disk_bytes),
         }?;
         fit::gpus(task, inventory, &inventory.gpus, 1).map(drop)?;
         fit::runtime(task, inventory, runtime)?;
@@ -212,22 +299,24 @@ impl<'a> FleetCapacity<'a> {
             host.rented.and_then(|rented| rented.offer.machine.fabric),
             &host.findings,
         )
+        .map_err(Misfit::transient)
     }
 
-    fn too_few(&self, task: &Task, usable: usize, refusals: Vec<(&HostCapacity<'_>, Problem)>) -> Problem {
-        let needed = count(task.node_count() as usize, "host");
-        let summary = format!("the task needs {needed}, and fleet {} has {usable}", self.name);
-        let others = refusals.len().saturating_sub(1);
-        match refusals.into_iter().next() {
-            Some((host, problem)) => {
-                let others =
-                    if others > 0 { format!(" ({others} more cannot run it either)") } else { String::new() };
-                Problem {
-                    message: format!("{summary} that can run it: {} {}{others}", host.name, problem.message),
-                    ..problem
-                }
+    fn too_few(&self, group: &Group<'_>, usable: usize, misfits: Vec<(&str, Misfit)>) -> Misfit {
+        let summary = format!(
+            "the task needs {}, and fleet {} has {usable}",
+            count(group.nodes as usize, "host"),
+            self.name
+        );
+        let others = match misfits.len() {
+            0 | 1 => String::new(),
+            all => format!(" ({} more cannot run it either)", all - 1),
+        };
+        let problem = match misfits.into_iter().next() {
+            Some((host, misfit)) => {
+                return misfit.reworded(|why| format!("{summary} that can run it: {host} {why}{others}"));
             }
-            None if task.profile.instances.is_some() => {
+            None if group.task.profile.instances.is_some() => {
                 Problem::new(format!("{summary} among `instances`"), "compare them with `fabrun fleet`")
                     .at("instances")
             }
@@ -237,91 +326,13 @@ impl<'a> FleetCapacity<'a> {
                 Problem::new(summary, fix).at("nodes")
             }
             None => Problem::new(summary, "add hosts to the fleet, or lower `nodes`").at("nodes"),
-        }
-    }
-
-    fn place(&self, task: &Task, runtime: Runtime, hosts: &[(&HostCapacity<'a>, &Inventory)]) -> Placement {
-        let members: Vec<_> = hosts
-            .iter()
-            .map(|(host, inventory)| Member { inventory, internal_ip: host.internal_ip })
-            .collect();
-        let mut notes = Vec::new();
-        let mut findings = BTreeMap::<_, Vec<_>>::new();
-        let (mut nodes, mut machines) = (Vec::new(), HashMap::new());
-        for ((host, inventory), (address, interface)) in
-            hosts.iter().zip(address::choose(&members, self.network))
-        {
-            let gpus =
-                fit::gpus(task, inventory, &inventory.gpus, 1).into_iter().flatten().flatten().collect();
-            nodes.push(PlacedNode {
-                host: host.id,
-                name: host.name.to_owned(),
-                address,
-                interface,
-                gpus,
-                ..node_on(inventory)
-            });
-            if let Some(twin) =
-                inventory.gpu_machine().and_then(|machine| machines.insert(machine, host.name))
-            {
-                notes
-                    .push(format!("{twin} and {} are one machine, so their ranks share its GPUs", host.name));
-            }
-            notes.extend(host_notes(host.name, task, inventory));
-            if hosts.len() > 1 && task.fabric != Some(FabricPolicy::Off) {
-                for finding in host
-                    .findings
-                    .iter()
-                    .filter(|finding| Some(&finding.message) != inventory.gpu_problem.as_ref())
-                {
-                    findings.entry((&finding.message, &finding.fix)).or_default().push(host.name);
-                }
-            }
-            if let (None, Runtime::Process, DockerAccess::Unusable(why)) =
-                (self.runtime, runtime, &inventory.docker)
-            {
-                notes.push(format!("{} has Docker but cannot use it ({why})", host.name));
-            }
-        }
-        notes.extend(
-            findings
-                .into_iter()
-                .map(|((message, fix), names)| format!("{}: {message}; {fix}", some_of(names))),
-        );
-        if runtime == Runtime::Process {
-            notes.extend(fit::process_notes(task));
-        }
-        let cloud = self.cloud.as_ref().zip(hosts[0].0.rented).map(|(cloud, Rented { offer, .. })| {
-            let scratch = (offer.machine.scratch_gb > 0).then(|| SCRATCH.to_owned());
-            CloudPlacement {
-                backend: offer.backend,
-                arch: offer.machine.arch,
-                fabric: offer.machine.fabric,
-                mounts: cloud.mounts.iter().cloned().chain(scratch).collect(),
-                is_spot: hosts
-                    .iter()
-                    .any(|(host, _)| host.rented.is_some_and(|own| own.offer.market == Market::Spot)),
-                ends_at: hosts.iter().filter_map(|(host, _)| host.rented?.ends_at).min(),
-                price: hosts.iter().map(|(host, _)| host.rented?.offer.price).sum(),
-            }
-        });
-        let mut placement = Placement {
-            fleet: Some(self.name.to_owned()),
-            runtime,
-            nodes,
-            notes,
-            cloud,
-            fabric: None,
-            policy: None,
-            scheduled: None,
-            node_timeout_seconds: None,
         };
-        fabric::equip(
-            &mut placement,
-            task,
-            &hosts.iter().map(|(_, inventory)| *inventory).collect::<Vec<_>>(),
-        );
-        address::steer_mpi(&mut placement.nodes, &members);
-        placement
+        problem.into()
     }
+}
+
+/// With no upper end on GPUs, hosts are taken in the file's order; otherwise small ones first.
+fn waste(task: &Task, inventory: &Inventory) -> Waste {
+    let is_bounded = task.resources.gpu.as_ref().is_some_and(|gpu| gpu.count.max.is_some());
+    (fit::exceeded(task, inventory).len(), if is_bounded { inventory.gpus.len() } else { 0 })
 }

@@ -3,12 +3,13 @@
 use std::net::IpAddr;
 
 use fabrun_fabric::{findings, ports, some_of};
+use fabrun_protocol::HostId;
 use fabrun_protocol::evidence::Finding;
 use fabrun_protocol::inventory::{GpuInfo, Inventory};
-use fabrun_protocol::placement::{HostId, PlacedNode, Placement, Scheduled};
+use fabrun_protocol::placement::{PlacedNode, Placement, Scheduled};
 use fabrun_spec::{Backend, Problem, Runtime, Task};
 
-use super::node_on;
+use super::nodes::node_on;
 use crate::address::{self, Member};
 use crate::{count, fabric, fit, gpus};
 
@@ -25,7 +26,9 @@ pub fn findings_of_granted(inventories: &[&Inventory]) -> Vec<Vec<Finding>> {
     let hosts: Vec<_> =
         inventories.iter().map(|inventory| findings::Host { inventory, offer: None }).collect();
     let mut found = findings::of_fleet(&hosts);
-    found.iter_mut().for_each(|own| own.retain(|finding| finding.rule != "gpu-count"));
+    found
+        .iter_mut()
+        .for_each(|own| own.retain(|finding| finding.rule != fabrun_protocol::FindingCode::GPU_COUNT));
     found
 }
 

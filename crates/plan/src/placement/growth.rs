@@ -1,25 +1,43 @@
 //! Whether a cloud fleet should rent more instances for a run.
 
-use fabrun_protocol::cloud::Offer;
-use fabrun_spec::{CreationPolicy, Problem, Runtime, Selection, Task};
+use fabrun_protocol::HostId;
+use fabrun_spec::{CreationPolicy, Problem, Runtime, Selection};
 
-use super::{FleetCapacity, Growth, HostCapacity, Reach};
-use crate::count;
+use super::fleet::Search;
+use super::{Candidate, Claims, FleetCapacity, Growth, HostCapacity, Reach};
+use crate::fit::Misfit;
+use crate::workload::Group;
 
 impl<'a> FleetCapacity<'a> {
-    /// `None` if the fleet cannot grow at all, or not enough; an error if it will not for this run.
-    pub(super) fn growth(&self, run: &str, task: &Task) -> Option<Result<Growth, Problem>> {
-        let cloud = self.cloud.as_ref().filter(|cloud| cloud.buying.is_none() && cloud.closed.is_none())?;
-        let (profile, needed) = (&task.profile, task.node_count());
-        let free = self.free_for(task);
+    /// What to buy, and the idle hosts that complete the gang. `None` if the fleet cannot grow at all, or
+    /// not enough; an error if it will not for this run.
+    pub(super) fn growth(
+        &self,
+        claims: &Claims,
+        candidate: &Candidate<'_>,
+    ) -> Option<Result<(Growth, Vec<HostId>), Misfit>> {
+        let cloud = self
+            .cloud
+            .as_ref()
+            .filter(|cloud| cloud.buying.is_none() && cloud.closed.is_none() && cloud.room > 0)?;
+        let (task, runtime) = (candidate.workload.task, self.runtime.unwrap_or(Runtime::Docker));
+        let all = Group { nodes: task.node_count(), task };
+        let idle_of = |instance_type| {
+            self.best_idle_hosts(
+                Search { claims, candidate, instance_type, runtime },
+                &all,
+                &Default::default(),
+            )
+        };
+        let free = self.instance_types().into_iter().map(idle_of).max_by_key(Vec::len)?;
         let missing =
-            needed.checked_sub(free.len() as u32).filter(|missing| (1..=cloud.room).contains(missing))?;
-        if profile.creation_policy == Some(CreationPolicy::Reuse) || profile.instances.is_some() {
+            Some(all.nodes - free.len() as u32).filter(|missing| (1..=cloud.room).contains(missing))?;
+        if task.profile.creation_policy == Some(CreationPolicy::Reuse) || task.profile.instances.is_some() {
             return None;
         }
         let grow = || {
-            if let Some(refusal) = cloud.refusals.get(run).cloned().or_else(|| self.bought_in_vain(run, task))
-            {
+            let refusal = cloud.refusals.get(&candidate.run.id).map(|(problem, _)| problem.clone());
+            if let Some(refusal) = refusal.or_else(|| self.bought_in_vain(claims, candidate)) {
                 return Err(refusal);
             }
             self.check_cluster(task)?;
@@ -29,56 +47,40 @@ impl<'a> FleetCapacity<'a> {
                     Problem::new("it runs plain processes, which cannot have `image`", fix).at("image")
                 );
             }
-            let like = free.first().and_then(|host| host.rented).map(|rented| same_machine(rented.offer));
-            let selection = cloud.selection.and(&task.selection())?.and(&like.unwrap_or_default())?;
-            Ok(Growth { fleet: self.name.to_owned(), count: missing, selection })
+            let instance_types = free
+                .first()
+                .and_then(|(host, _)| host.rented)
+                .map(|rented| vec![rented.offer.machine.instance_type.clone()]);
+            let selection = cloud
+                .selection
+                .and(&task.selection())?
+                .and(&Selection { instance_types, ..Selection::default() })?;
+            Ok((
+                Growth { fleet: self.name.to_string(), count: missing, selection },
+                free.iter().map(|(host, _)| host.id).collect(),
+            ))
         };
-        Some(grow().map_err(|problem| Problem {
-            message: format!("fleet {} cannot grow for the task: {}", self.name, problem.message),
-            ..problem
+        Some(grow().map_err(|problem| {
+            Misfit::from(problem)
+                .reworded(|why| format!("fleet {} cannot grow for the task: {why}", self.name))
         }))
     }
 
     /// Why a node that was added for the run cannot run it. More of the same could not either.
-    pub(super) fn bought_in_vain(&self, run: &str, task: &Task) -> Option<Problem> {
+    pub(super) fn bought_in_vain(&self, claims: &Claims, candidate: &Candidate<'_>) -> Option<Problem> {
         let (bought, runtime) =
-            (self.cloud.as_ref()?.bought.get(run)?, self.runtime.unwrap_or(Runtime::Docker));
+            (self.cloud.as_ref()?.bought.get(&candidate.run.id)?, self.runtime.unwrap_or(Runtime::Docker));
         // One that is cordoned or awaits its check is being dealt with.
-        let is_judged = |host: &&HostCapacity<'a>| {
+        let is_settled = |host: &HostCapacity<'a>| {
             bought.contains(&host.id)
                 && host.reach == Reach::Connected
                 && host.cordon.is_none()
-                && host.taken_by.is_none()
+                && self.holder(claims, host).is_none()
         };
-        self.hosts.iter().filter(is_judged).find_map(|host| {
-            let Problem { message, fix, .. } = self.check(host, host.inventory?, task, runtime).err()?;
+        self.hosts().filter(is_settled).find_map(|host| {
+            let Problem { message, fix, .. } =
+                self.check(&host, host.inventory?, candidate.workload.task, runtime).err()?.problem;
             Some(Problem::new(format!("the node that it added for the task {message}"), fix))
         })
     }
-
-    /// Holds the free hosts for the run, and makes later runs wait for this purchase.
-    pub(super) fn start_growing(&mut self, run: &str, task: &Task, growth: Growth) -> Growth {
-        let free: Vec<_> = self.free_for(task).iter().map(|host| host.id).collect();
-        self.take(&format!("{run} (ahead in the queue)"), &free);
-        if let Some(cloud) = &mut self.cloud {
-            cloud.buying = Some(format!("adding {} for {run}", count(growth.count as usize, "node")));
-        }
-        growth
-    }
-
-    /// The most free hosts of one kind that could run the task.
-    fn free_for(&self, task: &Task) -> Vec<&HostCapacity<'a>> {
-        let runtime = self.runtime.unwrap_or(Runtime::Docker);
-        let fits = |host: &&HostCapacity<'a>| {
-            host.taken_by.is_none()
-                && host.reach == Reach::Connected
-                && host.inventory.is_some_and(|inventory| self.check(host, inventory, task, runtime).is_ok())
-        };
-        let kinds = self.kinds().into_iter().map(|kind| kind.into_iter().filter(fits).collect::<Vec<_>>());
-        kinds.max_by_key(Vec::len).unwrap_or_default()
-    }
-}
-
-fn same_machine(offer: &Offer) -> Selection {
-    Selection { instance_types: Some(vec![offer.machine.instance_type.clone()]), ..Selection::default() }
 }

@@ -1,60 +1,81 @@
 //! Nodes on the server's own machine. They share its CPUs and memory, and divide its GPUs.
 
+use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
 
-use fabrun_protocol::api::Submission;
-use fabrun_protocol::inventory::Inventory;
+use fabrun_protocol::inventory::{GpuInfo, Inventory};
 use fabrun_protocol::placement::{PlacedNode, Placement};
 use fabrun_spec::{Launch, Problem, Runtime, Task};
 
-use super::{Decision, LocalCapacity, host_notes, node_on};
-use crate::{count, fabric, fit, gpus};
+use super::nodes::{host_notes, node_on};
+use super::{Candidate, Claim, Decision, Holder, HostCapacity, Planner, Reach, Share, WaitReason};
+use crate::fit::Misfit;
+use crate::{fabric, fit, gpus};
 
 /// Each takes one address of 127.0.0.0/24.
 const MAX_LOCAL_NODES: usize = 250;
 
-impl LocalCapacity<'_> {
-    pub(super) fn place(
+impl Planner {
+    pub fn place_locally(&mut self, host: &HostCapacity<'_>, candidate: &Candidate<'_>) -> Decision {
+        match (host.reach, host.inventory) {
+            (Reach::Connected, Some(inventory)) => {
+                self.share_host(host, inventory, candidate).unwrap_or_else(|misfit| {
+                    Decision::Never(misfit.reworded(|why| format!("this machine {why}")))
+                })
+            }
+            (Reach::Failed(why), _) => Decision::Never(
+                Problem::new(format!("this machine cannot run jobs: {why}"), "correct that and try again")
+                    .into(),
+            ),
+            (Reach::Away(why), _) => {
+                Decision::Wait(WaitReason::LocalAgentStarting { after_error: Some(why.into()) })
+            }
+            _ => Decision::Wait(WaitReason::LocalAgentStarting { after_error: None }),
+        }
+    }
+
+    fn share_host(
         &mut self,
-        run: &str,
-        submission: &Submission,
+        host: &HostCapacity<'_>,
         inventory: &Inventory,
-    ) -> Result<Decision, Problem> {
-        let task = &submission.task;
+        candidate: &Candidate<'_>,
+    ) -> Result<Decision, Misfit> {
+        let task = candidate.workload.task;
         let node_count = task.node_count() as usize;
         let runtime = if task.image.is_some() { Runtime::Docker } else { Runtime::Process };
         check_local_gang(task, runtime)?;
-        fit::resources(task, inventory)?;
+        fit::resources(task, inventory, inventory.disk_bytes)?;
         fit::runtime(task, inventory, runtime)?;
-        let visible = gpus::visible(&inventory.gpus, submission.local_gpus.as_deref());
+        let visible = gpus::visible(&inventory.gpus, candidate.submission.local_gpus.as_deref());
         fit::gpus(task, inventory, &visible, node_count).map(drop)?;
 
-        if let Some((port, owner)) =
-            task.ports.iter().find_map(|port| self.ports_taken.get_key_value(&port.container_port))
-        {
-            return Ok(Decision::Busy(format!("port {port} of this machine is in use by {owner}")));
+        for port in task.ports.iter().map(|port| port.container_port) {
+            if let Some(holder) = self.claims.holder_of_port(host.id, port).cloned() {
+                return Ok(Decision::Wait(WaitReason::LocalPortBusy { port, holder }));
+            }
         }
+        let holder_of =
+            |gpu: &GpuInfo| self.claims.holder_of_gpu(host.id, host.aliases, |index| index == gpu.index);
         let (free, taken): (Vec<_>, Vec<_>) =
-            visible.iter().cloned().partition(|gpu| !self.gpus_taken.contains_key(&gpu.index));
-        let mut owners: Vec<_> = taken.iter().map(|gpu| self.gpus_taken[&gpu.index].as_str()).collect();
-        owners.sort_unstable();
-        owners.dedup();
-        let in_use = format!(
-            "{} of this machine's {} are in use by {}",
-            taken.len(),
-            count(visible.len(), "GPU"),
-            owners.join(", ")
-        );
+            visible.iter().cloned().partition(|gpu| holder_of(gpu).is_none());
+        let holders = BTreeSet::from_iter(taken.iter().filter_map(holder_of)).into_iter().cloned().collect();
+        let in_use = WaitReason::LocalGpusBusy { taken: taken.len(), total: visible.len(), holders };
         let Ok(shares) = fit::gpus(task, inventory, &free, node_count).map(Vec::from_iter) else {
-            self.gpus_taken.extend(free.iter().map(|gpu| (gpu.index, format!("{run} (ahead in the queue)"))));
-            return Ok(Decision::Busy(in_use));
+            let share = Share::Part { gpus: free.iter().map(|gpu| gpu.index).collect(), ports: Vec::new() };
+            if !free.is_empty() {
+                self.claims.add(host.id, Claim { holder: Holder::Queued(candidate.run.clone()), share });
+            }
+            return Ok(Decision::Wait(in_use));
         };
 
         let mut notes: Vec<_> = host_notes("this machine", task, inventory).collect();
         let declined = task.resources.gpu.as_ref().is_some_and(|gpu| gpu.count.max == Some(0));
         if shares[0].is_empty() && !visible.is_empty() && !declined {
-            let why =
-                if taken.is_empty() { "there is not one that fits for each".to_owned() } else { in_use };
+            let why = if taken.is_empty() {
+                "there is not one that fits for each".to_owned()
+            } else {
+                in_use.to_string()
+            };
             notes.push(format!("the nodes get no GPU, because {why}"));
         }
         if runtime == Runtime::Process {
@@ -63,8 +84,6 @@ impl LocalCapacity<'_> {
                 notes.push(format!("the local nodes share `working_dir` {folder}"));
             }
         }
-        self.gpus_taken.extend(shares.iter().flatten().map(|gpu| (gpu.index, run.to_owned())));
-        self.ports_taken.extend(task.ports.iter().map(|port| (port.container_port, run.to_owned())));
         // Ray takes 127.0.0.1 to mean the machine's outside address.
         let first_address = if task.launch == Some(Launch::Ray) { 2 } else { 1 };
         let nodes = shares.into_iter().enumerate().map(|(rank, gpus)| PlacedNode {
@@ -86,6 +105,7 @@ impl LocalCapacity<'_> {
             node_timeout_seconds: None,
         };
         fabric::equip(&mut placement, task, &vec![inventory; node_count]);
+        self.claims.add_gang(&candidate.run, task, &placement);
         Ok(Decision::Place(placement))
     }
 }

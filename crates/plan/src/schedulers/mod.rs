@@ -3,7 +3,7 @@
 pub mod kubernetes;
 pub mod slurm;
 
-use fabrun_protocol::allocation::AllocationId;
+use fabrun_protocol::AllocationId;
 use fabrun_spec::{Backend, EnvValue, Mount, Problem, Task, Vendor};
 
 /// All but `display`, with which a container fails to start on a node that has no /dev/nvidia-modeset.
@@ -52,7 +52,7 @@ fn is_named(kind: &str, names: &[String]) -> bool {
 
 /// Short enough for a RayJob's name, and different for every submission.
 pub fn job_name(run: &str, allocation: AllocationId) -> String {
-    format!("{run}-{}", &allocation.simple().to_string()[..5])
+    format!("{run}-{}", &allocation.0.simple().to_string()[..5])
 }
 
 /// What neither scheduler can do.

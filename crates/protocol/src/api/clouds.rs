@@ -45,7 +45,7 @@ pub struct Stray {
     /// The name of the fleet that they were made for.
     pub fleet: String,
     /// Tells two fleets of one name apart.
-    pub fleet_id: Uuid,
+    pub fleet_id: crate::FleetId,
     /// The server that made them.
     pub server_id: Uuid,
     pub made_here: bool,

@@ -53,7 +53,6 @@ pub struct FleetPlan {
 pub struct FleetView {
     pub name: String,
     /// Who created it.
-    #[serde(default = "crate::team::first_user")]
     pub user: String,
     pub status: FleetStatus,
     pub backend: String,

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use crate::{Cause, RunId};
 use fabrun_spec::{PortMapping, Runtime};
 use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use uuid::Uuid;
 
 use super::{JobStatus, RunStatus};
 use crate::evidence::{Diagnosis, Verdict};
@@ -26,10 +26,9 @@ pub struct SchedulerJob {
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct RunView {
-    pub id: Uuid,
+    pub id: RunId,
     pub name: String,
     /// Who submitted it.
-    #[serde(default = "crate::team::first_user")]
     pub user: String,
     pub status: RunStatus,
     /// Why it waits, or why it ended.
@@ -50,7 +49,7 @@ pub struct RunView {
     #[serde(default)]
     pub fabric_evidence: Vec<String>,
     /// The diagnosed cause of a failure.
-    pub cause: Option<String>,
+    pub cause: Option<Cause>,
     #[serde(default)]
     pub diagnosis: Option<Diagnosis>,
     /// Those about the whole run; each job has its own too.

@@ -18,7 +18,6 @@ pub struct SecretValue {
 pub struct SecretView {
     pub name: String,
     /// Who first set it.
-    #[serde(default = "crate::team::first_user")]
     pub user: String,
     /// Whether others may use it.
     #[serde(default)]

@@ -1,21 +1,21 @@
 //! A task as it is sent, and its plan.
 
+use crate::RunId;
 use fabrun_spec::Task;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use uuid::Uuid;
 
 use super::PurchasePlan;
 use crate::job::{Input, Variables};
 use crate::placement::Placement;
 
 /// A task to run. It holds the values of `env`, so it is stored encrypted and never sent back.
-#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Submission {
     /// Becomes the run's id. A caller that got no answer submits it again, and gets the same run.
-    #[serde(default = "Uuid::new_v4")]
+    #[serde(default = "RunId::random")]
     #[schemars(skip_serializing_if = "crate::always")]
-    pub id: Uuid,
+    pub id: RunId,
     pub task: Task,
     /// What `${{ run.args }}` stands for.
     #[serde(default)]
@@ -62,33 +62,9 @@ pub struct SchedulerEnv {
     pub sbatch: Variables,
 }
 
-impl Submission {
-    /// With no files, and nothing of a caller's.
-    pub fn of(task: Task) -> Self {
-        let (args, origin, inputs, repo_id, local_env, local_umask, local_gpus, terminal_columns, offline) =
-            Default::default();
-        Self {
-            id: Uuid::new_v4(),
-            task,
-            args,
-            origin,
-            inputs,
-            repo_id,
-            local_env,
-            local_umask,
-            local_gpus,
-            terminal_columns,
-            offline,
-            scheduler_env: SchedulerEnv::default(),
-            is_among_team: false,
-            has_own_secrets: false,
-        }
-    }
-}
-
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Upload {
-    pub id: Uuid,
+    pub id: uuid::Uuid,
 }
 
 /// What submitting a task now would do.

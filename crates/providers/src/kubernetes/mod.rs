@@ -3,107 +3,88 @@
 mod pinned;
 
 use std::collections::HashMap;
-use std::path::PathBuf;
+
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use fabrun_host::openssh::ConnectError;
 use fabrun_protocol::frame::CHUNK_BYTES;
+pub use fabrun_protocol::route::Cluster;
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::{Api, AttachParams, AttachedProcess};
 use kube::config::{Config, KubeConfigOptions, Kubeconfig};
-use serde::{Deserialize, Serialize};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const CALL_TIMEOUT: Duration = Duration::from_secs(40);
 
-/// A run keeps its own, so that it is found again after the user has turned to another context.
-#[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Cluster {
-    /// Merged as `kubectl` does. With neither these nor `data`, the server is itself in a pod.
-    pub files: Vec<PathBuf>,
-    pub data: Option<String>,
-    pub context: String,
-    pub namespace: String,
+fn kubeconfig(cluster: &Cluster) -> Result<Option<Kubeconfig>, String> {
+    // The parser's own words would quote the file, with its credentials.
+    let unreadable = |name: String| format!("{name} is not a kubeconfig; `kubectl config view` says why");
+    if let Some(data) = &cluster.data {
+        return Kubeconfig::from_yaml(data).map(Some).map_err(|_| unreadable("`kubeconfig.data`".into()));
+    }
+    let mut merged = None::<Kubeconfig>;
+    for path in &cluster.files {
+        std::fs::File::open(path).map_err(|error| format!("cannot read {}: {error}", path.display()))?;
+        let next = Kubeconfig::read_from(path).map_err(|_| unreadable(path.display().to_string()))?;
+        merged = Some(match merged {
+            Some(earlier) => earlier.merge(next).map_err(|error| error.to_string())?,
+            None => next,
+        });
+    }
+    Ok(merged)
 }
 
-/// `data` holds credentials.
-impl std::fmt::Debug for Cluster {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(formatter, "{}/{}", self.context, self.namespace)
+/// Fills in an empty `context` or `namespace` as `kubectl` would.
+pub fn completed(mut cluster: Cluster) -> Result<Cluster, String> {
+    let namespace = match kubeconfig(&cluster)? {
+        None => {
+            cluster.context = "in-cluster".into();
+            Some(Config::incluster().map_err(|_| "there is no kubeconfig")?.default_namespace)
+        }
+        Some(kubeconfig) => {
+            if cluster.context.is_empty() {
+                cluster.context = kubeconfig.current_context.clone().unwrap_or_default();
+            }
+            let names: Vec<_> = kubeconfig.contexts.iter().map(|own| own.name.as_str()).collect();
+            let unknown = || {
+                format!("the kubeconfig has no context `{}`; it has: {}", cluster.context, names.join(", "))
+            };
+            let context =
+                kubeconfig.contexts.iter().find(|own| own.name == cluster.context).ok_or_else(unknown)?;
+            context.context.as_ref().and_then(|own| own.namespace.clone())
+        }
+    };
+    if cluster.namespace.is_empty() {
+        cluster.namespace = namespace.unwrap_or("default".into());
     }
+    Ok(cluster)
 }
 
-impl Cluster {
-    fn kubeconfig(&self) -> Result<Option<Kubeconfig>, String> {
-        // The parser's own words would quote the file, with its credentials.
-        let unreadable = |name: String| format!("{name} is not a kubeconfig; `kubectl config view` says why");
-        if let Some(data) = &self.data {
-            return Kubeconfig::from_yaml(data).map(Some).map_err(|_| unreadable("`kubeconfig.data`".into()));
+async fn connect(cluster: &Cluster) -> Result<kube::Client, String> {
+    let options =
+        KubeConfigOptions { context: Some(cluster.context.clone()), ..KubeConfigOptions::default() };
+    let mut config = match kubeconfig(cluster)? {
+        Some(kubeconfig) => {
+            Config::from_custom_kubeconfig(kubeconfig, &options).await.map_err(|error| error.to_string())?
         }
-        let mut merged = None::<Kubeconfig>;
-        for path in &self.files {
-            std::fs::File::open(path).map_err(|error| format!("cannot read {}: {error}", path.display()))?;
-            let next = Kubeconfig::read_from(path).map_err(|_| unreadable(path.display().to_string()))?;
-            merged = Some(match merged {
-                Some(earlier) => earlier.merge(next).map_err(|error| error.to_string())?,
-                None => next,
-            });
+        None => Config::incluster().map_err(|error| error.to_string())?,
+    };
+    (config.default_namespace, config.connect_timeout) = (cluster.namespace.clone(), Some(CONNECT_TIMEOUT));
+    // Building one runs the kubeconfig's credential plugin.
+    let build = async |how: fn(Config) -> kube::Result<kube::Client>| {
+        let config = config.clone();
+        let built =
+            tokio::task::spawn_blocking(move || how(config)).await.map_err(|error| error.to_string())?;
+        built.map_err(|error| describe(&error))
+    };
+    let client = build(kube::Client::try_from).await?;
+    match answered(client.apiserver_version()).await {
+        Ok(_) | Err(kube::Error::Api(_)) => Ok(client),
+        Err(error) if describe(&error).contains(pinned::SIGN) && config.proxy_url.is_none() => {
+            build(pinned::client).await
         }
-        Ok(merged)
-    }
-
-    /// Fills in an empty `context` or `namespace` as `kubectl` would.
-    pub fn completed(mut self) -> Result<Self, String> {
-        let namespace = match self.kubeconfig()? {
-            None => {
-                self.context = "in-cluster".into();
-                Some(Config::incluster().map_err(|_| "there is no kubeconfig")?.default_namespace)
-            }
-            Some(kubeconfig) => {
-                if self.context.is_empty() {
-                    self.context = kubeconfig.current_context.clone().unwrap_or_default();
-                }
-                let names: Vec<_> = kubeconfig.contexts.iter().map(|own| own.name.as_str()).collect();
-                let unknown = || {
-                    format!("the kubeconfig has no context `{}`; it has: {}", self.context, names.join(", "))
-                };
-                let context =
-                    kubeconfig.contexts.iter().find(|own| own.name == self.context).ok_or_else(unknown)?;
-                context.context.as_ref().and_then(|own| own.namespace.clone())
-            }
-        };
-        if self.namespace.is_empty() {
-            self.namespace = namespace.unwrap_or("default".into());
-        }
-        Ok(self)
-    }
-
-    async fn connect(&self) -> Result<kube::Client, String> {
-        let options =
-            KubeConfigOptions { context: Some(self.context.clone()), ..KubeConfigOptions::default() };
-        let mut config = match self.kubeconfig()? {
-            Some(kubeconfig) => Config::from_custom_kubeconfig(kubeconfig, &options)
-                .await
-                .map_err(|error| error.to_string())?,
-            None => Config::incluster().map_err(|error| error.to_string())?,
-        };
-        (config.default_namespace, config.connect_timeout) = (self.namespace.clone(), Some(CONNECT_TIMEOUT));
-        // Building one runs the kubeconfig's credential plugin.
-        let build = async |how: fn(Config) -> kube::Result<kube::Client>| {
-            let config = config.clone();
-            let built =
-                tokio::task::spawn_blocking(move || how(config)).await.map_err(|error| error.to_string())?;
-            built.map_err(|error| describe(&error))
-        };
-        let client = build(kube::Client::try_from).await?;
-        match answered(client.apiserver_version()).await {
-            Ok(_) | Err(kube::Error::Api(_)) => Ok(client),
-            Err(error) if describe(&error).contains(pinned::SIGN) && config.proxy_url.is_none() => {
-                build(pinned::client).await
-            }
-            Err(error) => Err(describe(&error)),
-        }
+        Err(error) => Err(describe(&error)),
     }
 }
 
@@ -149,7 +130,7 @@ impl Clients {
         {
             return Ok(client.clone());
         }
-        let connected = tokio::time::timeout(CALL_TIMEOUT + CONNECT_TIMEOUT, cluster.connect()).await;
+        let connected = tokio::time::timeout(CALL_TIMEOUT + CONNECT_TIMEOUT, connect(cluster)).await;
         let client = connected
             .unwrap_or_else(|_| Err("the kubeconfig's credential plugin does not answer".into()))
             .map_err(ConnectError::transient)?;

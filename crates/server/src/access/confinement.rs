@@ -6,7 +6,7 @@ use fabrun_protocol::check::CheckRequest;
 use fabrun_spec::{Backend, BackendConfig, Fleet, Problem, ServerConfig, SshKey, Task};
 
 use super::Caller;
-use crate::refusal::{Kind, Refusal, forbidden};
+use fabrun_control::refusal::{Kind, Refusal, forbidden};
 
 /// What a job on the server's machine gets of the server's environment, in place of its caller's.
 const LOCAL_VARIABLES: [&str; 5] = ["PATH", "HOME", "USER", "LANG", "TMPDIR"];
@@ -85,11 +85,11 @@ pub fn check_fleet(caller: &Caller, fleet: &Fleet) -> Result<()> {
         return refuse("a member's fleet cannot name a file on the server", format!("{key}.identity_file"));
     }
     let is_private = |key: &Option<SshKey>| key.as_ref().is_some_and(|key| key.private.is_some());
-    let lacks_key = |host: &fabrun_providers::ssh::ListedHost| {
+    let lacks_key = |host: &fabrun_spec::listed_host::ListedHost| {
         !is_private(&host.0.ssh_key)
             || host.0.proxy_jump.as_ref().is_some_and(|jump| !is_private(&jump.ssh_key))
     };
-    match fabrun_providers::ssh::hosts(&config).iter().position(lacks_key) {
+    match fabrun_spec::listed_host::hosts(&config).iter().position(lacks_key) {
         Some(index) => refuse(
             "a member's fleet cannot use the server's own SSH keys, for a host or for its jump host",
             format!("ssh_config.hosts.{index}"),

@@ -13,8 +13,8 @@ use tokio::sync::watch;
 use uuid::Uuid;
 
 use super::Caller;
-use crate::refusal::{conflict, not_found};
-use crate::store::{Lost, NewEvent, Store, TokenRecord, UserRecord};
+use crate::store::{AuditEvent, Lost, Store, TokenRecord, UserRecord};
+use fabrun_control::refusal::{conflict, not_found};
 
 pub const SESSION_LIFETIME: Duration = Duration::from_secs(7 * 86_400);
 const TICKET_LIFETIME: Duration = Duration::from_secs(300);
@@ -139,7 +139,7 @@ impl Directory {
             ));
         }
         let _turn = self.turn.lock().await;
-        let event = NewEvent::new(Some(&caller.user), "user.set", name, role.to_string());
+        let event = crate::store::audit_event(Some(&caller.user), "user.set", name, role.to_string());
         let created_at = self.known.borrow().users.get(name).map(|user| user.created_at);
         if created_at.is_none() {
             disown.await?;
@@ -147,7 +147,7 @@ impl Directory {
         self.keep_user(name, UserRecord { role, created_at: created_at.unwrap_or_else(now) }, event).await
     }
 
-    async fn keep_user(&self, name: &str, user: UserRecord, event: NewEvent) -> Result<()> {
+    async fn keep_user(&self, name: &str, user: UserRecord, event: AuditEvent) -> Result<()> {
         self.store.save_user(name, user, event).await?;
         self.known.send_modify(|known| known.users.extend([(name.to_owned(), user)]));
         Ok(())
@@ -158,7 +158,7 @@ impl Directory {
         if !lost.is_any() {
             return Ok(());
         }
-        let note = |detail: String| NewEvent::new(None, "server.restored", "", detail);
+        let note = |detail: String| crate::store::audit_event(None, "server.restored", "", detail);
         for event in lost.events.iter().map(|event| &event.view) {
             let (name, again) =
                 (event.subject.as_str(), note(format!("again: {} {}", event.action, event.subject)));
@@ -191,7 +191,7 @@ impl Directory {
         &self,
         is_chosen: impl Fn(&TokenView) -> bool,
         suspended: bool,
-        event: NewEvent,
+        event: AuditEvent,
     ) -> Result<()> {
         let mut tokens = self.known.borrow().tokens.clone();
         tokens.retain(|_, token| is_chosen(&token.view));
@@ -203,8 +203,12 @@ impl Directory {
 
     pub async fn resume_token(&self, caller: &Caller, id: Uuid) -> Result<()> {
         let _turn = self.turn.lock().await;
-        let event =
-            NewEvent::new(Some(&caller.user), "token.resumed", &self.token(caller, id)?.user, id.to_string());
+        let event = crate::store::audit_event(
+            Some(&caller.user),
+            "token.resumed",
+            &self.token(caller, id)?.user,
+            id.to_string(),
+        );
         self.set_suspended(|token| token.id == id, false, event).await
     }
 
@@ -220,7 +224,7 @@ impl Directory {
         }
         let _turn = self.turn.lock().await;
         ensure!(self.known.borrow().users.contains_key(name), no_user(name));
-        let event = NewEvent::new(Some(&caller.user), "user.deleted", name, "");
+        let event = crate::store::audit_event(Some(&caller.user), "user.deleted", name, "");
         self.revoke_where(|token| token.view.user == name, Some(name), event).await
     }
 
@@ -296,13 +300,14 @@ impl Directory {
             expires_at,
             suspended: false,
         };
-        let event = NewEvent::new(Some(&caller.user), "token.created", &view.user, view.id.to_string());
+        let event =
+            crate::store::audit_event(Some(&caller.user), "token.created", &view.user, view.id.to_string());
         self.keep(&secret, TokenRecord { view: view.clone(), is_session: false, parent: None }, event)
             .await?;
         Ok(NewToken { token: secret, view })
     }
 
-    async fn keep(&self, secret: &str, token: TokenRecord, event: NewEvent) -> Result<()> {
+    async fn keep(&self, secret: &str, token: TokenRecord, event: AuditEvent) -> Result<()> {
         self.store.add_token(&digest_of(secret), &token, event).await?;
         self.known.send_modify(|known| {
             known
@@ -316,8 +321,12 @@ impl Directory {
     /// Also ends the sessions that were opened with it.
     pub async fn revoke_token(&self, caller: &Caller, id: Uuid) -> Result<()> {
         let _turn = self.turn.lock().await;
-        let event =
-            NewEvent::new(Some(&caller.user), "token.revoked", &self.token(caller, id)?.user, id.to_string());
+        let event = crate::store::audit_event(
+            Some(&caller.user),
+            "token.revoked",
+            &self.token(caller, id)?.user,
+            id.to_string(),
+        );
         self.revoke_where(|token| token.view.id == id || token.parent == Some(id), None, event).await
     }
 
@@ -325,7 +334,7 @@ impl Directory {
         &self,
         is_revoked: impl Fn(&TokenRecord) -> bool,
         user: Option<&str>,
-        event: NewEvent,
+        event: AuditEvent,
     ) -> Result<()> {
         let ids = Vec::from_iter(
             self.known.borrow().tokens.values().filter(|own| is_revoked(own)).map(|own| own.view.id),
@@ -355,15 +364,17 @@ impl Directory {
             expires_at,
             suspended: false,
         };
-        let (secret, event) =
-            (new_secret("")?, NewEvent::new(Some(&caller.user), "user.signed_in", &caller.user, ""));
+        let (secret, event) = (
+            new_secret("")?,
+            crate::store::audit_event(Some(&caller.user), "user.signed_in", &caller.user, ""),
+        );
         self.keep(&secret, TokenRecord { view, is_session: true, parent: caller.token }, event).await?;
         Ok(Some(secret))
     }
 
     pub async fn close_session(&self, caller: &Caller) -> Result<()> {
         let _turn = self.turn.lock().await;
-        let event = NewEvent::new(Some(&caller.user), "user.signed_out", &caller.user, "");
+        let event = crate::store::audit_event(Some(&caller.user), "user.signed_out", &caller.user, "");
         self.revoke_where(|token| token.is_session && Some(token.view.id) == caller.token, None, event).await
     }
 

@@ -168,7 +168,8 @@ fn check_query(query: &str, describe: fn(&mut Operation<'_>)) -> anyhow::Result<
         None if known.is_empty() => "this route takes none".into(),
         None => format!("this route takes {}", known.join(", ")),
     };
-    Err(crate::refusal::Kind::Malformed.because(format!("there is no query parameter `{name}`"), fix))
+    Err(fabrun_control::refusal::Kind::Malformed
+        .because(format!("there is no query parameter `{name}`"), fix))
 }
 
 impl Routes {

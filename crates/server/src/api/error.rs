@@ -9,7 +9,7 @@ use axum::response::{IntoResponse, Response};
 use fabrun_protocol::api::ErrorBody;
 use fabrun_spec::{FileError, Problem};
 
-use crate::refusal::{Kind, Refusal};
+use fabrun_control::refusal::{Kind, Refusal};
 
 pub struct ApiError(anyhow::Error);
 

@@ -14,7 +14,7 @@ use super::document::answer;
 use super::error::{ApiError, Reply};
 use super::extract::{Query, page_size};
 use super::{Server, Shared};
-use crate::refusal::Kind;
+use fabrun_control::refusal::Kind;
 
 /// Backs the signal up, for a look that failed while the database was away.
 const LOOK: Duration = Duration::from_secs(5);
@@ -65,23 +65,23 @@ pub async fn stream(
     headers: HeaderMap,
     Query(query): Query<StreamQuery>,
 ) -> Result<Events, ApiError> {
-    let (store, news) = (server.control.store.clone(), server.control.store.subscribe());
+    let (store, changes) = (server.control.store.clone(), server.control.store.subscribe());
     let resumed =
         headers.get("last-event-id").map(|id| read_id(id.to_str().unwrap_or_default())).transpose()?;
     let after = match resumed.or(query.after) {
         Some(id) => id,
         None => store.last_event().await?,
     };
-    let batches = stream::unfold((store, news, after), move |(store, mut news, after)| async move {
+    let batches = stream::unfold((store, changes, after), move |(store, mut changes, after)| async move {
         loop {
             let events = store.events_after(after).await;
             if let Some(last) = events.as_ref().ok().and_then(|events| Some(events.last()?.id)) {
-                return Some((stream::iter(events.unwrap_or_default()), (store, news, last)));
+                return Some((stream::iter(events.unwrap_or_default()), (store, changes, last)));
             }
             if query.follow == Some(false) && events.is_ok() {
                 return None;
             }
-            let _ = tokio::time::timeout(LOOK, news.changed()).await;
+            let _ = tokio::time::timeout(LOOK, changes.changed()).await;
         }
     });
     let events =

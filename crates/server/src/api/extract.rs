@@ -17,7 +17,7 @@ use serde_json::Value;
 
 use super::ApiError;
 use crate::access::Caller;
-use crate::refusal::Kind;
+use fabrun_control::refusal::Kind;
 
 /// Between two pieces of a body.
 const BODY_TIMEOUT: Duration = Duration::from_secs(60);

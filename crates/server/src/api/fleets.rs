@@ -15,12 +15,12 @@ use super::error::{Reply, finish};
 use super::extract::{Path, Payload, Query, page_size};
 use super::{Server, Shared};
 use crate::access::Caller;
-use crate::refusal::not_found;
-use crate::store::NewEvent;
+use fabrun_control::fleet::FleetChange;
+use fabrun_control::refusal::not_found;
 
 impl Server {
     async fn note_of_fleet(&self, caller: &Caller, action: &str, fleet: &str, detail: String) {
-        self.note(NewEvent::new(Some(&caller.user), action, fleet, detail)).await;
+        self.note(crate::store::audit_event(Some(&caller.user), action, fleet, detail)).await;
     }
 
     /// Not one of an earlier fleet with the same name.
@@ -66,9 +66,9 @@ fn trim(fleet: &mut FleetView, inventory: Option<bool>) {
 
 pub async fn list(State(server): Shared, Query(query): Query<ListQuery>) -> Reply<FleetList> {
     let limit = query.limit.map_or(Ok(u32::MAX), |limit| page_size(Some(limit)))?;
-    server.let_hosts_reconnect().await;
+    server.control.let_hosts_reconnect().await;
     let mut list =
-        server.control.read().await.fleet_views(query.cursor.as_deref().unwrap_or(""), limit as usize);
+        server.control.snapshot().fleet_views(query.cursor.as_deref().unwrap_or(""), limit as usize);
     list.fleets.iter_mut().for_each(|fleet| trim(fleet, query.inventory));
     Ok(Json(list))
 }
@@ -78,8 +78,8 @@ pub async fn get(
     Path(name): Path<String>,
     Query(query): Query<GetQuery>,
 ) -> Reply<FleetView> {
-    server.let_hosts_reconnect().await;
-    let mut fleet = server.control.read().await.fleet_view(&name)?;
+    server.control.let_hosts_reconnect().await;
+    let mut fleet = server.control.snapshot().fleet_view(&name)?;
     trim(&mut fleet, query.inventory);
     Ok(Json(fleet))
 }
@@ -104,7 +104,7 @@ pub async fn apply(
         let detail = hosts.map_or("in a cloud".into(), |hosts| fabrun_fabric::count(hosts, "SSH host"));
         let name = server.control.apply_fleet(request, &caller).await?;
         server.note_of_fleet(&caller, "fleet.applied", &name, detail).await;
-        server.control.read().await.fleet_view(&name)
+        server.control.snapshot().fleet_view(&name)
     })
     .await
 }
@@ -115,7 +115,7 @@ pub async fn delete(
     Path(name): Path<String>,
     Payload(deletion): Payload<FleetDeletion>,
 ) -> Reply<()> {
-    server.let_hosts_reconnect().await;
+    server.control.let_hosts_reconnect().await;
     finish(async move {
         let instances = fabrun_fabric::some_of(deletion.instances.iter().map(u32::to_string));
         let action = match (deletion.forget, deletion.instances.is_empty()) {
@@ -123,7 +123,7 @@ pub async fn delete(
             (false, true) => "fleet.deleted",
             (false, false) => "fleet.hosts_deleted",
         };
-        server.control.delete_fleet(name.clone(), deletion, &caller).await?;
+        server.control.change_fleet(&name, FleetChange::Delete(deletion), &caller).await?;
         server.note_of_fleet(&caller, action, &name, instances).await;
         Ok(())
     })
@@ -132,8 +132,8 @@ pub async fn delete(
 
 pub async fn cancel(State(server): Shared, caller: Caller, Path(name): Path<String>) -> Reply<()> {
     finish(async move {
-        server.control.read().await.check_fleet_owner(&name, &caller)?;
-        server.control.cancel_purchase(name.clone()).await?;
+        let (fleet, user) = (name.clone(), caller.clone());
+        server.control.request(move |step| step.cancel_purchase(&fleet, &user)).await?;
         server.note_of_fleet(&caller, "fleet.purchase_cancelled", &name, String::new()).await;
         Ok(())
     })
@@ -146,31 +146,22 @@ pub async fn check(
     Path(name): Path<String>,
     Payload(request): Payload<CheckRequest>,
 ) -> Reply<CheckProgress> {
-    finish(async move {
-        // A caller follows a check by asking for it again.
-        let (id, is_new) = (request.id, !server.control.read().await.has_check(request.id));
-        let progress = server.control.ask_for_check(&name, request, &caller).await?;
-        if is_new {
-            server.note(NewEvent::new(Some(&caller.user), "fleet.check_started", &name, "").once(id)).await;
-        }
-        Ok(progress)
-    })
-    .await
+    Ok(Json(server.control.ask_for_check(name, request, caller).await?))
 }
 
 pub async fn latest_check(State(server): Shared, Path(name): Path<String>) -> Reply<CheckProgress> {
-    Ok(Json(server.control.read().await.check_progress(&name)?))
+    Ok(Json(server.control.snapshot().check_progress(&name)?))
 }
 
 pub async fn report(State(server): Shared, Path(name): Path<String>) -> Reply<CheckReport> {
-    let fleet = server.control.read().await.fleet_view(&name)?;
+    let fleet = server.control.snapshot().fleet_view(&name)?;
     let unchecked =
         || not_found(format!("the fleet {name} has not been checked"), format!("run `fabrun check {name}`"));
     Ok(Json(server.check_report(&fleet).await?.ok_or_else(unchecked)?))
 }
 
 pub async fn cancel_check(State(server): Shared, caller: Caller, Path(name): Path<String>) -> Reply<()> {
-    Ok(Json(server.control.read().await.cancel_check(&name, &caller)?))
+    Ok(Json(server.control.request(move |step| step.cancel_check(&name, &caller)).await?))
 }
 
 pub async fn cordon(
@@ -180,9 +171,8 @@ pub async fn cordon(
     Payload(choice): Payload<HostChoice>,
 ) -> Reply<()> {
     finish(async move {
-        let (detail, mut controller) = (describe(&choice), server.control.read().await);
-        controller.check_fleet_owner(&name, &caller)?;
-        controller.cordon(&name, choice).await?;
+        let (detail, fleet, user) = (describe(&choice), name.clone(), caller.clone());
+        server.control.request(move |step| step.cordon(&fleet, &choice, &user)).await?;
         server.note_of_fleet(&caller, "fleet.cordoned", &name, detail).await;
         Ok(())
     })
@@ -195,11 +185,10 @@ pub async fn uncordon(
     Path(name): Path<String>,
     Payload(choice): Payload<HostChoice>,
 ) -> Reply<()> {
-    server.let_hosts_reconnect().await;
+    server.control.let_hosts_reconnect().await;
     finish(async move {
-        let (detail, mut controller) = (describe(&choice), server.control.read().await);
-        controller.check_fleet_owner(&name, &caller)?;
-        controller.uncordon(&name, choice).await?;
+        let (detail, fleet, user) = (describe(&choice), name.clone(), caller.clone());
+        server.control.request(move |step| step.uncordon(&fleet, &choice, &user)).await?;
         server.note_of_fleet(&caller, "fleet.uncordoned", &name, detail).await;
         Ok(())
     })
@@ -214,7 +203,11 @@ pub async fn replace(
 ) -> Reply<()> {
     finish(async move {
         let detail = describe(&choice);
-        server.control.replace_hosts(name.clone(), choice, &caller).await?;
+        let instances = server.control.snapshot().chosen_instances(&name, &choice)?;
+        server
+            .control
+            .change_fleet(&name, FleetChange::Replace { instances, force: choice.force }, &caller)
+            .await?;
         server.note_of_fleet(&caller, "fleet.hosts_replaced", &name, detail).await;
         Ok(())
     })

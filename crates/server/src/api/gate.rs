@@ -16,8 +16,8 @@ use super::{ApiError, Server, Shared, routes};
 use crate::access::{Caller, Credential};
 use crate::listener::{Entrance, Site};
 use crate::pages;
-use crate::refusal::{Kind, forbidden, not_found};
-use crate::store::NewEvent;
+use crate::store::AuditEvent;
+use fabrun_control::refusal::{Kind, forbidden, not_found};
 
 pub fn no_token() -> anyhow::Error {
     Kind::Unknown.because(
@@ -104,7 +104,14 @@ pub async fn admit(State(server): Shared, mut request: Request, next: Next) -> R
     if let Some(error) = response.extensions_mut().remove::<ErrorBody>() {
         if let Some(caller) = known.as_ref().filter(|_| response.status() == StatusCode::FORBIDDEN) {
             let subject: String = format!("{method} {}", uri.path()).chars().take(200).collect();
-            server.note(NewEvent::new(Some(&caller.user), "request.refused", &subject, &error.error)).await;
+            server
+                .note(crate::store::audit_event(
+                    Some(&caller.user),
+                    "request.refused",
+                    &subject,
+                    &error.error,
+                ))
+                .await;
         }
         if is_page {
             response = pages::refusal(response.status(), &error, known.as_ref(), &uri);

@@ -11,23 +11,23 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use bytes::{Buf, Bytes, BytesMut};
 use fabrun_engines::LogFolder;
+use fabrun_protocol::RunId;
 use fabrun_protocol::api::{LogEvent, LogRequest, RunView};
 use fabrun_protocol::frame::{self, CHUNK_BYTES};
 use fabrun_protocol::job::JobId;
 use fabrun_protocol::spool::{HEADER, INTERNAL, MAX_RECORD_BYTES, NOTICE, RECORD_HEADER_BYTES, Record};
 use tokio::sync::mpsc;
-use uuid::Uuid;
 
 use crate::control::Control;
 
 /// Between two states of a quiet run, so that a caller over a network can tell it from a dead server.
 const KEEP_ALIVE: Duration = Duration::from_secs(15);
 
-/// Any node's news makes the stream look at every node, so a large gang's is gathered for a moment first.
+/// Output from any node makes the stream look at every node, so a large gang's is gathered for a moment first.
 const NODES_TO_A_MILLISECOND: usize = 32;
 
 /// Each chunk holds whole frames.
-pub fn open(control: Control, run: Uuid, request: LogRequest, keeps_alive: bool) -> mpsc::Receiver<Bytes> {
+pub fn open(control: Control, run: RunId, request: LogRequest, keeps_alive: bool) -> mpsc::Receiver<Bytes> {
     let (sender, chunks) = mpsc::channel(2);
     tokio::spawn(async move {
         let mut output = Output { batch: Vec::new(), sender };
@@ -59,7 +59,7 @@ impl Output {
 
 async fn stream(
     control: &Control,
-    id: Uuid,
+    id: RunId,
     request: LogRequest,
     keeps_alive: bool,
     output: &mut Output,
@@ -70,7 +70,7 @@ async fn stream(
     let (mut shown, mut attempt): (Option<Arc<RunView>>, _) = (None, request.attempt);
     loop {
         // Read before the logs: if it has finished by now, they are whole.
-        let run = control.find_run(&id.to_string()).await?.context("the run is gone")?;
+        let run = control.run_with_id(id).await?.context("the run is gone")?;
         let number = *attempt.get_or_insert(run.attempts.max(1));
         let is_past = number < run.attempts;
         let cursor =
@@ -145,7 +145,7 @@ async fn merge(
     Ok(())
 }
 
-/// A place in one rank's log.
+/// A place in one node's log.
 struct Cursor<'a> {
     logs: &'a LogFolder,
     job: JobId,
@@ -170,7 +170,7 @@ impl<'a> Cursor<'a> {
             self.file = match File::open(self.logs.path(self.job)) {
                 Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(()),
                 opened => Some(
-                    opened.with_context(|| format!("the log of rank {} cannot be read", self.job.rank))?,
+                    opened.with_context(|| format!("the log of node {} cannot be read", self.job.rank))?,
                 ),
             };
         }
@@ -179,7 +179,7 @@ impl<'a> Cursor<'a> {
         let mut header = [0; HEADER.len()];
         if previous < HEADER.len() as u64 && file.read_exact_at(&mut header, 0).is_ok() && header != *HEADER {
             bail!(
-                "the log of rank {} is in a format that this fabrun does not know; upgrade fabrun",
+                "the log of node {} is in a format that this fabrun does not know; upgrade fabrun",
                 self.job.rank
             );
         }
@@ -210,7 +210,7 @@ impl<'a> Cursor<'a> {
                 // Only a caller's offset that is not a record's start can leave part of one here.
                 ensure!(
                     self.buffer.len() > held,
-                    "the log of rank {} has no record at that offset",
+                    "the log of node {} has no record at that offset",
                     self.job.rank
                 );
             }

@@ -31,11 +31,9 @@ use crate::access::{Caller, Directory};
 use crate::control::Control;
 use crate::home::Home;
 use crate::listener::Service;
-use crate::refusal::forbidden;
-use crate::store::NewEvent;
+use crate::store::AuditEvent;
+use fabrun_control::refusal::forbidden;
 
-/// How long an answer waits for hosts to reconnect after the server has started.
-const RECONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const NOTE_RETRY: Duration = Duration::from_secs(2);
 
 pub struct Server {
@@ -49,8 +47,6 @@ pub struct Server {
     requests: monitoring::Requests,
     started_at: Instant,
     last_request: Mutex<Instant>,
-    /// Keeps a secret from changing hands between the look at its owner and the write.
-    secrets_turn: tokio::sync::Mutex<()>,
     stop: Notify,
 }
 
@@ -66,7 +62,7 @@ impl Server {
     ) -> Result<Self> {
         let project = Some(home.config()?.project().to_owned());
         Ok(Self {
-            id: control.server_id(),
+            id: control.snapshot().server,
             control,
             directory,
             home,
@@ -75,7 +71,7 @@ impl Server {
             requests: monitoring::Requests::default(),
             started_at: Instant::now(),
             last_request: Mutex::new(Instant::now()),
-            secrets_turn: Default::default(),
+
             stop: Notify::new(),
         })
     }
@@ -89,7 +85,7 @@ impl Server {
     }
 
     /// Records what has been done already, and so keeps trying if it cannot.
-    pub async fn note(&self, event: NewEvent) {
+    pub async fn note(&self, event: AuditEvent) {
         let store = self.control.store.clone();
         if store.add_event(event.clone()).await.is_err() {
             tokio::spawn(async move {
@@ -98,10 +94,6 @@ impl Server {
                 }
             });
         }
-    }
-
-    async fn let_hosts_reconnect(&self) {
-        self.control.wait_until(RECONNECT_TIMEOUT, |controller| !controller.is_reconnecting()).await;
     }
 }
 

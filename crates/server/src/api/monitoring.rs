@@ -125,7 +125,7 @@ pub async fn metrics(State(server): Shared) -> Result<Metrics, ApiError> {
         registry.register(name, help, gauge);
     }
     of_runs(&mut registry, &Vec::from_iter(server.control.unfinished_runs().iter().map(|run| &**run)));
-    let fleets = server.control.read().await.fleet_views("", usize::MAX).fleets;
+    let fleets = server.control.snapshot().fleet_views("", usize::MAX).fleets;
     of_fleets(&mut registry, &fleets);
     registry.register("http_requests", "Requests that have been answered", server.requests.counts.clone());
     registry.register(

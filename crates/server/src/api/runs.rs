@@ -25,11 +25,7 @@ use super::lines::{Feed, LineQuery, Piece};
 use super::{Server, Shared, log_stream};
 use crate::access::Caller;
 use crate::control::RunPage;
-use crate::refusal::{Kind, conflict, not_found};
-use crate::store::NewEvent;
-
-/// Covers an `nvidia-smi` that hangs until its own time limit.
-const LOCAL_AGENT_TIMEOUT: Duration = Duration::from_secs(45);
+use fabrun_control::refusal::{Kind, conflict, not_found};
 
 impl Server {
     pub async fn stop_run(&self, name_or_id: &str, abort: bool, caller: Caller) -> Result<Arc<RunView>> {
@@ -37,7 +33,10 @@ impl Server {
         caller.check_owns(&run.user, format_args!("the run {}", run.name))?;
         let id = run.id;
         self.control
-            .change(async move |mut controller| controller.stop_run(id, abort, &caller.user).await)
+            .request(move |step| {
+                step.stop_run(id, abort, &caller.user);
+                Ok(())
+            })
             .await?;
         self.run(&id.to_string()).await
     }
@@ -61,7 +60,7 @@ pub fn check_rank(run: &RunView, rank: u32) -> Result<()> {
     if rank as usize >= run.jobs.len() {
         return Err(not_found(
             format!("{} has no job {rank}", run.name),
-            format!("its ranks are 0 to {}", run.jobs.len() - 1),
+            format!("its nodes are 0 to {}", run.jobs.len() - 1),
         ));
     }
     Ok(())
@@ -135,7 +134,7 @@ pub async fn diagnosis(
     Query(query): Query<AttemptQuery>,
 ) -> Reply<Diagnosis> {
     if !server.run(&run).await?.status.is_finished() {
-        server.let_hosts_reconnect().await;
+        server.control.let_hosts_reconnect().await;
     }
     let run = server.run(&run).await?;
     check_attempt(&run, query.attempt)?;
@@ -168,14 +167,7 @@ pub async fn plan(
     caller: Caller,
     Payload(submission): Payload<Submission>,
 ) -> Reply<RunPlan> {
-    let record = server.control.admit(server.among_team(submission, &caller), &caller).await?;
-    match record.backend {
-        fabrun_spec::Backend::Local => {
-            server.control.wait_until(LOCAL_AGENT_TIMEOUT, |now| !now.is_starting_local_agent()).await
-        }
-        _ => server.let_hosts_reconnect().await,
-    }
-    Ok(Json(server.control.plan_run(&record).await?))
+    Ok(Json(server.control.plan_run(server.among_team(submission, &caller), &caller).await?))
 }
 
 pub async fn submit(
@@ -236,7 +228,7 @@ pub async fn logs(
     Payload(request): Payload<LogRequest>,
 ) -> Result<Frames, ApiError> {
     if !request.follow && !server.run(&run).await?.status.is_finished() {
-        server.let_hosts_reconnect().await;
+        server.control.let_hosts_reconnect().await;
     }
     let run = server.run(&run).await?;
     request.offsets.keys().try_for_each(|rank| check_rank(&run, *rank))?;
@@ -254,7 +246,7 @@ pub async fn shell(
     Path((run, rank)): Path<(String, u32)>,
     request: Request,
 ) -> Result<Upgrade, ApiError> {
-    server.let_hosts_reconnect().await;
+    server.control.let_hosts_reconnect().await;
     let run = server.run(&run).await?;
     caller.check_owns(&run.user, format_args!("the run {}", run.name))?;
     check_rank(&run, rank)?;
@@ -264,8 +256,7 @@ pub async fn shell(
     }
     let job = &run.jobs[rank as usize];
     let node = job.node.as_deref().unwrap_or("its host");
-    let opening = server.control.read().await.open_stream("relay", run.id, rank as usize);
-    let Some(opening) = opening.filter(|_| job.status == JobStatus::Running) else {
+    if job.status != JobStatus::Running {
         let fix = match (&job.working_dir, run.runtime) {
             (Some(folder), Some(fabrun_spec::Runtime::Process)) if job.exit_code.is_some() => {
                 format!("what it left is in {folder} on {node}")
@@ -273,9 +264,18 @@ pub async fn shell(
             _ => "only a running job can be reached".into(),
         };
         return Err(conflict(format!("job {rank} of {} is {}", run.name, job.status), fix).into());
-    };
-    let mut process = opening.await.with_context(|| format!("cannot reach {node}"))?;
-    server.note(NewEvent::done_to_run(Some(&caller.user), "run.entered", &run, format!("rank {rank}"))).await;
+    }
+    let mut process = server
+        .control
+        .open_stream("relay", run.id, rank as usize)
+        .await
+        .with_context(|| format!("cannot reach {node}"))?;
+    server
+        .note(
+            crate::store::audit_event(Some(&caller.user), "run.entered", &run.name, format!("node {rank}"))
+                .about(&run),
+        )
+        .await;
     let dismissal = server.directory.dismissal(caller);
     tokio::spawn(async move {
         let (mut from_client, mut to_client) =

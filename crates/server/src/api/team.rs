@@ -11,7 +11,7 @@ use super::extract::{Path, Payload};
 use crate::access::Caller;
 use crate::listener::Listen;
 use crate::pages::SIGN_IN;
-use crate::refusal::forbidden;
+use fabrun_control::refusal::forbidden;
 
 pub async fn caller(caller: Caller) -> Json<UserView> {
     Json(UserView { name: caller.user, role: caller.role })
@@ -28,7 +28,16 @@ pub async fn set_user(
     Payload(UserSettings { role }): Payload<UserSettings>,
 ) -> Reply<UserView> {
     finish(async move {
-        let disown = async { server.control.read().await.disown(&name).await };
+        let former = name.clone();
+        let disown = async {
+            server
+                .control
+                .request(move |step| {
+                    step.disown(&former);
+                    Ok(())
+                })
+                .await
+        };
         server.directory.set_user(&caller, &name, role, disown).await?;
         Ok(UserView { name, role })
     })

@@ -1,79 +1,150 @@
-//! What a run's hosts are doing, asked for when a user wants to know.
+//! What a run's hosts are doing: now, when a user asks, and from time to time for its charts.
 
+use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use fabrun_protocol::api::{NodeMetrics, RunMetrics, RunView};
+use fabrun_control::refusal::conflict;
+use fabrun_protocol::api::{NodeMetrics, RunMetrics, RunView, UsageSample};
 use fabrun_protocol::hardware::Metrics;
-use fabrun_protocol::placement::{HostId, PlacedNode};
-use uuid::Uuid;
+use fabrun_protocol::placement::{PlacedNode, Placement};
+use fabrun_protocol::{HostId, RunId};
+use futures_util::future::join_all;
 
-use super::hosts::Host;
-use super::{Control, Controller};
-use crate::refusal::conflict;
+use super::{Control, Handles};
+use crate::usage::{self, mean};
 
 /// Covers an `nvidia-smi` that hangs until its own time limit.
 const TIMEOUT: Duration = Duration::from_secs(25);
+const SAMPLE_INTERVAL: Duration = Duration::from_secs(10);
+/// Between two looks for runs that are due a sample.
+const SAMPLE_TICK: Duration = Duration::from_secs(2);
+/// A larger gang is sampled on this many of its nodes, spread evenly.
+const MAX_SAMPLED_NODES: usize = 16;
 
-impl Controller {
-    pub(super) fn host_measured(&mut self, id: HostId, metrics: Metrics) {
-        self.hosts.entry(id).and_modify(|host| host.metrics = Some((Instant::now(), metrics)));
-    }
-
-    /// Starts an agent on each node of a Slurm job, which has none until somebody wants to look.
-    pub fn reach_nodes(&mut self, run: Uuid) {
-        let attempt = self.runs.get(&run).and_then(|run| run.record.attempt.as_ref());
-        let nodes = attempt.iter().flat_map(|attempt| &attempt.placement.nodes);
-        let unreached =
-            nodes.filter(|node| self.hosts.get(&node.host).is_none_or(|host| host.failure().is_some()));
-        let host = |node: &PlacedNode| {
-            Some((node.host, Host::new(&node.name, self.allocations.get(&run)?.route_to(&node.name)?)))
-        };
-        for (id, host) in Vec::from_iter(unreached.filter_map(host)) {
-            self.hosts.insert(id, host);
-            self.connect(id);
+impl Handles {
+    pub async fn reach_nodes(&self, run: &RunView) {
+        let id = run.id;
+        // With no database, the nodes that are connected can still be measured.
+        if run.scheduler.is_some() {
+            let _ = self
+                .request(move |step| {
+                    step.reach_nodes(id);
+                    Ok(())
+                })
+                .await;
         }
     }
 
-    /// `None` while the host may still answer.
-    fn metrics_since(&self, node: &PlacedNode, asked_at: Instant) -> Option<Result<&Metrics, &str>> {
-        let Some(host) = self.hosts.get(&node.host) else { return Some(Err("it is no longer in the fleet")) };
-        host.metrics
-            .as_ref()
-            .filter(|(at, _)| *at > asked_at)
-            .map(|(_, metrics)| Ok(metrics))
-            .or(host.failure().map(Err))
+    async fn measure(&self, host: HostId) -> Result<Arc<Metrics>, String> {
+        let why_not = |state: &fabrun_control::State| {
+            state
+                .host(host)
+                .map_or(Some("it is no longer in the fleet"), |host| host.failure())
+                .map(str::to_owned)
+        };
+        tokio::select! {
+            Some(metrics) = self.executor.measure(host) => Ok(metrics),
+            state = self.wait_until(TIMEOUT, |state| why_not(state).is_some()) => Err(why_not(&state).unwrap_or("it has not answered".into())),
+        }
     }
-}
 
-impl Control {
     pub async fn metrics(&self, run: &RunView) -> Result<RunMetrics> {
-        let (asked_at, mut controller) = (Instant::now(), self.read().await);
-        let attempt = controller.runs.get(&run.id).and_then(|run| run.record.attempt.as_ref());
-        let nodes = attempt.map(|attempt| attempt.placement.nodes.clone()).ok_or_else(|| {
+        let placement = self
+            .snapshot()
+            .run(run.id)
+            .and_then(|run| run.attempt())
+            .map(|attempt| attempt.record.placement.clone());
+        let placement = placement.ok_or_else(|| {
             conflict(
                 format!("{} is {}, and has no hosts to measure", run.name, run.status),
                 "only a run that has been placed and has not finished has metrics",
             )
         })?;
-        controller.reach_nodes(run.id);
-        for node in &nodes {
-            if controller.hosts.contains_key(&node.host) {
-                controller.engine.measure(node.host);
-            }
-        }
-        drop(controller);
-        self.wait_until(TIMEOUT, |now| nodes.iter().all(|node| now.metrics_since(node, asked_at).is_some()))
-            .await;
-        let controller = self.read().await;
-        let of_node = |(rank, node): (u32, &PlacedNode)| {
-            let answer = controller.metrics_since(node, asked_at).unwrap_or(Err("it has not answered"));
-            let mut metrics = answer.ok().cloned().unwrap_or_default();
-            metrics.gpus.retain(|gpu| node.gpus.iter().any(|own| own.index == gpu.index));
+        self.reach_nodes(run).await;
+        let answers = join_all(placement.nodes.iter().map(|node| self.measure(node.host))).await;
+        let of_node = |((rank, node), answer): ((u32, &PlacedNode), Result<Arc<Metrics>, String>)| {
+            let mut metrics = answer.as_deref().cloned().unwrap_or_default();
+            metrics.gpus.retain(|gpu| node.gpus.iter().any(|placed| placed.index == gpu.index));
             metrics.gpu_problem.take_if(|_| node.gpus.is_empty());
             metrics.nics.retain(|nic| nic.kind.is_some() || Some(&nic.name) == node.interface.as_ref());
-            NodeMetrics { rank, node: node.name.clone(), error: answer.err().map(str::to_owned), metrics }
+            NodeMetrics { rank, node: node.name.clone(), error: answer.err(), metrics }
         };
-        Ok(RunMetrics { name: run.name.clone(), nodes: (0..).zip(&nodes).map(of_node).collect() })
+        Ok(RunMetrics {
+            name: run.name.clone(),
+            nodes: (0..).zip(&placement.nodes).zip(answers).map(of_node).collect(),
+        })
+    }
+
+    pub(super) async fn sample_usage(self: Control) {
+        let mut sampled_at = HashMap::<RunId, Instant>::new();
+        loop {
+            tokio::time::sleep(SAMPLE_TICK).await;
+            sampled_at.retain(|_, time| time.elapsed() < SAMPLE_INTERVAL);
+            let state = self.snapshot();
+            for id in state.run_views().map(|run| run.id) {
+                if let Some(attempt) = state
+                    .run(id)
+                    .and_then(|run| run.attempt())
+                    .filter(|attempt| attempt.started_at().is_some() && !sampled_at.contains_key(&id))
+                {
+                    sampled_at.insert(id, Instant::now());
+                    tokio::spawn(self.clone().sample(
+                        id,
+                        attempt.record.number,
+                        attempt.record.placement.clone(),
+                    ));
+                }
+            }
+        }
+    }
+
+    /// Only hosts that are connected anyway are asked.
+    async fn sample(self: Control, run: RunId, attempt: u32, placement: Arc<Placement>) {
+        let chosen = placement.nodes.iter().step_by(placement.nodes.len().div_ceil(MAX_SAMPLED_NODES));
+        let chosen: Vec<_> = chosen
+            .filter(|node| self.snapshot().host(node.host).is_some_and(|host| host.is_connected()))
+            .collect();
+        let answers = join_all(
+            chosen.iter().map(|node| tokio::time::timeout(SAMPLE_INTERVAL, self.executor.measure(node.host))),
+        )
+        .await;
+        let answers: Vec<_> = chosen
+            .into_iter()
+            .zip(&answers)
+            .filter_map(|(node, answer)| Some((node, answer.as_ref().ok()?.as_deref()?)))
+            .collect();
+        if !answers.is_empty() && self.store.lease.is_held() {
+            let (logs, sample) = (self.logs.clone(), summarise(attempt, &answers));
+            // A chart with a gap is no reason to trouble anybody.
+            tokio::task::spawn_blocking(move || usage::append(&logs, run, &sample));
+        }
+    }
+}
+
+fn summarise(attempt: u32, answers: &[(&PlacedNode, &Metrics)]) -> UsageSample {
+    let gpus = answers.iter().flat_map(|(node, metrics)| {
+        let is_own = |index| node.gpus.iter().any(|gpu| gpu.index == index);
+        metrics.gpus.iter().filter(move |gpu| is_own(gpu.index)).filter_map(|gpu| gpu.percent)
+    });
+    let sent = |is_rdma: bool| {
+        mean(answers.iter().filter_map(|(node, metrics)| {
+            let nics = metrics.nics.iter().filter(|nic| match is_rdma {
+                true => nic.kind.is_some(),
+                false => Some(&nic.name) == node.interface.as_ref(),
+            });
+            nics.map(|nic| nic.sent_gbps).reduce(|sum, gbps| sum + gbps)
+        }))
+    };
+    UsageSample {
+        at: fabrun_protocol::timestamp(fabrun_protocol::now()),
+        attempt,
+        nodes: answers.len() as u32,
+        gpu_percent: mean(gpus.clone()),
+        lowest_gpu_percent: gpus.reduce(f64::min),
+        cpu_percent: mean(answers.iter().filter_map(|(_, metrics)| metrics.cpu_percent)),
+        rdma_gbps: sent(true),
+        tcp_gbps: sent(false),
     }
 }

@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use fabrun_protocol::Millis;
+use fabrun_protocol::RunId;
 use fabrun_protocol::api::{RunList, RunView};
-use uuid::Uuid;
 
-use super::Control;
-use crate::refusal::Kind;
+use super::Handles;
 use crate::store::RunFilter;
+use fabrun_control::refusal::Kind;
 
 #[derive(Default)]
 pub struct RunPage<'a> {
@@ -23,20 +23,44 @@ pub struct RunPage<'a> {
 }
 
 /// Runs are listed by this, the highest first. It never changes, so paging neither skips nor repeats one.
-fn place(run: &RunView) -> (Millis, Uuid) {
+fn place(run: &RunView) -> (Millis, RunId) {
     (run.submitted_at.as_millisecond(), run.id)
 }
 
-fn read_cursor(cursor: &str) -> Result<(Millis, Uuid)> {
+fn read_cursor(cursor: &str) -> Result<(Millis, RunId)> {
     let place = cursor.split_once('.').and_then(|(time, id)| time.parse().ok().zip(id.parse().ok()));
     place.ok_or_else(|| Kind::Malformed.because("this is not a cursor", "pass the `next` of the page before"))
 }
 
-fn write_cursor((time, id): (Millis, Uuid)) -> String {
-    format!("{time}.{}", id.simple())
+fn write_cursor((time, id): (Millis, RunId)) -> String {
+    format!("{time}.{}", id.0.simple())
 }
 
-impl Control {
+impl Handles {
+    pub fn unfinished_runs(&self) -> Vec<Arc<RunView>> {
+        self.snapshot().run_views().cloned().collect()
+    }
+
+    pub async fn run_with_id(&self, id: RunId) -> Result<Option<Arc<RunView>>> {
+        if let Some(run) = self.snapshot().run_view(id) {
+            return Ok(Some(run.clone()));
+        }
+        Ok(self.store.finished_run(&id.to_string()).await?.filter(|run| run.id == id).map(Arc::new))
+    }
+
+    /// The run with this id, or the latest with this name. An id comes first, since a name may look like one.
+    pub async fn find_run(&self, name_or_id: &str) -> Result<Option<Arc<RunView>>> {
+        if let Ok(id) = name_or_id.parse()
+            && let Some(run) = self.run_with_id(id).await?
+        {
+            return Ok(Some(run));
+        }
+        if let Some(run) = self.snapshot().run_named(name_or_id) {
+            return Ok(Some(run.clone()));
+        }
+        Ok(self.store.finished_run(name_or_id).await?.map(Arc::new))
+    }
+
     /// `unfinished` must have been read first, since a run may finish between the two reads.
     async fn with_finished(
         &self,
@@ -89,7 +113,7 @@ mod tests {
 
         #[test]
         fn a_cursor_reads_back_and_a_cut_one_is_refused(time: i64, id: u128, cut in 1..32usize) {
-            let (place, cursor) = ((time, Uuid::from_u128(id)), write_cursor((time, Uuid::from_u128(id))));
+            let (place, cursor) = ((time, RunId::from_u128(id)), write_cursor((time, RunId::from_u128(id))));
             prop_assert_eq!(read_cursor(&cursor).unwrap(), place);
             prop_assert!(read_cursor(&cursor[..cursor.len() - cut]).is_err());
         }

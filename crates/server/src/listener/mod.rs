@@ -20,7 +20,7 @@ use tower::ServiceExt;
 pub use self::settings::Listen;
 pub use self::site::Site;
 use crate::api::ApiError;
-use crate::refusal::unavailable;
+use fabrun_control::refusal::unavailable;
 
 /// For a handshake, for a request's headers, and between two requests.
 const HEADER_TIMEOUT: Duration = Duration::from_secs(30);

@@ -101,7 +101,7 @@ fn summary(fleet: &FleetView) -> Markup {
 }
 
 pub async fn list(State(server): Shared, caller: Caller) -> Answer {
-    let fleets = server.control.read().await.fleet_views("", usize::MAX).fleets;
+    let fleets = server.control.snapshot().fleet_views("", usize::MAX).fleets;
     let body = html! {
         div.heading { h1 { "Fleets" } }
         div #fleets data-live {
@@ -128,7 +128,7 @@ pub async fn list(State(server): Shared, caller: Caller) -> Answer {
 }
 
 pub async fn show(State(server): Shared, caller: Caller, Path(name): Path<String>) -> Answer {
-    let fleet = server.control.read().await.fleet_view(&name)?;
+    let fleet = server.control.snapshot().fleet_view(&name)?;
     let report = server.check_report(&fleet).await;
     let mut troubles = Vec::from_iter(troubles(&fleet));
     troubles.sort_by_key(|((kind, _), _)| *kind != "failed");

@@ -35,7 +35,7 @@ pub async fn show(
         false => log::section(&server, &run, &choice).await?,
     };
     if run.status == RunStatus::Running && run.scheduler.is_some() && !headers.contains_key(REFRESH_HEADER) {
-        server.control.read().await.reach_nodes(run.id);
+        server.control.reach_nodes(&run).await;
     }
     let is_live = !run.status.is_finished();
     let body = html! {

@@ -73,9 +73,7 @@ pub fn ago(time: Timestamp) -> Markup {
     html! { time datetime=(time) title=(exact(time)) { (span.split(' ').next().unwrap_or(&span)) " ago" } }
 }
 
-pub fn dollars(amount: f64) -> String {
-    format!("${amount:.2}")
-}
+pub use fabrun_fabric::dollars;
 
 /// With three digits that count, and no zeros at its end.
 pub fn figure(value: f64) -> String {

@@ -1,7 +1,7 @@
 //! The event log, and how far each webhook has read in it.
 
 use anyhow::Result;
-use fabrun_protocol::api::RunView;
+use fabrun_control::AuditEvent;
 use fabrun_protocol::team::EventView;
 use sqlx::Row;
 use sqlx::any::AnyRow;
@@ -9,49 +9,15 @@ use tokio::sync::watch;
 
 use super::{Statement, Store, from_json, to_json};
 
-#[derive(Debug, Clone, PartialEq, serde::Serialize, serde::Deserialize)]
-pub struct NewEvent {
-    occasion: String,
-    pub view: EventView,
+/// One that happens now.
+pub fn audit_event(user: Option<&str>, action: &str, subject: &str, detail: impl Into<String>) -> AuditEvent {
+    AuditEvent::new(fabrun_protocol::now(), uuid::Uuid::new_v4(), user, action, subject, detail)
 }
 
-impl NewEvent {
-    pub fn new(user: Option<&str>, action: &str, subject: &str, detail: impl Into<String>) -> Self {
-        let view = EventView {
-            id: 0,
-            at: fabrun_protocol::timestamp(fabrun_protocol::now()),
-            user: user.map(str::to_owned),
-            action: action.into(),
-            subject: subject.into(),
-            detail: detail.into(),
-            run: None,
-        };
-        Self { occasion: uuid::Uuid::new_v4().to_string(), view }
-    }
-
-    /// One that happens at most once in each attempt, however often it is recorded.
-    pub fn of_run(user: Option<&str>, action: &str, run: &RunView, detail: impl Into<String>) -> Self {
-        let occasion = format!("{action} {} {}", run.id, run.attempts);
-        Self { occasion, ..Self::done_to_run(user, action, run, detail) }
-    }
-
-    /// One that may happen to a run any number of times.
-    pub fn done_to_run(user: Option<&str>, action: &str, run: &RunView, detail: impl Into<String>) -> Self {
-        let mut event = Self::new(user, action, &run.name, detail);
-        event.view.run = Some(run.into());
-        event
-    }
-
-    /// One that is recorded only once for this `id`.
-    pub fn once(self, id: uuid::Uuid) -> Self {
-        Self { occasion: format!("{} {id}", self.view.action), ..self }
-    }
-
-    pub(super) fn insert(&self) -> Result<Statement<'static>> {
-        let insert = "INSERT INTO events (id, occasion, state) \
+pub(super) fn insert(event: &AuditEvent) -> Result<Statement<'static>> {
+    let insert = "INSERT INTO events (id, occasion, state) \
                       VALUES ((SELECT COALESCE(MAX(id), 0) + 1 FROM events), $1, $2) ON CONFLICT (occasion) DO NOTHING";
-        Ok(sqlx::query(insert).bind(self.occasion.clone()).bind(to_json(&self.view)?))
-    }
+    Ok(sqlx::query(insert).bind(event.occasion.clone()).bind(to_json(&event.view)?))
 }
 
 fn view(row: &AnyRow) -> Result<EventView> {
@@ -63,30 +29,30 @@ impl Store {
     pub(super) async fn write_with(
         &self,
         mut statements: Vec<Statement<'_>>,
-        events: &[NewEvent],
+        events: &[AuditEvent],
     ) -> Result<()> {
         for event in events {
-            statements.push(event.insert()?);
+            statements.push(insert(event)?);
         }
         let written = self.write(statements).await;
-        self.news.send_if_modified(|()| !events.is_empty());
+        self.changes.send_if_modified(|()| !events.is_empty());
         written?;
-        self.add_to_journal(events, None).await;
+        self.add_to_journal(events, Vec::new()).await;
         Ok(())
     }
 
-    pub(super) async fn has_event(&self, event: &NewEvent) -> Result<bool> {
+    pub(super) async fn has_event(&self, event: &AuditEvent) -> Result<bool> {
         let select = sqlx::query("SELECT id FROM events WHERE occasion = $1").bind(&event.occasion);
         Ok(select.fetch_optional(&self.pool).await?.is_some())
     }
 
-    pub async fn add_event(&self, event: NewEvent) -> Result<()> {
+    pub async fn add_event(&self, event: AuditEvent) -> Result<()> {
         self.write_with(Vec::new(), &[event]).await
     }
 
     /// Signals when there may be new events.
     pub fn subscribe(&self) -> watch::Receiver<()> {
-        self.news.subscribe()
+        self.changes.subscribe()
     }
 
     /// The newest first.

@@ -8,10 +8,10 @@ use std::sync::Mutex;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
+use fabrun_protocol::RunId;
 use serde::{Deserialize, Serialize};
-use uuid::Uuid;
 
-use super::{NewEvent, Store, to_json};
+use super::{AuditEvent, Store, to_json};
 
 /// Some 50,000 runs. A backup that is older than that counts as one with no journal.
 const READ_BYTES: u64 = 32 << 20;
@@ -28,17 +28,17 @@ const ACTIONS: [&str; 7] = [
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Entry {
-    Event(Box<NewEvent>),
-    Placed { run: Uuid, attempt: u32 },
+    Event(Box<AuditEvent>),
+    Placed { run: RunId, attempt: u32 },
 }
 
 /// What has happened since the database was as it is now. It is empty unless that is from a backup.
 #[derive(Default)]
 pub struct Lost {
     /// The oldest first.
-    pub events: Vec<NewEvent>,
+    pub events: Vec<AuditEvent>,
     /// The attempts that were placed after the last event that the database has. It may have them too.
-    pub placed: Vec<(Uuid, u32)>,
+    pub placed: Vec<(RunId, u32)>,
     /// Whether more may have happened, because the journal is missing or a copy itself.
     pub is_incomplete: bool,
 }
@@ -148,12 +148,12 @@ impl Store {
         let births = self.journal.get().map(|journal| to_json(&journal.births)).transpose()?;
         let update =
             sqlx::query("UPDATE identity SET journal = $1 WHERE COALESCE(journal, '') <> $1").bind(births);
-        let events = lost.events.iter().map(NewEvent::insert).collect::<Result<Vec<_>>>()?;
+        let events = lost.events.iter().map(super::events::insert).collect::<Result<Vec<_>>>()?;
         self.write([update].into_iter().chain(events)).await.map(drop)
     }
 
     /// For changes that have been committed, before anything is done about them.
-    pub(super) async fn add_to_journal(&self, events: &[NewEvent], placed: Option<Entry>) {
+    pub(super) async fn add_to_journal(&self, events: &[AuditEvent], placed: Vec<Entry>) {
         let events = events.iter().filter(|event| ACTIONS.contains(&event.view.action.as_str()));
         // Only a change that a person waits for is worth a second sync.
         let is_synced = events.clone().any(|event| event.view.run.is_none());

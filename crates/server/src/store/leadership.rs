@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use sqlx::AnyConnection;
 
 use super::{Store, migrations, to_json, within};
-use crate::refusal::unavailable;
+use fabrun_control::refusal::unavailable;
 
 const BEAT: Duration = Duration::from_secs(1);
 /// For how long a beat lets the active server act, from before it was sent.
@@ -59,7 +59,7 @@ impl Store {
         own: &Candidacy,
         mut on_rival: impl FnMut(Rival<'_>) -> Result<()>,
     ) -> Result<()> {
-        migrations::version(&self.pool, migrations::ALL.len()).await?;
+        migrations::applied(&self.pool, migrations::ALL).await?;
         self.check_records(own).await?;
         let insert = "INSERT INTO leadership (only_row, epoch, beat) VALUES (1, 0, 0) ON CONFLICT DO NOTHING";
         sqlx::query(insert).execute(&self.pool).await?;

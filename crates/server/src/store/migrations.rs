@@ -4,14 +4,11 @@ use anyhow::{Result, bail};
 use sqlx::AnyPool;
 
 pub const ALL: &[&str] = &[
-    include_str!("../../migrations/0001_initial.sql"),
-    include_str!("../../migrations/0002_rentals.sql"),
-    include_str!("../../migrations/0003_standings.sql"),
-    include_str!("../../migrations/0004_allocations.sql"),
-    include_str!("../../migrations/0005_restarts.sql"),
-    include_str!("../../migrations/0006_team.sql"),
+    include_str!("../../migrations/0006_initial.sql"),
     include_str!("../../migrations/0007_safe_defaults.sql"),
 ];
+/// The version that the first of them makes, which is the first that was released.
+const FIRST: usize = 6;
 
 /// Not numbered, since only the active server may migrate, and these tables say which that is.
 const GROUNDWORK: &str = "
@@ -21,24 +18,35 @@ const GROUNDWORK: &str = "
         last_write BIGINT
     )";
 
-/// Gives how many migrations the database has had, unless that is more than `known`.
-pub async fn version(pool: &AnyPool, known: usize) -> Result<usize> {
+/// 0 for an empty database.
+pub async fn version(pool: &AnyPool) -> Result<usize> {
     // Of two servers that make the tables at once, PostgreSQL refuses one.
     if sqlx::raw_sql(GROUNDWORK).execute(pool).await.is_err() {
         sqlx::raw_sql(GROUNDWORK).execute(pool).await?;
     }
     let current: i64 =
         sqlx::query_scalar("SELECT COALESCE(MAX(version), 0) FROM migrations").fetch_one(pool).await?;
-    if current as usize > known {
-        bail!("its format is version {current}, and this fabrun knows up to {known}; upgrade fabrun");
-    }
     Ok(current as usize)
+}
+
+/// How many of the migrations the database has had, unless they cannot bring it up to date.
+pub async fn applied(pool: &AnyPool, migrations: &[&str]) -> Result<usize> {
+    let known = FIRST + migrations.len() - 1;
+    match version(pool).await? {
+        0 => Ok(0),
+        current @ ..FIRST => {
+            bail!("its format is version {current}, which no release has written; move it away to start anew")
+        }
+        current if current > known => {
+            bail!("its format is version {current}, and this fabrun knows up to {known}; upgrade fabrun")
+        }
+        current => Ok(current + 1 - FIRST),
+    }
 }
 
 /// Applies those that the database lacks, each in one transaction with its own record.
 pub async fn apply(pool: &AnyPool, migrations: &[&'static str]) -> Result<()> {
-    let current = version(pool, migrations.len()).await?;
-    for (version, script) in (1_i64..).zip(migrations).skip(current) {
+    for (version, script) in (FIRST as i64..).zip(migrations).skip(applied(pool, migrations).await?) {
         let mut transaction = pool.begin().await?;
         sqlx::raw_sql(*script).execute(&mut *transaction).await?;
         sqlx::query("INSERT INTO migrations (version, applied_at) VALUES ($1, $2)")

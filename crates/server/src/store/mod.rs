@@ -1,17 +1,14 @@
 //! The database. Its SQL keeps to what SQLite and PostgreSQL both take.
 
-mod allocations;
+mod commit;
 mod events;
-mod fleets;
 mod import;
 mod journal;
 mod leadership;
+mod load;
 mod migrations;
-mod rentals;
 mod reserve;
 mod runs;
-mod secrets;
-mod standings;
 mod team;
 #[cfg(test)]
 mod tests;
@@ -20,24 +17,22 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-pub use allocations::AllocationRecord;
 use anyhow::{Context, Result};
-pub use events::NewEvent;
+pub use events::audit_event;
+pub use fabrun_control::AuditEvent;
 use fabrun_engines::LeaderLease;
-pub use fleets::{FleetRecord, HostRecord};
 pub use journal::Lost;
 pub use leadership::{Candidacy, Rival, superseded};
 use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
 pub use reserve::Reserve;
-pub use runs::{AttemptRecord, Blame, Doubt, PastAttempt, RunChanges, RunFilter, RunRecord};
+pub use runs::RunFilter;
 use sqlx::any::{AnyArguments, AnyPoolOptions, AnyRow};
 use sqlx::{Any, AnyPool, Row};
-pub use standings::NodeConditions;
 pub use team::{TokenRecord, UserRecord};
 use tokio::sync::{Mutex, watch};
 
 use crate::keyring::Keyring;
-use crate::refusal::unavailable;
+use fabrun_control::refusal::unavailable;
 
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(5);
 /// Ends a write to a database that has gone silent.
@@ -51,7 +46,7 @@ pub struct Store {
     pub lease: Arc<LeaderLease>,
     /// One write at a time, so that events are numbered in the order in which they can be read.
     last_write: Mutex<i64>,
-    news: watch::Sender<()>,
+    changes: watch::Sender<()>,
     journal: OnceLock<Arc<journal::Journal>>,
     /// On the disk of a SQLite database.
     pub reserve: Option<Reserve>,
@@ -91,8 +86,8 @@ impl Store {
                     Box::pin(async move { sqlx::raw_sql(settings).execute(connection).await.map(drop) })
                 }),
         };
-        let (lease, last_write, news, journal, reserve) = Default::default();
-        Ok(Self { pool: options.connect(url).await?, keyring, lease, last_write, news, journal, reserve })
+        let (lease, last_write, changes, journal, reserve) = Default::default();
+        Ok(Self { pool: options.connect(url).await?, keyring, lease, last_write, changes, journal, reserve })
     }
 
     pub fn check_lease(&self) -> Result<()> {

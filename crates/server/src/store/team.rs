@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use sqlx::Row;
 use uuid::Uuid;
 
-use super::{NewEvent, Store, from_json, to_json};
+use super::{AuditEvent, Store, from_json, to_json};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct TokenRecord {
@@ -34,7 +34,7 @@ impl Store {
         rows.into_iter().map(user).collect()
     }
 
-    pub async fn save_user(&self, name: &str, user: UserRecord, event: NewEvent) -> Result<()> {
+    pub async fn save_user(&self, name: &str, user: UserRecord, event: AuditEvent) -> Result<()> {
         let upsert = "INSERT INTO users (name, role, created_at) VALUES ($1, $2, $3) ON CONFLICT (name) DO UPDATE SET role = excluded.role";
         self.write_with(
             vec![sqlx::query(upsert).bind(name).bind(user.role.to_string()).bind(user.created_at)],
@@ -44,16 +44,7 @@ impl Store {
     }
 
     /// Gives the runs, the secrets and the fleets of SSH hosts that `old` owns to `new`.
-    pub async fn rename_owner(&self, old: &str, new: &str) -> Result<()> {
-        let updates = [
-            "UPDATE runs SET user_name = $1 WHERE user_name = $2",
-            "UPDATE secrets SET user_name = $1 WHERE user_name = $2",
-            "UPDATE fleets SET user_name = $1 WHERE user_name = $2",
-        ];
-        self.write(updates.map(|sql| sqlx::query(sql).bind(new).bind(old))).await.map(drop)
-    }
-
-    pub async fn update_tokens(&self, tokens: &[TokenRecord], event: NewEvent) -> Result<()> {
+    pub async fn update_tokens(&self, tokens: &[TokenRecord], event: AuditEvent) -> Result<()> {
         let update = |token: &TokenRecord| {
             Ok(sqlx::query("UPDATE tokens SET state = $1 WHERE id = $2")
                 .bind(to_json(token)?)
@@ -76,7 +67,7 @@ impl Store {
     }
 
     /// Also clears away those that have expired.
-    pub async fn add_token(&self, digest: &str, token: &TokenRecord, event: NewEvent) -> Result<()> {
+    pub async fn add_token(&self, digest: &str, token: &TokenRecord, event: AuditEvent) -> Result<()> {
         let insert =
             sqlx::query("INSERT INTO tokens (id, digest, state, expires_at) VALUES ($1, $2, $3, $4)");
         let expires_at = token.view.expires_at.map(|time| time.as_millisecond());
@@ -87,7 +78,7 @@ impl Store {
     }
 
     /// Deletes `user` as well, if one is named.
-    pub async fn revoke(&self, tokens: &[Uuid], user: Option<&str>, event: NewEvent) -> Result<()> {
+    pub async fn revoke(&self, tokens: &[Uuid], user: Option<&str>, event: AuditEvent) -> Result<()> {
         let revoke = |id: &Uuid| {
             let update = sqlx::query("UPDATE tokens SET revoked_at = $1 WHERE id = $2");
             update.bind(fabrun_protocol::now()).bind(id.to_string())

@@ -158,8 +158,8 @@ fn user(role: Role) -> UserRecord {
     UserRecord { role, created_at: 0 }
 }
 
-fn event() -> NewEvent {
-    NewEvent::new(Some("ada"), "test", "it's a \0 subject", "")
+fn event() -> AuditEvent {
+    crate::store::audit_event(Some("ada"), "test", "it's a \0 subject", "")
 }
 
 async fn keeps_a_team(store: &Store) {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use fabrun_plan::schedulers::kubernetes::{ALLOCATION_LABEL, Objects};
-use fabrun_protocol::allocation::AllocationId;
+use fabrun_protocol::AllocationId;
 use fabrun_providers::ConnectError;
 use fabrun_providers::kubernetes::{answered, describe};
 use k8s_openapi::api::core::v1::Pod;

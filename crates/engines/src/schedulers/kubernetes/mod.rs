@@ -8,50 +8,17 @@ mod pods;
 mod survey;
 mod watch;
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use fabrun_plan::schedulers::kubernetes::{Objects, explain_rejection};
-use fabrun_protocol::Millis;
+use fabrun_control::allocation::{KubernetesRequest as Request, title};
+use fabrun_plan::schedulers::kubernetes::explain_rejection;
 use fabrun_protocol::allocation::{Eviction, EvictionKind};
 use fabrun_providers::ConnectError;
-use fabrun_providers::kubernetes::Cluster;
-use serde::{Deserialize, Serialize};
 
 use self::api::Namespace;
 pub use self::survey::{Survey, keeps_ray_token, survey, takes_pod, try_out};
 use self::watch::Outcome;
-use super::{AllocationEvent, AllocationWorker, DesiredAllocation, Progress};
-
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Request {
-    pub cluster: Arc<Cluster>,
-    pub nodes: u32,
-    pub job: Objects,
-    /// Tried first, if KubeRay is installed.
-    pub ray_job: Option<Objects>,
-    pub gang_timeout_seconds: u64,
-    /// Until then, a gang that was released for being partial is submitted again.
-    pub retry_until: Option<Millis>,
-    /// Takes this one's place if the queue cannot admit the ComputeDomain's claim.
-    #[serde(default)]
-    pub without_compute_domain: Option<Box<Request>>,
-}
-
-impl Request {
-    fn may_retry(&self) -> bool {
-        self.retry_until.is_some_and(|until| fabrun_protocol::now() < until)
-    }
-
-    pub fn objects_for(&self, progress: &Progress) -> &Objects {
-        self.ray_job.as_ref().filter(|_| progress.job != Some(title(&self.job))).unwrap_or(&self.job)
-    }
-}
-
-/// As `kubectl` takes it.
-fn title(objects: &Objects) -> String {
-    format!("{}/{}", objects.workload["kind"].as_str().unwrap_or_default().to_lowercase(), objects.name)
-}
+use super::{AllocationEvent, AllocationWorker, DesiredAllocation, Grant};
 
 pub(super) async fn manage(mut worker: AllocationWorker, original: Request) {
     let (mut request, mut must_clear) = (original.clone(), false);
@@ -72,8 +39,8 @@ async fn run(
 
     let all = || [&original.job].into_iter().chain(&original.ray_job);
     while worker.desired() != DesiredAllocation::Released {
-        if worker.progress.job.is_none() {
-            let objects = request.objects_for(&worker.progress);
+        if worker.grant.job.is_none() {
+            let objects = request.objects_for(&worker.grant);
             if *must_clear {
                 namespace.remove(all()).await?;
                 *must_clear = false;
@@ -86,7 +53,7 @@ async fn run(
                 worker.wait_for_release().await;
                 break;
             }
-            worker.advance(Progress { job: Some(title(objects)), nodes: Vec::new() });
+            worker.advance(Grant { job: Some(title(objects)), nodes: Vec::new() });
         }
         let outcome = watch::watch(worker, request, &namespace).await?;
         let (why, pause) = match &outcome {
@@ -97,7 +64,7 @@ async fn run(
                 (why.as_str(), Duration::ZERO)
             }
         };
-        worker.advance(Progress::default());
+        worker.advance(Grant::default());
         worker.report(AllocationEvent::Waiting(format!("it is submitted again, because {why}")));
         match (outcome, request.without_compute_domain.clone()) {
             (Outcome::WithoutKubeRay(_), _) => request.ray_job = None,

@@ -1,7 +1,7 @@
 //! What a plan asks of a cluster before anything is made there.
 
 use fabrun_plan::schedulers::kubernetes::{Facts, KnownNode, NVIDIA_DRA, Objects, explain_rejection};
-use fabrun_protocol::allocation::AllocationId;
+use fabrun_protocol::AllocationId;
 use fabrun_providers::ConnectError;
 use fabrun_providers::kubernetes::answered;
 use fabrun_spec::Problem;
@@ -15,7 +15,7 @@ use kube::api::{Api, DynamicObject, ListParams, PostParams};
 use serde_json::json;
 
 use super::api::{Namespace, companions, judged};
-use super::{Progress, Request};
+use super::{Grant, Request};
 
 /// Group, resource and verb. A shell over WebSocket is a GET, and newer servers want `create` for it too.
 const RIGHTS: [(&str, &str, &str); 9] = [
@@ -150,7 +150,7 @@ pub async fn try_out(
     id: AllocationId,
     request: &Request,
 ) -> Result<Result<(), Problem>, ConnectError> {
-    let (namespace, objects) = (Namespace::new(client, id), request.objects_for(&Progress::default()));
+    let (namespace, objects) = (Namespace::new(client, id), request.objects_for(&Grant::default()));
     let all = [&objects.workload].into_iter().chain(companions(objects));
     let (verdicts, rights) = tokio::try_join!(
         try_join_all(all.map(async |object| judged(namespace.create(object, true).await))),

@@ -24,7 +24,7 @@ use super::api::{Namespace, failure, has_code, judged};
 use super::mirror::Mirror;
 use super::pods::{Delay, Reading, has_completed};
 use super::{Request, kueue, title};
-use crate::schedulers::{AllocationEvent, AllocationWorker, DesiredAllocation, Node, Progress};
+use crate::schedulers::{AllocationEvent, AllocationWorker, DesiredAllocation, Grant, GrantedHost};
 
 const TICK: Duration = Duration::from_secs(1);
 /// Each watch is renewed this often, which also finds a connection that has died in silence.
@@ -65,7 +65,7 @@ pub async fn watch(
     request: &Request,
     namespace: &Namespace,
 ) -> Result<Outcome, ConnectError> {
-    let objects = request.objects_for(&worker.progress);
+    let objects = request.objects_for(&worker.grant);
     let config = watcher::Config::default().labels(&namespace.selector).timeout(WATCH_SECONDS);
     let named =
         watcher::Config::default().fields(&format!("metadata.name={}", objects.name)).timeout(WATCH_SECONDS);
@@ -150,7 +150,7 @@ impl Watch<'_> {
         for (index, pod) in pods.values().filter_map(|pod| Some((Reading(pod).index()?, pod))) {
             ranked.get_mut(index).into_iter().for_each(|slot| *slot = Some(pod));
         }
-        for (slot, node) in ranked.iter_mut().zip(&self.worker.progress.nodes) {
+        for (slot, node) in ranked.iter_mut().zip(&self.worker.grant.nodes) {
             if let Some(node) = node {
                 *slot = pods.get(node.route.describe());
             }
@@ -187,7 +187,7 @@ impl Watch<'_> {
             }
             if is_suspended {
                 // Pods that a queue has taken back before the start are made again when it admits the job.
-                self.worker.advance(Progress { job: Some(title.clone()), nodes: Vec::new() });
+                self.worker.advance(Grant { job: Some(title.clone()), nodes: Vec::new() });
                 self.partial_since = None;
                 return self.explain_suspension(workload).await;
             }
@@ -203,12 +203,12 @@ impl Watch<'_> {
                 name: pod.0.name_any(),
                 container: CONTAINER.into(),
             };
-            Some(Node { name: pod.node()?.to_owned(), address: Some(pod.running_at()?), route })
+            Some(GrantedHost { name: pod.node()?.to_owned(), address: Some(pod.running_at()?), route })
         };
         let nodes: Vec<_> = ranked.iter().map(node).collect();
         let is_whole = nodes.iter().all(Option::is_some);
         if nodes.iter().any(Option::is_some) {
-            self.worker.advance(Progress { job: Some(title), nodes });
+            self.worker.advance(Grant { job: Some(title), nodes });
         }
         if is_whole {
             self.wait_because("its pods are running, and get fabrun's binary".into());
@@ -256,13 +256,13 @@ impl Watch<'_> {
         });
         for rank in ranks {
             let (pod, known) =
-                (ranked[rank].map(Reading), self.worker.progress.nodes.get(rank).cloned().flatten());
+                (ranked[rank].map(Reading), self.worker.grant.nodes.get(rank).cloned().flatten());
             let is_gone = known.is_some() && pod.as_ref().is_none_or(|pod| pod.is_gone(is_ending));
             let handover = match pod.as_ref().filter(|pod| is_gone && pod.has_exited()) {
                 Some(pod) => self.read_handover(&pod.0.name_any()).await?,
                 None => None,
             };
-            let about = |node: &Node| format!("the pod {} on {}", node.route.describe(), node.name);
+            let about = |node: &GrantedHost| format!("the pod {} on {}", node.route.describe(), node.name);
             let eviction = match (&pod, &known) {
                 _ if has_finished(rank) && handover.is_some() => None,
                 (_, Some(node)) if has_finished(rank) && is_gone => {
@@ -368,7 +368,7 @@ impl Watch<'_> {
             );
             return Ok(Some(Outcome::WithoutComputeDomain(why)));
         }
-        match kueue::fix_for(&said).filter(|_| !self.request.may_retry()) {
+        match kueue::fix_for(&said).filter(|_| !self.request.may_retry(fabrun_protocol::now())) {
             Some(fix) => self.evict(Eviction::new(
                 EvictionKind::Other,
                 format!("the queue {queue} will never admit {title}: {said}; {fix}"),
@@ -432,7 +432,7 @@ impl Watch<'_> {
             return Ok(None);
         }
         let why = format!("it held nodes for {limit} without its whole gang, and was released: {why}");
-        if self.request.may_retry() {
+        if self.request.may_retry(fabrun_protocol::now()) {
             return Ok(Some(Outcome::Partial(why)));
         }
         let fix = "to wait longer, set `retry: {on_events: [no-capacity]}`, `kubernetes.gang_timeout` or `kubernetes.queue`";

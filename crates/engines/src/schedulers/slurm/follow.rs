@@ -18,8 +18,8 @@ use tokio::time::{Instant, sleep_until};
 use super::login_agent::{TRANSFER_BYTES, failure_of};
 use super::queue::{Row, USUAL_GAP};
 use super::{Job, LoginAgent, NODE_LIST, is_away, verdict};
-use crate::Event;
-use crate::schedulers::{AllocationEvent, DesiredAllocation, Node, Progress};
+use crate::schedulers::{AllocationEvent, DesiredAllocation, Grant, GrantedHost};
+use fabrun_control::executor::ExecutorEvent;
 
 const FIRST_GAP: Duration = Duration::from_secs(1);
 const STUCK_AFTER: Duration = Duration::from_secs(16);
@@ -233,14 +233,14 @@ impl Job {
         }
         if self.request.order.is_none() {
             let node = |name: &str| {
-                Some(Node {
+                Some(GrantedHost {
                     name: name.to_owned(),
                     address: None,
                     route: self.request.route_to(number, name),
                 })
             };
             let nodes = String::from_utf8_lossy(&observed.file).lines().map(node).collect();
-            self.worker.advance(Progress { job: Some(number.to_owned()), nodes });
+            self.worker.advance(Grant { job: Some(number.to_owned()), nodes });
             return Ok(());
         }
         observed.gang = serde_json::from_slice(&observed.file)
@@ -290,9 +290,9 @@ impl Job {
         for (rank, state) in
             states.iter().enumerate().filter(|(rank, state)| observed.reported.get(*rank) != Some(state))
         {
-            self.job_id(rank)
-                .into_iter()
-                .for_each(|job| self.worker.context.emit(Event::Job { job, state: Box::new(state.clone()) }));
+            self.job_id(rank).into_iter().for_each(|job| {
+                self.worker.context.emit(ExecutorEvent::Job { job, state: Box::new(state.clone()) })
+            });
         }
         observed.reported = states;
     }
@@ -319,7 +319,7 @@ impl Job {
         let is_last = bytes.is_empty() || offset + bytes.len() as u64 >= end;
         let why = logs.store(job, offset, bytes).await.err().map(|error| error.to_string());
         let is_stalled = why.is_some();
-        self.worker.context.emit(Event::LogStalled { job, why });
+        self.worker.context.emit(ExecutorEvent::LogStalled { job, why });
         if !is_stalled {
             return Ok(is_last);
         }
@@ -456,7 +456,7 @@ impl Job {
             state.phase = Phase::Ended;
         } else if is_cut {
             state.is_lost = state.stop.is_none();
-            state.end_with_error(&eviction.reason);
+            state.end_with_error(&eviction.reason, fabrun_protocol::now());
         }
         Ok(state)
     }

@@ -28,7 +28,7 @@ pub struct LoginAgents {
 }
 
 impl LoginAgents {
-    pub(in crate::schedulers) fn new(dialer: Arc<Dialer>) -> Self {
+    pub(crate) fn new(dialer: Arc<Dialer>) -> Self {
         Self { dialer, known: Mutex::default() }
     }
 

@@ -9,47 +9,27 @@ use std::sync::Arc;
 
 use fabrun_host::sealed::Key;
 use fabrun_plan::recovery::slurm_warning_seconds;
-use fabrun_plan::schedulers::slurm::{self as planned, Facts, NodeKind, Order, explain_rejection, pyxis};
+use fabrun_plan::schedulers::slurm::{self as planned, Facts, NodeKind, explain_rejection, pyxis};
+use fabrun_protocol::AllocationId;
 use fabrun_protocol::allocation::{
-    AllocationId, Eviction, EvictionKind, ORDER_KEY, SEALED_ORDER, SLURM_LOG, host_folder, host_of,
-    input_name,
+    Eviction, EvictionKind, ORDER_KEY, SEALED_ORDER, SLURM_LOG, host_folder, host_of, input_name,
 };
 use fabrun_protocol::job::Variables;
 use fabrun_protocol::login_agent::{self as wire, Answer, Site};
 use fabrun_protocol::placement::Scheduled;
-use fabrun_providers::{ConnectError, LoginNode, Route, quote};
+use fabrun_providers::{ConnectError, quote};
 use fabrun_spec::{Problem, Task};
-use serde::{Deserialize, Serialize};
+
 use tokio::io::AsyncReadExt;
 
 pub use self::login_agent::{LoginAgent, LoginAgents};
-use super::{AllocationEvent, AllocationWorker, DesiredAllocation, Progress};
+use super::{AllocationEvent, AllocationWorker, DesiredAllocation, Grant};
 
 /// What a check's job leaves in its folder: its nodes' names, one on a line.
 const NODE_LIST: &str = "nodes";
 /// Slurm says this when the controller is away, in which case it may or may not have taken the job.
 const AWAY_SIGNS: [&str; 4] =
     ["Socket timed out", "Unable to contact", "temporarily", "Zero Bytes were transmitted"];
-
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Request {
-    pub cluster: String,
-    pub from: LoginNode,
-    pub job_name: String,
-    pub task: Task,
-    /// For `sbatch`.
-    pub options: Vec<String>,
-    pub env: Variables,
-    pub scheduled: Scheduled,
-    /// `None` only holds the nodes, for a check.
-    pub order: Option<Order>,
-    /// Seals the order. It stays the same, since an earlier call may yet prove to have made a job.
-    pub key: String,
-    /// The words that start `srun` on the login node, and its options for any step of the job.
-    pub srun: Vec<String>,
-    /// Those that put a step in the task's image.
-    pub pyxis: Vec<String>,
-}
 
 fn is_away(said: &str) -> bool {
     AWAY_SIGNS.iter().any(|sign| said.contains(sign))
@@ -90,62 +70,51 @@ impl LoginAgent {
     }
 }
 
-impl Request {
-    /// `sbatch`'s options, `srun`'s words and those of Pyxis.
-    pub fn words(task: &Task, planned: &planned::Request, site: &Site) -> Result<[Vec<String>; 3], Problem> {
-        if let Some(index) =
-            task.slurm.iter().flat_map(|own| &own.directives).position(|own| own.starts_with("--sig"))
-        {
-            let message = "Slurm would send this signal to fabrun's supervisors, and end the job";
-            return Err(Problem::new(
-                message,
-                "remove it; with restarts on, the job gets SIGTERM `stop_duration` before its time limit",
-            )
-            .at(format!("slurm.directives.{index}")));
-        }
-        let mut options = planned.with_tasks(task, 1);
-        options.push("--no-requeue".into());
-        // The conductor passes it on as SIGTERM.
-        options.extend(slurm_warning_seconds(task).map(|seconds| format!("--signal=B:URG@{seconds}")));
-        let srun = [
-            site.srun.as_deref().unwrap_or("srun"),
-            "--mpi=none",
-            "--cpu-bind=none",
-            "--export=ALL",
-            "--propagate=NONE",
-            "--chdir=/",
-        ];
-        // The supervisor sets the job's own variables inside the container, where the image cannot win.
-        let pyxis = pyxis::options(task, Some(&site.root), &["CUDA_VISIBLE_DEVICES", ORDER_KEY])?;
-        let for_enroot = pyxis::variables(task).into_iter().map(|(name, value)| format!("{name}={value}"));
-        let env = task.image.iter().map(|_| "env".to_owned()).chain(for_enroot);
-        Ok([options, env.chain(srun.map(String::from)).collect(), pyxis])
+/// `sbatch`'s options, `srun`'s words and those of Pyxis.
+pub fn words(task: &Task, planned: &planned::Request, site: &Site) -> Result<[Vec<String>; 3], Problem> {
+    if let Some(index) =
+        task.slurm.iter().flat_map(|own| &own.directives).position(|own| own.starts_with("--sig"))
+    {
+        let message = "Slurm would send this signal to fabrun's supervisors, and end the job";
+        return Err(Problem::new(
+            message,
+            "remove it; with restarts on, the job gets SIGTERM `stop_duration` before its time limit",
+        )
+        .at(format!("slurm.directives.{index}")));
     }
+    let mut options = planned.with_tasks(task, 1);
+    options.push("--no-requeue".into());
+    // The conductor passes it on as SIGTERM.
+    options.extend(slurm_warning_seconds(task).map(|seconds| format!("--signal=B:URG@{seconds}")));
+    let srun = [
+        site.srun.as_deref().unwrap_or("srun"),
+        "--mpi=none",
+        "--cpu-bind=none",
+        "--export=ALL",
+        "--propagate=NONE",
+        "--chdir=/",
+    ];
+    // The supervisor sets the job's own variables inside the container, where the image cannot win.
+    let pyxis = pyxis::options(task, Some(&site.root), &["CUDA_VISIBLE_DEVICES", ORDER_KEY])?;
+    let for_enroot = pyxis::variables(task).into_iter().map(|(name, value)| format!("{name}={value}"));
+    let env = task.image.iter().map(|_| "env".to_owned()).chain(for_enroot);
+    Ok([options, env.chain(srun.map(String::from)).collect(), pyxis])
+}
 
-    /// A step beside the job's own, outside its container unless it is to run jobs itself.
-    pub fn route_to(&self, job: &str, node: &str) -> Route {
-        let own = [format!("--jobid={job}"), format!("--nodelist={node}"), "--job-name=fabrun".into()];
-        let alone = ["--overlap", "--nodes=1", "--ntasks=1", "--unbuffered", "--quiet"].map(String::from);
-        let pyxis = if self.order.is_none() { &self.pyxis[..] } else { &[] };
-        Route::Slurm { from: self.from.clone(), srun: [&self.srun[..], &own, &alone, pyxis].concat() }
+fn script(request: &Request, site: &Site, id: AllocationId) -> String {
+    let folder = quote(&format!("{}/{}", site.root, host_folder(id.into())));
+    if request.order.is_none() {
+        return format!(
+            "#!/bin/sh\ncd {folder} && scontrol show hostnames >{NODE_LIST}.part && mv {NODE_LIST}.part {NODE_LIST} && exec sleep 86400\n"
+        );
     }
-
-    fn script(&self, site: &Site, id: AllocationId) -> String {
-        let folder = quote(&format!("{}/{}", site.root, host_folder(id)));
-        if self.order.is_none() {
-            return format!(
-                "#!/bin/sh\ncd {folder} && scontrol show hostnames >{NODE_LIST}.part && mv {NODE_LIST}.part {NODE_LIST} && exec sleep 86400\n"
-            );
-        }
-        let agent = |role: &str| {
-            [site.starter.as_str(), "agent", role, &site.root, &id.to_string()].map(String::from)
-        };
-        let step =
-            ["--ntasks-per-node=1", "--kill-on-bad-exit=1", "--wait=0", "--input=all"].map(String::from);
-        let words = [&agent("conduct")[..], &["--".into()], &self.srun, &step, &self.pyxis, &agent("member")]
+    let agent =
+        |role: &str| [site.starter.as_str(), "agent", role, &site.root, &id.to_string()].map(String::from);
+    let step = ["--ntasks-per-node=1", "--kill-on-bad-exit=1", "--wait=0", "--input=all"].map(String::from);
+    let words =
+        [&agent("conduct")[..], &["--".into()], &request.srun, &step, &request.pyxis, &agent("member")]
             .concat();
-        format!("#!/bin/sh\nexec {}\n", words.iter().map(|word| quote(word)).collect::<Vec<_>>().join(" "))
-    }
+    format!("#!/bin/sh\nexec {}\n", words.iter().map(|word| quote(word)).collect::<Vec<_>>().join(" "))
 }
 
 /// One allocation on one cluster.
@@ -159,7 +128,7 @@ struct Job {
 }
 
 pub(super) async fn manage(worker: AllocationWorker, login_agent: Arc<LoginAgent>, request: Request) {
-    let mut job = Job { folder: host_folder(worker.id), worker, login_agent, request, is_over: false };
+    let mut job = Job { folder: host_folder(worker.id.into()), worker, login_agent, request, is_over: false };
     while let Err(failure) = job.run().await {
         job.worker.back_off(failure).await;
     }
@@ -172,20 +141,20 @@ impl Job {
     }
 
     async fn run(&mut self) -> Result<(), ConnectError> {
-        if self.worker.progress.job.is_none() {
+        if self.worker.grant.job.is_none() {
             let find =
                 wire::Request::Find { folder: self.folder.clone(), job_name: self.request.job_name.clone() };
             let job = match self.login_agent.fetch(find, &[]).await? {
                 Some(number) => Some(String::from_utf8_lossy(&number).into_owned()),
                 None => self.submit().await?,
             };
-            self.worker.advance(Progress { job, nodes: Vec::new() });
+            self.worker.advance(Grant { job, nodes: Vec::new() });
         }
-        while let Some(number) = self.worker.progress.job.clone().filter(|_| !self.is_over) {
+        while let Some(number) = self.worker.grant.job.clone().filter(|_| !self.is_over) {
             match self.follow(&number).await? {
                 Some(other) => {
                     self.cancel(&[&number]).await?;
-                    self.worker.advance(Progress { job: Some(other), nodes: Vec::new() });
+                    self.worker.advance(Grant { job: Some(other), nodes: Vec::new() });
                 }
                 None => self.is_over = true,
             }
@@ -234,7 +203,7 @@ impl Job {
             options: [&self.request.options[..], &own].concat(),
             env,
         };
-        match self.login_agent.call(submit, self.request.script(&site, self.worker.id).as_bytes()).await? {
+        match self.login_agent.call(submit, script(&self.request, &site, self.worker.id).as_bytes()).await? {
             (Answer::Done, number) => Ok(Some(String::from_utf8_lossy(&number).into_owned())),
             (Answer::Refused(said), _) if !is_away(&said) => {
                 Ok(self.refuse(explain_rejection(&self.request.task, &said).to_string()))

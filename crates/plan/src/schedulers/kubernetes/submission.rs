@@ -2,7 +2,8 @@
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use fabrun_protocol::allocation::{AllocationId, POD_ROOT, STARTER, TERMINATED_MARKER, UNATTENDED};
+use fabrun_protocol::AllocationId;
+use fabrun_protocol::allocation::{POD_ROOT, STARTER, TERMINATED_MARKER, UNATTENDED};
 use fabrun_protocol::placement::Scheduled;
 use fabrun_spec::{Backend, Problem, interpolate};
 use serde::{Deserialize, Serialize};

@@ -9,6 +9,7 @@ use anyhow::{Result, bail, ensure};
 use axum::response::sse::{Event, KeepAlive};
 use axum::response::{IntoResponse, Response, Sse};
 use bytes::BytesMut;
+use fabrun_protocol::RunId;
 use fabrun_protocol::api::{LogEvent, LogLine, LogRequest, RunView};
 use fabrun_protocol::frame;
 use fabrun_protocol::job::JobId;
@@ -16,13 +17,12 @@ use futures_util::StreamExt;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use tokio::sync::mpsc;
-use uuid::Uuid;
 
 use self::assembler::Assembler;
 use super::log_stream;
 use super::runs::{check_attempt, check_rank};
 use crate::control::Control;
-use crate::refusal::Kind;
+use fabrun_control::refusal::Kind;
 
 const MOST_LINES: u32 = 10_000;
 /// How much of the logs' ends is read at first, for each line that is wanted.
@@ -55,7 +55,7 @@ pub enum Piece {
 
 pub struct Feed {
     control: Control,
-    run: Uuid,
+    run: RunId,
     /// Its offsets move on with what has been read.
     request: LogRequest,
     search: String,

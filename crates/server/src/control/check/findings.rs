@@ -97,7 +97,7 @@ impl Inspection {
         if accounts.nccl.is_empty() {
             return;
         }
-        self.announce("the NICs' counters".into()).await;
+        self.announce("the NICs' counters".into());
         let silent = self.refresh_inventories().await;
         let mut seen = BTreeMap::new();
         for node in self.remaining.clone() {

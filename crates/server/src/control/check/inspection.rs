@@ -1,15 +1,19 @@
 //! One check's stages, and the report that they fill.
 
 use std::collections::HashSet;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use fabrun_protocol::HostId;
 use fabrun_protocol::check::{CheckReport, CheckRequest, CheckedNode, NodeStatus};
 use fabrun_protocol::evidence::{Severity, Verdict};
-use fabrun_protocol::placement::HostId;
 use fabrun_spec::Task;
 
-use super::super::{Control, Controller};
-use super::Check;
+use fabrun_control::check::CheckEvent;
+use fabrun_control::{Event, State};
+use fabrun_plan::Reach;
+use fabrun_protocol::RunId;
+
+use super::super::Control;
 use super::gang::Member;
 
 /// Covers an `nvidia-smi` that hangs, and a connection that has gone silent.
@@ -23,13 +27,16 @@ pub struct Inspection {
     pub is_automatic: bool,
     /// For each of the report's nodes. Elsewhere, a node is its index here.
     pub hosts: Vec<HostId>,
+    pub instance_types: Vec<Option<String>>,
+    pub is_new: Vec<bool>,
     /// The nodes that are still being tested.
     pub remaining: Vec<usize>,
     pub report: CheckReport,
     /// Between nodes that the report has.
     pub tested_pairs: HashSet<[usize; 2]>,
-    /// How many gangs have been started.
-    pub gangs: u32,
+    /// The run of its gang, while it has one.
+    pub gang: Option<RunId>,
+    pub has_had_gang: bool,
     /// Set when a job failed to start, or the server lost its connection to one. Once is no fault of a node.
     pub was_disturbed: bool,
     /// Set if it says nothing about any node, so that new ones still wait for their check.
@@ -38,36 +45,39 @@ pub struct Inspection {
 }
 
 impl Inspection {
-    pub fn new(control: Control, controller: &Controller, name: &str, check: &Check) -> Self {
-        let (fleet, owners) = (controller.checked_fleet(name).ok(), controller.host_owners());
-        let members = fleet.map_or(&[][..], |fleet| &fleet.members);
-        let node = |member: &super::super::fleets::Member| CheckedNode {
-            instance: member.number,
-            hostname: controller.hosts[&member.id].name.clone(),
-            evidence: match owners.get(&member.id) {
-                _ if check.hosts.contains(&member.id) => Vec::new(),
-                Some(run) => vec![format!("it is busy with {run}, and was left alone")],
-                None => vec!["it was left alone".into()],
-            },
+    /// `None` if the check has ended already.
+    pub fn new(control: Control, fleet: &str) -> Option<Self> {
+        let state = control.snapshot();
+        let (check, (nodes, is_cluster)) = (state.running_check(fleet)?, state.check_nodes(fleet));
+        let checked = nodes.iter().map(|node| CheckedNode {
+            instance: node.number,
+            hostname: node.name.to_owned(),
+            evidence: node.left_out.iter().cloned().collect(),
             ..CheckedNode::default()
-        };
-        Self {
+        });
+        Some(Self {
             control,
-            request: check.request.clone(),
+            request: (*check.request).clone(),
             is_automatic: !check.newcomers.is_empty(),
-            hosts: members.iter().map(|member| member.id).collect(),
-            remaining: (0..members.len()).filter(|index| check.hosts.contains(&members[*index].id)).collect(),
+            hosts: nodes.iter().map(|node| node.host).collect(),
+            instance_types: nodes
+                .iter()
+                .map(|node| Some(node.offer?.machine.instance_type.clone()))
+                .collect(),
+            is_new: nodes.iter().map(|node| node.is_new).collect(),
+            remaining: (0..nodes.len()).filter(|index| nodes[*index].left_out.is_none()).collect(),
             report: CheckReport {
-                fleet: name.to_owned(),
-                nodes: members.iter().map(node).collect(),
+                fleet: fleet.to_owned(),
+                nodes: checked.collect(),
                 ..CheckReport::default()
             },
             tested_pairs: HashSet::new(),
-            gangs: 0,
+            gang: None,
+            has_had_gang: false,
             was_disturbed: false,
             is_void: false,
-            is_cluster: fleet.is_some_and(|fleet| fleet.spec.is_cluster()),
-        }
+            is_cluster,
+        })
     }
 
     pub async fn run(&mut self) {
@@ -82,7 +92,7 @@ impl Inspection {
         if let Some(problem) = self.report.problems.first()
             && self.is_automatic
             && is_tasks_own
-            && self.gangs > 0
+            && self.has_had_gang
         {
             let note = format!("this is with the defaults; with the task's image and `env`, {problem}");
             start.request.task = Task::default();
@@ -91,8 +101,8 @@ impl Inspection {
     }
 
     async fn run_again(&mut self, start: &Self, note: String) {
-        self.control.end_check_jobs(&self.report.fleet).await;
-        *self = Self { gangs: self.gangs, ..start.clone() };
+        self.end_gang().await;
+        *self = Self { has_had_gang: self.has_had_gang, ..start.clone() };
         self.report.notes.push(note);
         self.run_stages().await;
     }
@@ -126,13 +136,9 @@ impl Inspection {
         }
     }
 
-    pub async fn announce(&self, activity: String) {
+    pub fn announce(&self, activity: String) {
         self.control
-            .read()
-            .await
-            .checks
-            .entry(self.report.fleet.clone())
-            .and_modify(|check| check.activity = activity);
+            .send(Event::Check { fleet: self.report.fleet.clone(), event: CheckEvent::Testing(activity) });
     }
 
     pub fn name(&self, node: usize) -> &str {
@@ -167,30 +173,38 @@ impl Inspection {
 
     /// Asks the remaining nodes for new inventories, and gives the nodes that sent none, with why.
     pub async fn refresh_inventories(&mut self) -> Vec<(usize, String)> {
-        let (asked_at, mut controller) = (Instant::now(), self.control.read().await);
-        self.remaining.iter().for_each(|node| controller.connect(self.hosts[*node]));
-        drop(controller);
-        let answer = |now: &Controller, node: usize| match now.hosts.get(&self.hosts[node]) {
-            Some(host)
-                if host.seen_at > Some(asked_at) && host.is_connected() && host.tried == host.to_try =>
+        let hosts: Vec<_> = self.remaining.iter().map(|node| self.hosts[*node]).collect();
+        let ask = self.control.request(move |step| {
+            hosts.iter().for_each(|host| step.connect(*host));
+            Ok(State::clone(step))
+        });
+        let before = match ask.await {
+            Ok(before) => before,
+            Err(error) => return self.remaining.iter().map(|node| (*node, format!("{error:#}"))).collect(),
+        };
+        let answer = |state: &State, node: usize| match state
+            .host(self.hosts[node])
+            .zip(before.host(self.hosts[node]))
+        {
+            Some((host, before))
+                if host.inventory_count > before.inventory_count
+                    && host.reach(state.now.steady) == Reach::Connected =>
             {
-                Some(Ok(()))
+                Some(Ok(host.inventory.clone()))
             }
-            Some(host) => host.failure().map(|why| Err(format!("the server cannot reach it: {why}"))),
+            Some((host, _)) => host.failure().map(|why| Err(format!("the server cannot reach it: {why}"))),
             None => Some(Err("it has left the fleet".into())),
         };
-        self.control
-            .wait_until(INVENTORY_TIMEOUT, |now| {
-                self.remaining.iter().all(|node| answer(now, *node).is_some())
+        let state = self
+            .control
+            .wait_until(INVENTORY_TIMEOUT, |state| {
+                self.remaining.iter().all(|node| answer(state, *node).is_some())
             })
             .await;
-        let (controller, mut silent) = (self.control.read().await, Vec::new());
+        let mut silent = Vec::new();
         for node in self.remaining.iter().copied() {
-            match answer(&controller, node).unwrap_or(Err("it does not answer the server".into())) {
-                Ok(()) => {
-                    self.report.nodes[node].inventory =
-                        controller.hosts[&self.hosts[node]].inventory.as_deref().cloned()
-                }
+            match answer(&state, node).unwrap_or(Err("it does not answer the server".into())) {
+                Ok(inventory) => self.report.nodes[node].inventory = inventory.as_deref().cloned(),
                 Err(why) => silent.push((node, why)),
             }
         }
@@ -204,16 +218,11 @@ impl Inspection {
         }
         self.is_void = silent.len() == self.remaining.len();
         self.blame(silent);
-        let controller = self.control.read().await;
-        let fleet = controller.checked_fleet(&self.report.fleet).ok();
-        for (member, findings) in
-            fleet.into_iter().flat_map(|fleet| fleet.members.iter().zip(controller.findings_in_check(fleet)))
-        {
-            if let Some(node) = self.hosts.iter().position(|host| *host == member.id) {
-                self.report.nodes[node].findings = findings;
+        for found in self.control.snapshot().check_nodes(&self.report.fleet).0 {
+            if let Some(node) = self.hosts.iter().position(|host| *host == found.host) {
+                self.report.nodes[node].findings = found.findings;
             }
         }
-        drop(controller);
         for node in self.remaining.clone() {
             if let Some(error) =
                 self.report.nodes[node].findings.iter().find(|finding| finding.severity == Severity::Error)
@@ -257,7 +266,7 @@ impl Inspection {
         report.passed = report.problems.is_empty()
             && report.fabric != Verdict::Failed
             && !report.nodes.iter().any(is_bad);
-        report.finished_at = jiff::Timestamp::now();
+
         (self.hosts, self.report)
     }
 }

@@ -22,7 +22,7 @@ impl Inspection {
         if nodes.len() < 2 {
             return;
         }
-        self.announce("that the nodes reach each other".into()).await;
+        self.announce("that the nodes reach each other".into());
         let address = |node: &usize| {
             SocketAddr::new(gang.members[node].placed.address, gang.members[node].ports.peer.unwrap_or(0))
         };

@@ -140,7 +140,7 @@ fn slower_stream(outputs: &[Output]) -> Option<BenchResult> {
 impl Inspection {
     pub async fn measure(&mut self, gang: &Gang) {
         let Some(method) = self.choose_method(gang).await else { return };
-        let trial = Trial { gang, method, machine: self.machine(gang).await };
+        let trial = Trial { gang, method, machine: self.machine(gang) };
         self.report.method = Some(method);
         let mut accounts = Accounts::new(self);
         if self.remaining.len() > 1 {
@@ -175,7 +175,7 @@ impl Inspection {
         if members.is_empty() || asked == Some(Method::Tcp) {
             return asked.filter(|_| members.len() > 1);
         }
-        self.announce("which libraries the nodes have".into()).await;
+        self.announce("which libraries the nodes have".into());
         let script = programs::detect();
         let outputs =
             join_all(members.iter().map(|(_, member)| member.run(&script, programs::TIMEOUT))).await;
@@ -230,15 +230,11 @@ impl Inspection {
         method.filter(|method| method.uses_nccl() || self.remaining.len() > 1)
     }
 
-    async fn machine(&self, gang: &Gang) -> Option<&'static Machine> {
-        let controller = self.control.read().await;
-        let fleet = controller.checked_fleet(&self.report.fleet).ok()?;
-        let mut offers = fleet.members.iter().zip(controller.offers_of(fleet));
+    fn machine(&self, gang: &Gang) -> Option<&'static Machine> {
         let node = self.remaining.first()?;
-        let offer = offers.find(|(member, _)| member.id == gang.members[node].placed.host)?.1;
         let machine = machines::of_host(
             self.report.nodes[*node].inventory.as_ref()?,
-            offer.map(|offer| offer.machine.instance_type.as_str()),
+            self.instance_types[*node].as_deref(),
         );
         // A figure is for the whole machine, with all its NICs.
         machine.filter(|machine| {
@@ -266,8 +262,7 @@ impl Inspection {
         let (mut tournament, mut outcomes) = (Tournament::new(nodes.len(), floor, share), Vec::new());
         while let pairs @ [_, ..] = &tournament.next_round()[..] {
             let round = tournament.rounds;
-            self.announce(format!("pairs with {}: round {round}, {} at once", trial.method, pairs.len()))
-                .await;
+            self.announce(format!("pairs with {}: round {round}, {} at once", trial.method, pairs.len()));
             let tests =
                 pairs.iter().map(|pair| async { trial.run(&pair.map(|position| nodes[position])).await });
             for (positions, mut outcome) in pairs.iter().zip(join_all(tests).await) {
@@ -375,7 +370,7 @@ impl Inspection {
 
     async fn test_together(&mut self, trial: &Trial<'_>, nodes: &[usize]) {
         let gang = fabrun_plan::count(nodes.len(), "node");
-        self.announce(format!("{gang} together with {}", trial.method)).await;
+        self.announce(format!("{gang} together with {}", trial.method));
         let outcome = trial.run(nodes).await;
         self.report.rounds += 1;
         self.report.diagnosis = outcome.diagnosis().or(self.report.diagnosis.take());

@@ -1,0 +1,56 @@
+//! Who is calling, and what they may do.
+
+use std::fmt::Display;
+
+use anyhow::Result;
+use fabrun_protocol::team::{Role, first_user};
+use uuid::Uuid;
+
+use crate::refusal::forbidden;
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Caller {
+    pub user: String,
+    pub role: Role,
+    /// Tells this user from a deleted one of the same name.
+    pub created_at: fabrun_protocol::Millis,
+    /// The token or session that they showed. Only a caller on the Unix socket has none.
+    pub token: Option<Uuid>,
+}
+
+impl Caller {
+    /// The account that the server runs as, which has all that the server has anyway.
+    pub fn on_socket() -> Self {
+        Self { user: first_user(), role: Role::Admin, created_at: 0, token: None }
+    }
+
+    pub fn is_on_socket(&self) -> bool {
+        self.token.is_none()
+    }
+
+    pub fn is_admin(&self) -> bool {
+        self.role == Role::Admin
+    }
+
+    pub fn check_role(&self, needed: Role) -> Result<()> {
+        let refusal = || {
+            let needed = if needed == Role::Admin { "an administrator" } else { "a member" };
+            forbidden(
+                format!("{} is a {}, and this takes {needed}", self.user, self.role),
+                "ask an administrator",
+            )
+        };
+        (self.role >= needed).then_some(()).ok_or_else(refusal)
+    }
+
+    pub fn may_change(&self, owner: &str) -> bool {
+        self.is_admin() || (self.role == Role::Member && self.user == owner)
+    }
+
+    pub fn check_owns(&self, owner: &str, what: impl Display) -> Result<()> {
+        self.check_role(Role::Member)?;
+        let refusal =
+            || forbidden(format!("{what} belongs to {owner}"), format!("ask {owner} or an administrator"));
+        self.may_change(owner).then_some(()).ok_or_else(refusal)
+    }
+}

@@ -1,0 +1,280 @@
+//! Fleets, as placement sees them.
+
+mod change;
+mod conditions;
+mod difference;
+mod view;
+
+use std::borrow::Cow;
+use std::sync::{Arc, OnceLock};
+
+use anyhow::Result;
+use fabrun_fabric::findings;
+use fabrun_plan::{FleetCapacity, HostCapacity, Rented, Slot};
+use fabrun_protocol::cloud::Offer;
+use fabrun_protocol::evidence::{Finding, Severity};
+use fabrun_protocol::inventory::{DockerAccess, Inventory};
+use fabrun_protocol::{FleetId, HostId, Millis};
+use fabrun_spec::{closest, listed_host};
+use imbl::OrdSet;
+
+pub use self::change::{FleetChange, FleetPreview};
+use crate::executor::Endpoint;
+use crate::host::Membership;
+use crate::refusal::not_found;
+use crate::{Host, State, Step};
+
+/// A fleet of SSH hosts, as it is stored.
+#[derive(Debug, Clone, PartialEq)]
+pub struct FleetRecord {
+    pub name: String,
+    pub user: String,
+    /// Whether a member applied it, so that nothing of the server's account is used to reach its hosts.
+    pub is_confined: bool,
+    pub origin: Option<String>,
+    pub spec: fabrun_spec::Fleet,
+    pub created_at: Millis,
+    pub hosts: Vec<HostRecord>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct HostRecord {
+    pub id: HostId,
+    pub number: u32,
+    pub account: String,
+    /// Unset until it has joined.
+    pub inventory: Option<Arc<Inventory>>,
+}
+
+#[derive(Clone)]
+pub struct Fleet {
+    pub(crate) name: Arc<str>,
+    pub(crate) user: String,
+    pub(crate) is_confined: bool,
+    pub(crate) origin: Option<String>,
+    pub(crate) spec: Arc<fabrun_spec::Fleet>,
+    pub(crate) created_at: Millis,
+    /// In the order of the spec's hosts, or of their numbers in a cloud.
+    pub(crate) members: Arc<[Member]>,
+    /// Set for a cloud fleet, from whose record the fields above are taken.
+    pub(crate) cloud: Option<FleetId>,
+    /// How many changes are waiting for its runs to end. Meanwhile it takes no new ones.
+    pub(crate) drains: u32,
+    /// The positions of the members that are connected.
+    pub(crate) connected: OrdSet<usize>,
+    /// It takes a pass over all the members, so it is worked out only when it is needed after a change.
+    summary: Arc<OnceLock<Summary>>,
+}
+
+#[derive(Clone, PartialEq)]
+pub(crate) struct Member {
+    pub id: HostId,
+    pub number: u32,
+    pub account: String,
+}
+
+struct Summary {
+    /// For each member. One that is out of reach has none, since its inventory is old.
+    findings: Vec<Vec<Finding>>,
+    fewest_gpus: usize,
+    has_docker: bool,
+}
+
+impl Fleet {
+    pub(crate) fn new(record: &FleetRecord, cloud: Option<FleetId>) -> Self {
+        let members = record.hosts.iter().map(|host| Member {
+            id: host.id,
+            number: host.number,
+            account: host.account.clone(),
+        });
+        Self {
+            name: record.name.as_str().into(),
+            user: record.user.clone(),
+            is_confined: record.is_confined,
+            origin: record.origin.clone(),
+            spec: record.spec.clone().into(),
+            created_at: record.created_at,
+            members: members.collect(),
+            cloud,
+            drains: 0,
+            connected: OrdSet::new(),
+            summary: Arc::default(),
+        }
+    }
+
+    pub(crate) fn host_ids(&self) -> impl Iterator<Item = HostId> {
+        self.members.iter().map(|member| member.id)
+    }
+
+    pub(crate) fn set_connected(&mut self, index: usize, is_connected: bool) {
+        if is_connected {
+            self.connected.insert(index);
+        } else {
+            self.connected.remove(&index);
+        }
+        self.forget_summary();
+    }
+
+    pub(crate) fn forget_summary(&mut self) {
+        self.summary = Arc::default();
+    }
+}
+
+impl State {
+    pub(crate) fn fleet(&self, name: &str) -> Result<&Fleet> {
+        self.fleets.get(name).map(|fleet| &**fleet).ok_or_else(|| {
+            let meant = closest(name, self.fleets.keys().map(String::as_str));
+            let fix =
+                meant.map_or("`fabrun fleet` lists them".into(), |meant| format!("did you mean `{meant}`?"));
+            not_found(format!("there is no fleet `{name}`"), fix)
+        })
+    }
+
+    /// What each member was rented as.
+    pub(crate) fn offers_of(&self, fleet: &Fleet) -> Vec<Option<&Offer>> {
+        match self.cloud_fleet_of(fleet) {
+            Some(cloud) => cloud.record.nodes().into_iter().map(|(batch, _)| Some(batch.offer())).collect(),
+            None => vec![None; fleet.members.len()],
+        }
+    }
+
+    fn summary<'a>(&self, fleet: &'a Fleet) -> &'a Summary {
+        fleet.summary.get_or_init(|| {
+            let hosts: Vec<_> = fleet.host_ids().map(|id| &self.hosts[&id]).collect();
+            let inventories = || hosts.iter().filter_map(|host| host.inventory.as_deref());
+            let connected: Vec<_> = hosts
+                .iter()
+                .zip(self.offers_of(fleet))
+                .map(|(host, offer)| {
+                    Some(findings::Host {
+                        inventory: host.inventory.as_ref().filter(|_| host.is_connected())?,
+                        offer,
+                    })
+                })
+                .collect();
+            let all = Vec::from_iter(connected.iter().flatten().copied());
+            // Hosts that never work together need not be alike.
+            let mut found =
+                all.chunks(if fleet.spec.is_cluster() { usize::MAX } else { 1 }).flat_map(findings::of_fleet);
+            Summary {
+                findings: connected
+                    .iter()
+                    .map(|host| host.and_then(|_| found.next()).unwrap_or_default())
+                    .collect(),
+                fewest_gpus: inventories().map(|inventory| inventory.gpus.len()).min().unwrap_or(0),
+                has_docker: inventories().any(|inventory| inventory.docker == DockerAccess::Ready),
+            }
+        })
+    }
+
+    /// Those that the user has accepted count as warnings.
+    pub(crate) fn findings_of<'a>(&self, fleet: &'a Fleet, index: usize) -> Cow<'a, [Finding]> {
+        let mut findings = Cow::from(&self.summary(fleet).findings[index]);
+        if !findings.is_empty()
+            && let Some(conditions) = self.conditions.get(&fleet.members[index].id)
+        {
+            for finding in findings.to_mut() {
+                if conditions.accepted.contains(&finding.key())
+                    || conditions.accepted.contains(&finding.message)
+                {
+                    finding.severity = Severity::Warning;
+                }
+            }
+        }
+        findings
+    }
+
+    pub(crate) fn host_capacity<'a>(&'a self, id: HostId, host: &'a Host) -> HostCapacity<'a> {
+        HostCapacity {
+            id,
+            name: &host.name,
+            internal_ip: host.internal_ip,
+            reach: host.reach(self.now.steady),
+            inventory: host.inventory.as_deref(),
+            aliases: self.aliases_of(host),
+            cordon: self.cordon_of(id).map(|cordon| cordon.reason.as_str()),
+            ..HostCapacity::default()
+        }
+    }
+
+    pub(crate) fn fleet_capacity<'a>(&'a self, fleet: &'a Fleet) -> FleetCapacity<'a> {
+        let (cloud, summary) = (self.cloud_fleet_of(fleet), self.summary(fleet));
+        let rented = cloud.iter().flat_map(|cloud| cloud.record.nodes()).map(|(batch, node)| Rented {
+            offer: batch.offer(),
+            disk_gb: batch.order.request.disk_gb,
+            ends_at: batch.order.site.ends_at,
+            topology: node.reached.as_ref().map_or(&[], |reached| &reached.topology),
+        });
+        let rented: Vec<_> = rented.collect();
+        let host = move |index: usize| {
+            let Member { id, number, .. } = fleet.members[index];
+            // A new node's check is about to report its findings.
+            let findings =
+                if self.awaits_check(id) { Cow::default() } else { self.findings_of(fleet, index) };
+            HostCapacity {
+                number,
+                rented: rented.get(index).copied(),
+                findings,
+                ..self.host_capacity(id, &self.hosts[&id])
+            }
+        };
+        FleetCapacity {
+            name: fleet.name.clone(),
+            cluster: fleet.spec.is_cluster(),
+            runtime: fleet.spec.runtime,
+            network: fleet.spec.ssh_config.as_ref().and_then(|config| config.network()),
+            size: fleet.members.len(),
+            host: Box::new(host),
+            fewest_gpus: summary.fewest_gpus,
+            has_docker: summary.has_docker,
+            is_draining: fleet.drains > 0,
+            cloud: cloud.map(|cloud| self.cloud_capacity(cloud)),
+        }
+    }
+}
+
+impl Step<'_> {
+    /// Adds, replaces or removes a fleet. Its members must be among the hosts already.
+    pub(crate) fn put_fleet(&mut self, name: &str, fleet: Option<Fleet>) {
+        let old = self.state.fleets.remove(name);
+        for host in old.iter().flat_map(|old| old.host_ids()) {
+            self.change_host(host, |host| host.membership = Membership::None);
+        }
+        if let Some(fleet) = fleet {
+            self.state.fleets.insert(
+                name.to_owned(),
+                Fleet { drains: old.map_or(0, |old| old.drains), ..fleet.clone() }.into(),
+            );
+            for (index, host) in fleet.host_ids().enumerate() {
+                self.change_host(host, |host| {
+                    host.membership = Membership::Fleet(Slot { fleet: fleet.name.clone(), index })
+                });
+            }
+        }
+        self.state.queue.invalidate();
+    }
+
+    pub(crate) fn adopt_fleet(&mut self, record: &FleetRecord) {
+        let (fleet, listed) = (Fleet::new(record, None), listed_hosts(&record.spec));
+        for ((stored, name), listed) in record.hosts.iter().zip(listed_host::names(&listed)).zip(listed) {
+            let internal_ip = listed.internal_ip();
+            let mut new = Host::new(
+                name,
+                Endpoint::Listed { fleet: fleet.name.clone(), host: listed, is_confined: record.is_confined },
+                self.now.steady,
+            );
+            new.inventory.clone_from(&stored.inventory);
+            let mut host = self.host(stored.id).cloned().unwrap_or_else(|| new.clone());
+            host.name = new.name;
+            host.endpoint = new.endpoint;
+            host.added_at = new.added_at;
+            host.internal_ip = internal_ip;
+            self.put_host(stored.id, Some(host));
+        }
+        self.put_fleet(&record.name, Some(fleet));
+    }
+}
+
+fn listed_hosts(spec: &fabrun_spec::Fleet) -> Vec<listed_host::ListedHost> {
+    spec.ssh_config.iter().flat_map(listed_host::hosts).collect()
+}

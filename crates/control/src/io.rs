@@ -1,0 +1,183 @@
+//! What goes into the core, and what comes out of it.
+
+use std::ops::{Add, Sub};
+use std::sync::Arc;
+
+use fabrun_plan::lifecycle::UserStop;
+use fabrun_protocol::api::RunView;
+use fabrun_protocol::check::CheckReport;
+use fabrun_protocol::evidence::Diagnosis;
+use fabrun_protocol::inventory::Inventory;
+use fabrun_protocol::job::{JobId, JobState};
+use fabrun_protocol::team::EventView;
+use fabrun_protocol::{AllocationId, FleetId, HostId, Millis, RunId};
+use fabrun_spec::ServerConfig;
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::NodeConditions;
+use crate::allocation::{AllocationRecord, RetryContext};
+use crate::check::CheckEvent;
+use crate::cloud::{CloudCall, CloudFleet, CloudResult};
+use crate::executor::{Command, ExecutorEvent, LastSeen};
+use crate::fleet::FleetRecord;
+use crate::run::{AttemptRecord, DiagnosisRequest, Doubt, PastAttempt, RunRecord};
+use crate::secrets::Secret;
+
+/// Milliseconds on this server's steady clock, which never jumps and stands still while a laptop sleeps.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Instant(pub Millis);
+
+impl Add<Millis> for Instant {
+    type Output = Self;
+
+    fn add(self, span: Millis) -> Self {
+        Self(self.0 + span)
+    }
+}
+
+impl Sub for Instant {
+    type Output = Millis;
+
+    fn sub(self, earlier: Self) -> Millis {
+        self.0 - earlier.0
+    }
+}
+
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Time {
+    pub wall: Millis,
+    pub steady: Instant,
+}
+
+/// What the core reads from outside during a step.
+pub trait Environment: Sync {
+    /// Secret random bytes, for ids and keys.
+    fn random(&self) -> [u8; 32];
+
+    /// Heartbeats are too many to be events. `None` if the executor does not know the host.
+    fn last_seen(&self, host: HostId) -> Option<LastSeen>;
+}
+
+pub enum Event {
+    /// Comes every few seconds, and ends the waits that have no timer of their own.
+    Tick,
+    Executor(ExecutorEvent),
+    /// Answers [`Effect::Diagnose`].
+    Diagnosed {
+        run: RunId,
+        attempt: u32,
+        diagnosis: Box<Diagnosis>,
+    },
+    /// Answers [`Effect::DraftAllocation`].
+    Drafted {
+        run: RunId,
+        result: Result<AllocationRecord, String>,
+    },
+    /// Answers [`Effect::CallCloud`].
+    Cloud {
+        fleet: FleetId,
+        result: CloudResult,
+    },
+    /// Follows [`Effect::RunCheck`].
+    Check {
+        fleet: String,
+        event: CheckEvent,
+    },
+    /// A change that has waited for a fleet's runs to end is over, whether or not it was made.
+    DrainEnded {
+        fleet: String,
+    },
+}
+
+/// One change to the database.
+#[derive(Clone)]
+pub enum Write {
+    RunSubmitted(RunRecord),
+    RunPlaced(RunId, AttemptRecord),
+    Job(JobId, Box<JobState>),
+    RunStopped(RunId, UserStop),
+    RunDoubt(RunId, Option<Doubt>),
+    AttemptEnded(RunId, Arc<PastAttempt>),
+    RunFinished(Arc<RunView>),
+    UnrecordedRunFinished(Arc<RunView>),
+    Fleet(Arc<FleetRecord>),
+    FleetDeleted(String),
+    Inventory(HostId, Arc<Inventory>),
+    NodeConditions(HostId, NodeConditions),
+    /// One that is over is deleted.
+    CloudFleet(Arc<CloudFleet>),
+    CheckReport(Arc<CheckReport>),
+    AllocationCreated(AllocationRecord),
+    AllocationChanged(AllocationRecord),
+    AllocationDeleted(AllocationId),
+    /// `None` deletes it.
+    Secret(String, Option<Secret>),
+    OwnerRenamed {
+        old: String,
+        new: String,
+    },
+    Audit(Box<AuditEvent>),
+}
+
+/// What to do once the step's writes are committed, in order.
+#[derive(Clone)]
+pub enum Effect {
+    Execute(Command),
+    CallCloud(FleetId, CloudCall),
+    Diagnose(Box<DiagnosisRequest>),
+    DraftAllocation(RunRecord, RetryContext),
+    RunCheck {
+        fleet: String,
+    },
+    /// Wakes those who follow the run.
+    RunChanged(RunId),
+    UseConfig(Arc<ServerConfig>),
+    RemoveUpload(Uuid),
+    /// Removes the SSH keys in the folder with this name.
+    RemoveKeys(String),
+    Warn(String),
+}
+
+/// An entry of the event log, which users read and webhooks are sent.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct AuditEvent {
+    /// The log takes one entry for each occasion, however often it is written.
+    pub occasion: String,
+    pub view: EventView,
+}
+
+impl AuditEvent {
+    pub fn new(
+        at: Millis,
+        id: Uuid,
+        user: Option<&str>,
+        action: &str,
+        subject: &str,
+        detail: impl Into<String>,
+    ) -> Self {
+        let view = EventView {
+            id: 0,
+            at: fabrun_protocol::timestamp(at),
+            user: user.map(str::to_owned),
+            action: action.into(),
+            subject: subject.into(),
+            detail: detail.into(),
+            run: None,
+        };
+        Self { occasion: id.to_string(), view }
+    }
+
+    pub fn about(mut self, run: &RunView) -> Self {
+        self.view.run = Some(run.into());
+        self
+    }
+
+    pub fn once_per_attempt(self, run: &RunView) -> Self {
+        self.about(run).once_for(format_args!("{} {}", run.id, run.attempts))
+    }
+
+    pub fn once_for(self, key: impl std::fmt::Display) -> Self {
+        Self { occasion: format!("{} {key}", self.view.action), ..self }
+    }
+}

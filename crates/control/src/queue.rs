@@ -1,0 +1,208 @@
+//! The runs that wait for hosts of a fleet or of this machine.
+
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use fabrun_plan::{
+    Candidate, Decision, FleetCapacity, Holder, HostCapacity, MisfitKind, Planner, PreviousPlacement,
+    WaitReason,
+};
+use fabrun_protocol::placement::LOCAL_HOST;
+use fabrun_protocol::{Millis, RunId};
+use fabrun_spec::{Backend, Retry};
+use imbl::OrdSet;
+
+use crate::fleet::Fleet;
+use crate::run::{Outcome, Phase, RunRecord};
+use crate::{State, Step};
+
+/// Restarts first, then higher priority, then first come.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Position {
+    is_first_attempt: bool,
+    priority: Reverse<u8>,
+    submitted_at: Millis,
+    run: RunId,
+}
+
+impl Position {
+    fn of(record: &RunRecord) -> Self {
+        Self {
+            is_first_attempt: record.past.is_empty(),
+            priority: Reverse(record.submission.task.priority.unwrap_or(0)),
+            submitted_at: record.submitted_at,
+            run: record.id,
+        }
+    }
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Queue {
+    runs: OrdSet<Position>,
+    /// The last pass and the last run in it, for as long as nothing has changed. A run that joins at the end
+    /// only continues that pass.
+    last_pass: Option<(Arc<Planner>, Option<Position>)>,
+}
+
+impl Queue {
+    /// Call after any change that may let a waiting run start.
+    pub fn invalidate(&mut self) {
+        self.last_pass = None;
+    }
+
+    pub fn is_settled(&self) -> bool {
+        self.last_pass.as_ref().is_some_and(|(_, last)| self.runs.get_max() <= last.as_ref())
+    }
+
+    pub fn push(&mut self, record: &RunRecord) {
+        let position = Position::of(record);
+        self.last_pass.take_if(|(_, last)| !position.is_first_attempt || *last > Some(position));
+        self.runs.insert(position);
+    }
+
+    pub fn remove(&mut self, record: &RunRecord) {
+        self.runs.remove(&Position::of(record));
+    }
+}
+
+/// Whoever brings a fleet's hosts, or their `setup` or `env`, can read a job's variables.
+fn is_untrusted(fleet: &Fleet, record: &RunRecord) -> bool {
+    let has_own_setup = fleet.spec.setup.is_some() || !fleet.spec.env.0.is_empty();
+    let is_members = fleet.is_confined
+        || (has_own_setup && fleet.cloud.is_some() && fleet.user != fabrun_protocol::team::FIRST_USER);
+    record.submission.has_own_secrets && is_members && fleet.user != record.user
+}
+
+impl State {
+    fn decide(&self, planner: &mut Planner, fleets: &[FleetCapacity<'_>], record: &RunRecord) -> Decision {
+        let suspects: Vec<_> = record.blames().map(|blame| blame.host).collect();
+        let previous = record.past.last().and_then(|last| {
+            Some(PreviousPlacement { fleet: last.fleet.as_ref()?, hosts: &last.hosts, suspects: &suspects })
+        });
+        let untrusted = self
+            .fleets
+            .values()
+            .filter(|fleet| is_untrusted(fleet, record))
+            .map(|fleet| &*fleet.name)
+            .collect();
+        let candidate = Candidate { previous, untrusted, ..Candidate::new(&record.name, &record.submission) };
+        let decision = if record.backend == Backend::Local {
+            let host = self
+                .host(LOCAL_HOST)
+                .map_or_else(HostCapacity::default, |host| self.host_capacity(LOCAL_HOST, host));
+            planner.place_locally(&host, &candidate)
+        } else {
+            planner.place(fleets, &candidate)
+        };
+        let window =
+            Retry::capacity_window(&record.submission.task.profile.retry).filter(|_| record.past.is_empty());
+        match (decision, window) {
+            (Decision::Never(misfit), Some(window))
+                if self.now.wall - record.submitted_at < window.0 as Millis * 1000 =>
+            {
+                Decision::Wait(WaitReason::Retrying { misfit, window })
+            }
+            (decision, _) => decision,
+        }
+    }
+
+    /// Decides for each run that the last pass has not, up to `newcomer` in its place among them.
+    fn pass(&self, newcomer: Option<&RunRecord>) -> (Planner, Vec<(RunId, Decision)>) {
+        let end = newcomer.map(Position::of);
+        let (mut planner, start) =
+            match self.queue.last_pass.as_ref().filter(|(_, last)| end.is_none() || *last < end) {
+                Some((planner, last)) => ((**planner).clone(), *last),
+                None => (Planner::new(self.claims.clone()), None),
+            };
+        let after = start.map_or(std::ops::Bound::Unbounded, std::ops::Bound::Excluded);
+        let positions = self
+            .queue
+            .runs
+            .range((after, std::ops::Bound::Unbounded))
+            .take_while(|position| end.is_none_or(|end| **position < end));
+        let records: Vec<_> =
+            positions.map(|position| &self.runs[&position.run].record).chain(newcomer).collect();
+        let needs_fleets = records.iter().any(|record| record.backend != Backend::Local);
+        let fleets: Vec<_> =
+            self.fleets.values().filter(|_| needs_fleets).map(|fleet| self.fleet_capacity(fleet)).collect();
+
+        let (restarts, first_attempts) =
+            records.split_at(records.partition_point(|record| !record.past.is_empty()));
+        let mut decisions: Vec<_> =
+            restarts.iter().map(|record| (record.id, self.decide(&mut planner, &fleets, record))).collect();
+        // Only now, so that two runs that each have half of a gang do not wait for one another.
+        for (record, (_, decision)) in restarts.iter().zip(&decisions) {
+            if let Some(last) = record
+                .past
+                .last()
+                .filter(|last| last.fleet.is_some() && !matches!(decision, Decision::Place(_)))
+            {
+                planner.hold(&Holder::Restarting(record.reference()), &last.hosts);
+            }
+        }
+        decisions.extend(
+            first_attempts.iter().map(|record| (record.id, self.decide(&mut planner, &fleets, record))),
+        );
+        (planner, decisions)
+    }
+
+    /// What would become of a run that was submitted now.
+    pub fn preview(&self, newcomer: &RunRecord) -> Decision {
+        self.pass(Some(newcomer)).1.pop().expect("the newcomer comes last").1
+    }
+}
+
+impl Step<'_> {
+    pub(crate) fn place_queued_runs(&mut self) {
+        if self.queue.is_settled() {
+            return;
+        }
+        if self.queue.last_pass.is_none() {
+            self.forget_growth_requests();
+        }
+        let (planner, decisions) = self.pass(None);
+        self.state.queue.last_pass = Some((planner.into(), self.queue.runs.get_max().copied()));
+        let mut rejected = BTreeSet::new();
+        for (id, decision) in decisions {
+            let run = &self.runs[&id];
+            let Phase::Queued { reason: known, has_fitted } = &run.phase else { continue };
+            let (known, has_fitted, is_restart) = (known.clone(), *has_fitted, !run.record.past.is_empty());
+            let reason = match decision {
+                // It keeps those hosts from the runs behind it meanwhile.
+                Decision::Place(_) if run.backoff(self.now.wall).is_some() => None,
+                Decision::Place(placement) => {
+                    self.place_run(id, placement, None);
+                    continue;
+                }
+                Decision::Wait(reason) => Some(reason),
+                // One bad reading from a host does not end a wait.
+                Decision::Never(misfit) if has_fitted && misfit.kind != MisfitKind::Lasting => {
+                    Some(WaitReason::Misfit(misfit))
+                }
+                Decision::Never(misfit) => {
+                    rejected.insert((id, misfit.problem.to_string()));
+                    continue;
+                }
+                Decision::Grow(growth) => {
+                    let reason = WaitReason::FleetGrows { fleet: growth.fleet.clone(), nodes: growth.count };
+                    self.request_growth(id, *growth);
+                    Some(reason)
+                }
+            };
+            if reason != known
+                && let Some(run) = self.edit_run(id)
+            {
+                run.phase = Phase::Queued {
+                    has_fitted: has_fitted || reason.as_ref().is_some_and(WaitReason::fits),
+                    reason,
+                };
+            }
+            // Its wait may have a time limit.
+            self.state.dirty.runs.extend(is_restart.then_some(id));
+        }
+        for (id, why) in rejected {
+            self.end_unplaced_run(id, Outcome::Rejected(why));
+        }
+    }
+}

@@ -1,0 +1,293 @@
+//! One placed gang: its jobs' states, and the orders that they need.
+
+use std::sync::Arc;
+
+use fabrun_fabric::verdict::{self, Node};
+use fabrun_plan::lifecycle::{self, Driver, Gang, HangSign};
+use fabrun_plan::{Layout, image_needs};
+use fabrun_protocol::evidence::{NodeEvidence, Verdict};
+use fabrun_protocol::frame::Broadcast;
+use fabrun_protocol::job::{JobId, JobSpec, JobState, Phase, StopCause};
+use fabrun_protocol::{HostId, Millis};
+use fabrun_spec::{FabricPolicy, Problem};
+
+use super::{AttemptRecord, Kind, Run};
+use crate::executor::{Command, DesiredJob};
+use crate::{Instant, Step, Write};
+
+/// Ends the jobs of a check whose server has gone, so that a rented node can count as idle again.
+const CHECK_LIFETIME_SECONDS: u64 = 2400;
+
+#[derive(Clone)]
+pub struct Attempt {
+    pub record: AttemptRecord,
+    /// By node.
+    pub jobs: Vec<JobState>,
+    pub(super) tracking: Vec<Tracking>,
+    driver: Driver,
+    /// Whether every host has been heard of late, so that what their jobs last said still holds.
+    pub(super) is_in_touch: bool,
+}
+
+/// What this server knows of one job that a new server can do without.
+#[derive(Clone, Default)]
+pub(super) struct Tracking {
+    /// When this server learnt of its end, or took over.
+    pub end_seen_at: Option<Instant>,
+    /// The same for the removal of its host, after which nothing renews its lease.
+    pub host_removed_at: Option<Instant>,
+    /// The step that first ordered its kill. Its lease is renewed until that step has been committed.
+    pub killed_in: Option<u64>,
+    pub is_closing_log: bool,
+    /// Why the server cannot store its log.
+    pub log_error: Option<String>,
+}
+
+impl Attempt {
+    pub(super) fn new(record: AttemptRecord, jobs: Vec<JobState>) -> Self {
+        Self {
+            record,
+            tracking: vec![Tracking::default(); jobs.len()],
+            jobs,
+            driver: Driver::default(),
+            is_in_touch: false,
+        }
+    }
+
+    /// By node.
+    pub fn hosts(&self) -> impl Iterator<Item = HostId> {
+        self.record.placement.nodes.iter().map(|node| node.host)
+    }
+
+    pub fn started_at(&self) -> Option<Millis> {
+        self.jobs.iter().filter_map(|job| job.started_at).min()
+    }
+
+    pub(super) fn highest_step(&self) -> Option<u64> {
+        self.jobs.iter().filter_map(|job| job.activity.highest_step).max()
+    }
+
+    pub(super) fn has_ended(&self) -> bool {
+        self.jobs.iter().all(|job| job.phase == Phase::Ended)
+    }
+
+    fn fabric_nodes(&self) -> impl Iterator<Item = Node<'_>> {
+        self.record.placement.nodes.iter().zip(&self.jobs).map(|(node, job)| Node::of(node, &job.evidence))
+    }
+
+    pub(super) fn fabric_verdict(&self) -> (Verdict, Vec<String>) {
+        let placement = &self.record.placement;
+        let unproven = |why: &str| (Verdict::Unproven, vec![why.to_owned()]);
+        match (placement.fabric, placement.policy) {
+            (None, _) if placement.nodes.iter().all(|node| node.has_rdma) => {
+                unproven("the nodes have RDMA devices, but no fabric that is up on all of them")
+            }
+            (Some(_), Some(FabricPolicy::Off)) => {
+                unproven("the task has `fabric: off`, so nothing is watched")
+            }
+            (fabric, _) => verdict::judge(fabric, &self.fabric_nodes().collect::<Vec<_>>()),
+        }
+    }
+
+    /// These name no node, so that each is said once however many nodes come to report it.
+    pub(super) fn fabric_warnings(&self, run: &str) -> Vec<String> {
+        let is_stopped =
+            self.jobs.iter().any(|job| job.stop.is_some_and(|stop| stop.cause == StopCause::Fallback));
+        let fabric = self.record.placement.fabric.filter(|_| !is_stopped);
+        let fallback = fabric.filter(|_| self.jobs.iter().any(|job| job.evidence.tcp.is_some())).map(|fabric| {
+            format!("NCCL uses TCP between the nodes, and not {fabric}; `fabrun diagnose {run}` gives the cause and the fix")
+        });
+        let stray =
+            fabric.zip(self.fabric_nodes().find_map(|node| node.strays())).map(|(fabric, devices)| {
+                format!(
+                    "the job uses {devices}, and not the {fabric} ports; check NCCL_IB_HCA or UCX_NET_DEVICES"
+                )
+            });
+        let mut nodes = self.jobs.iter().zip(&self.record.placement.nodes);
+        let idle = nodes.find(|(job, _)| job.evidence.has_idle_gpus).map(|(job, node)| {
+            format!(
+                "only {} of a node's {} GPUs take part in NCCL; start a rank for each, as `launch: gpu` and `launch: torchrun` do",
+                job.evidence.gpus_in_use,
+                node.gpus.len()
+            )
+        });
+        fallback.into_iter().chain(stray).chain(idle).collect()
+    }
+}
+
+/// Takes in a job's new state. What is known stays known, even if its supervisor has since been lost.
+fn merge(known: &JobState, mut state: JobState) -> JobState {
+    state.ports = known.ports.or(state.ports);
+    state.image = known.image.clone().or(state.image);
+    state.working_dir = known.working_dir.clone().or(state.working_dir);
+    state.started_at = known.started_at.or(state.started_at);
+    // A node that was warned by its peers may then get a notice of its own.
+    state.stop = known.stop.filter(|stop| stop.cause != StopCause::Warned).or(state.stop).or(known.stop);
+    state.is_lost |= known.is_lost;
+    state.activity.highest_step = state.activity.highest_step.max(known.activity.highest_step);
+    if known.is_lost {
+        // It was lost before whatever it may now report.
+        state.stop = known.stop;
+        state.phase = state.phase.max(Phase::Ending);
+    }
+    state.exit = known.exit.clone().or(state.exit);
+    state.stopped_at_offset = known.stopped_at_offset.or(state.stopped_at_offset);
+    if state.evidence == NodeEvidence::default() {
+        state.evidence = known.evidence.clone();
+    }
+    state
+}
+
+/// What is stored at once. That a job was ready must be on record before it starts, so that it is never created
+/// again. That it started, and on what network, keeps its view true while its host is away.
+fn milestones(job: &JobState) -> [bool; 6] {
+    [
+        job.ports.is_some(),
+        job.started_at.is_some(),
+        job.evidence.rdma.is_some(),
+        job.evidence.tcp.is_some(),
+        job.is_lost,
+        job.phase == Phase::Ended,
+    ]
+}
+
+impl Step<'_> {
+    pub(crate) fn job_changed(&mut self, job: JobId, state: JobState) {
+        self.with_run(job.run, |step, run| {
+            if run.job_id(job.rank as usize) == job {
+                step.update_job(run, job.rank as usize, state);
+            }
+        });
+    }
+
+    pub(crate) fn log_stalled(&mut self, job: JobId, why: Option<String>) {
+        let attempt = self
+            .edit_run(job.run)
+            .and_then(Run::active)
+            .filter(|attempt| attempt.record.number == job.attempt);
+        if let Some(tracking) = attempt.and_then(|attempt| attempt.tracking.get_mut(job.rank as usize)) {
+            tracking.log_error = why;
+        }
+    }
+
+    pub(crate) fn update_job(&mut self, run: &mut Run, node: usize, state: JobState) {
+        let (job, is_stored) = (run.job_id(node), run.is_stored());
+        let super::Phase::Active(attempt) = &mut run.phase else { return };
+        let Some(known) = attempt.jobs.get_mut(node).filter(|known| known.phase != Phase::Ended) else {
+            return;
+        };
+        // A node removes a job once its end is on record, so this attempt had not been seen to its end.
+        if run.record.is_from_backup() && state.phase == Phase::Running && !state.is_lost {
+            run.record.doubt = None;
+            self.write(Write::RunDoubt(job.run, None));
+        }
+        let state = merge(known, state);
+        if is_stored && milestones(&state) != milestones(known) {
+            self.write(Write::Job(job, state.clone().into()));
+        }
+        // A pod that is being deleted waits to hear that its log is safe.
+        if state.phase == Phase::Ended && attempt.record.placement.scheduled.is_some() {
+            self.command(Command::Release(attempt.record.placement.nodes[node].host, job));
+        }
+        *known = state;
+    }
+
+    /// Gives each job the order that it has yet to get.
+    pub(super) fn drive_gang(&mut self, run: &mut Run) {
+        if let Err(problem) = self.send_orders(run)
+            && let Some(node) =
+                run.attempt().and_then(|attempt| attempt.jobs.iter().position(|job| job.ports.is_none()))
+        {
+            // Such as a secret that was deleted while the run was queued. One failed job ends the gang.
+            let mut state = JobState::default();
+            state.end_with_error(problem.to_string(), self.now.wall);
+            self.update_job(run, node, state);
+            self.state.dirty.runs.insert(run.record.id);
+        }
+    }
+
+    /// After an error, none has been sent.
+    fn send_orders(&mut self, run: &mut Run) -> Result<(), Problem> {
+        let Some((attempt, gang)) = run.attempt().zip(run.gang()) else { return Ok(()) };
+        let (mut driver, hang_sign) =
+            (attempt.driver.clone(), if attempt.is_in_touch { gang.hang_sign } else { HangSign::None });
+        let steps = driver.advance(&Gang { hang_sign, now: self.now.wall, ..gang });
+        let (placement, task) = (&*attempt.record.placement, &run.record.submission.task);
+        let is_new = |node: usize, step| {
+            step == lifecycle::Step::Prepare
+                && attempt.jobs[node].ports.is_none()
+                && !run.record.is_from_backup()
+        };
+        let mut specs = self
+            .job_specs(
+                run,
+                steps.iter().filter(|(node, step)| is_new(*node, *step)).map(|(node, _)| *node).collect(),
+            )?
+            .into_iter();
+        let (is_leased, mut roster, mut start) =
+            (run.peer_heartbeat().is_some_and(|terms| terms.is_leased), None, None);
+        for &(node, step) in &steps {
+            let desired = match step {
+                lifecycle::Step::Prepare if is_new(node, step) => DesiredJob::Prepared(
+                    specs.next().expect("each new job has one").into(),
+                    Arc::clone(roster.get_or_insert_with(|| Broadcast::new(Layout::of(placement).roster()))),
+                ),
+                lifecycle::Step::Prepare => DesiredJob::Watched,
+                lifecycle::Step::Start => DesiredJob::Started(Arc::clone(start.get_or_insert_with(|| {
+                    Broadcast::new(fabrun_plan::start(task, placement, &attempt.jobs))
+                }))),
+                lifecycle::Step::Inspect => DesiredJob::Inspected,
+                lifecycle::Step::Warn => DesiredJob::Warned,
+                lifecycle::Step::Stop => DesiredJob::Stopped,
+                lifecycle::Step::Kill => DesiredJob::Killed,
+            };
+            let host = placement.nodes[node].host;
+            if self.is_present(host) {
+                self.command(Command::Job { host, job: run.job_id(node), desired, is_leased });
+            }
+        }
+        if let Some(attempt) = run.active() {
+            attempt.driver = driver;
+            for (node, _) in steps.into_iter().filter(|(_, step)| *step == lifecycle::Step::Kill) {
+                attempt.tracking[node].killed_in.get_or_insert(self.step_number);
+            }
+        }
+        Ok(())
+    }
+
+    fn job_specs(&self, run: &Run, nodes: Vec<usize>) -> Result<Vec<JobSpec>, Problem> {
+        let Some(attempt) = run.attempt().filter(|_| !nodes.is_empty()) else { return Ok(Vec::new()) };
+        let (record, placement) = (&run.record, &*attempt.record.placement);
+        let fleet = placement.fleet.as_ref().and_then(|name| self.fleets.get(name)).map(|fleet| &**fleet);
+        let launcher = self.launcher(
+            &record.submission,
+            &record.name,
+            &record.user,
+            fleet,
+            image_needs(&record.submission.task, Some(placement)),
+        )?;
+        let (layout, pinned_image) =
+            (Layout::of(placement), record.past.iter().find_map(|past| past.image.as_ref()));
+        let spec = |node| {
+            let mut spec =
+                launcher.job_spec_without_roster(&layout, run.job_id(node), &attempt.record.peer_key)?;
+            // A host that joins now would pull whatever the tag has moved to.
+            if let Some((container, image)) = spec.container.as_mut().zip(pinned_image) {
+                container.image.clone_from(image);
+            }
+            if let Kind::Check(env) = &run.kind {
+                spec.env.extend((**env).clone());
+                // The server reads NCCL's lines itself, from each test's output, and any node may lead a test.
+                spec = JobSpec {
+                    monitor: None,
+                    may_lead: true,
+                    max_duration_seconds: Some(CHECK_LIFETIME_SECONDS),
+                    shell: Some("/bin/sh".into()),
+                    ..spec
+                };
+            }
+            Ok(spec)
+        };
+        nodes.into_iter().map(spec).collect()
+    }
+}

@@ -1,0 +1,122 @@
+//! What the core knows of a failure, for the diagnosis that also reads the logs.
+
+use fabrun_plan::lifecycle::Ending;
+use fabrun_protocol::Cause;
+use fabrun_protocol::allocation::EvictionKind;
+use fabrun_protocol::api::RunView;
+use fabrun_protocol::job::{JobState, StopCause};
+use fabrun_protocol::placement::PlacedNode;
+use fabrun_protocol::watchdog::InspectedNode;
+
+use super::{Attempt, Run};
+use crate::State;
+
+pub const SIGKILLED: i32 = 128 + 9;
+
+#[derive(Clone, Default)]
+pub struct DiagnosisRequest {
+    pub run: RunView,
+    /// The sign of a cause and its node, if fabrun knows more of the end than the exit code.
+    pub ending: Option<(Cause, u32)>,
+    /// By node; empty for a run that has finished.
+    pub jobs: Vec<JobFacts>,
+    /// By node, for a hang or a run that is still going.
+    pub nodes: Vec<InspectedNode>,
+    /// Whether a restart is waiting for the answer.
+    pub is_urgent: bool,
+}
+
+#[derive(Clone)]
+pub struct JobFacts {
+    pub stopped_at_offset: Option<u64>,
+    pub process_count: u32,
+    pub address: String,
+}
+
+impl Attempt {
+    /// Whether there is more to its failure than that it could not be set up.
+    pub(super) fn has_evidence(&self) -> bool {
+        self.jobs.iter().any(|job| {
+            job.started_at.is_some()
+                || job.is_lost
+                || job
+                    .stop
+                    .is_some_and(|stop| matches!(stop.cause, StopCause::Preempted | StopCause::Signalled))
+        })
+    }
+}
+
+impl Run {
+    fn known_ending(&self, attempt: &Attempt) -> Option<(Cause, u32)> {
+        if let Some(eviction) = &self.eviction {
+            let cause = match eviction.kind {
+                EvictionKind::Preempted => Cause::PREEMPTED,
+                EvictionKind::NodeLost => Cause::NODE_LOST,
+                EvictionKind::OutOfMemory => Cause::new("out-of-memory"),
+                EvictionKind::Cancelled
+                | EvictionKind::TimeLimit
+                | EvictionKind::Finished
+                | EvictionKind::Other => return None,
+            };
+            return Some((cause, eviction.rank.unwrap_or(0)));
+        }
+        let loss = if attempt.record.placement.cloud.as_ref().is_some_and(|cloud| cloud.may_be_taken()) {
+            Cause::PREEMPTED
+        } else {
+            Cause::NODE_LOST
+        };
+        let first =
+            |holds: fn(&JobState) -> bool| attempt.jobs.iter().position(holds).map(|node| node as u32);
+        // A lost node is noticed only after its peers have failed for the lack of it.
+        let lost = first(|job| job.is_lost).map(|node| (loss.clone(), node));
+        match self.ending()? {
+            Ending::Signalled { rank } => Some((loss, rank)),
+            Ending::Fallback { rank } => Some((Cause::new("left-fabric"), rank)),
+            Ending::Failed { .. } => lost,
+            Ending::Hung => lost.or(Some((Cause::HANG, 0))),
+            Ending::Preempted => Some((
+                Cause::PREEMPTED,
+                first(|job| job.stop.is_some_and(|stop| stop.cause == StopCause::Preempted))
+                    .or(lost.map(|(_, node)| node))
+                    .unwrap_or(0),
+            )),
+            Ending::LeaseExpired { rank } => {
+                // Node 0 knows who is missing, and any other node only whether node 0 is.
+                let missed =
+                    attempt.jobs[0].unheard.first().filter(|node| (**node as usize) < attempt.jobs.len());
+                lost.or(Some((Cause::NODE_LOST, missed.copied().unwrap_or(rank))))
+            }
+            Ending::Done | Ending::MaxDuration | Ending::Stopped => None,
+        }
+    }
+}
+
+impl State {
+    pub fn diagnosis_request(&self, run: &Run) -> DiagnosisRequest {
+        let view = self.view_of(run, run.is_over());
+        let Some(attempt) = run.attempt() else {
+            return DiagnosisRequest { run: view, ..Default::default() };
+        };
+        let (ending, jobs) =
+            (run.known_ending(attempt), attempt.jobs.iter().zip(&attempt.record.placement.nodes));
+        let facts = |(job, node): (&JobState, &PlacedNode)| JobFacts {
+            stopped_at_offset: job.stopped_at_offset,
+            process_count: node.gpus.len().max(1) as u32,
+            address: node.address.to_string(),
+        };
+        let inspected = |(job, node): (&JobState, &PlacedNode)| InspectedNode {
+            node: node.name.clone(),
+            error: (job.inspection.is_none() && job.exit.as_ref().is_none_or(|exit| exit.code != Some(0)))
+                .then(|| "it was not inspected".into()),
+            inspection: job.inspection.as_deref().cloned().unwrap_or_default(),
+        };
+        let is_hang = ending.as_ref().is_some_and(|(cause, _)| *cause == Cause::HANG);
+        DiagnosisRequest {
+            run: view,
+            ending,
+            jobs: jobs.clone().map(facts).collect(),
+            nodes: jobs.filter(|_| is_hang).map(inspected).collect(),
+            is_urgent: run.is_restarting(),
+        }
+    }
+}

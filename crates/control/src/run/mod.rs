@@ -1,0 +1,233 @@
+//! An unfinished run, and the phases that it goes through.
+
+mod attempt;
+mod diagnosis;
+mod failure;
+mod liveness;
+mod reconcile;
+mod record;
+mod requests;
+mod unrecorded;
+mod view;
+
+use std::sync::Arc;
+
+use fabrun_plan::WaitReason;
+use fabrun_plan::lifecycle::{Ending, Gang};
+use fabrun_plan::recovery::{self, GiveUp};
+use fabrun_protocol::Millis;
+use fabrun_protocol::allocation::{Eviction, EvictionKind};
+use fabrun_protocol::api::RunStatus;
+use fabrun_protocol::evidence::Diagnosis;
+use fabrun_protocol::job::{JobId, Variables};
+use fabrun_protocol::watchdog::PeerHeartbeat;
+use fabrun_spec::Backend;
+
+pub use self::attempt::Attempt;
+pub use self::diagnosis::{DiagnosisRequest, JobFacts, SIGKILLED};
+pub use self::reconcile::{FINISHED, LEFT_FABRIC, RESTARTING};
+pub use self::record::{AttemptRecord, Blame, Doubt, PastAttempt, RunRecord, StoredRun};
+pub use self::requests::{refuse_bare_names, refuse_offline};
+pub(crate) use self::unrecorded::UnrecordedRun;
+pub use self::view::view_of_stored;
+use crate::Instant;
+
+#[derive(Clone)]
+pub struct Run {
+    pub record: RunRecord,
+    pub phase: Phase,
+    pub(crate) kind: Kind,
+    /// A copy of its allocation's.
+    pub(crate) eviction: Option<Eviction>,
+    /// Its entry in the timers.
+    wake_at: Option<Instant>,
+}
+
+#[derive(Clone)]
+pub(crate) enum Kind {
+    Task,
+    /// A check's gang, with the variables that its tests need. It is neither stored nor listed, and its jobs go on when one fails.
+    Check(Arc<Variables>),
+}
+
+/// A run leaves the core after its last phase. A restart takes it back to one of the first two.
+#[derive(Clone)]
+pub enum Phase {
+    /// It waits for hosts of a fleet or of this machine. With no reason, only for its backoff.
+    Queued { reason: Option<WaitReason>, has_fitted: bool },
+    /// It waits for nodes from Slurm or Kubernetes.
+    Allocating(Draft),
+    /// Some job of its attempt has yet to end.
+    Active(Attempt),
+    /// Its attempt has failed. The cause is found first, since it decides whether the run restarts.
+    Diagnosing(Attempt, Option<Arc<Diagnosis>>),
+    /// It is over, once its scheduler has everything back.
+    Releasing(Box<Ended>),
+}
+
+/// The request for a restart's new allocation, which takes calls to the scheduler.
+#[derive(Clone, Default)]
+pub enum Draft {
+    #[default]
+    None,
+    InProgress {
+        last_error: Option<String>,
+    },
+    Failed {
+        error: String,
+        retry_at: Instant,
+    },
+}
+
+#[derive(Clone)]
+pub struct Ended {
+    pub outcome: Outcome,
+    attempt: Option<Attempt>,
+    diagnosis: Option<Arc<Diagnosis>>,
+    /// Why no restart follows its failure, although restarts are on.
+    pub give_up: Option<GiveUp>,
+}
+
+/// What has ended an attempt, or a run that had none.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Outcome {
+    Stopped,
+    Rejected(String),
+    Evicted(Eviction),
+    Ended(Ending),
+}
+
+impl Outcome {
+    pub fn status(&self) -> RunStatus {
+        match self {
+            Self::Ended(Ending::Done) => RunStatus::Done,
+            Self::Stopped
+            | Self::Ended(Ending::Stopped)
+            | Self::Evicted(Eviction { kind: EvictionKind::Cancelled, .. }) => RunStatus::Terminated,
+            _ => RunStatus::Failed,
+        }
+    }
+}
+
+impl Run {
+    pub(crate) fn waiting(record: RunRecord, has_fitted: bool) -> Self {
+        let phase = if record.backend.is_scheduler() {
+            Phase::Allocating(Draft::None)
+        } else {
+            Phase::Queued { reason: None, has_fitted }
+        };
+        Self { record, phase, kind: Kind::Task, eviction: None, wake_at: None }
+    }
+
+    fn restored(StoredRun { record, attempt }: StoredRun) -> Self {
+        let run = Self::waiting(record, true);
+        match attempt {
+            Some((record, jobs)) => Self { phase: Phase::Active(Attempt::new(record, jobs)), ..run },
+            None => run,
+        }
+    }
+
+    pub fn attempt(&self) -> Option<&Attempt> {
+        match &self.phase {
+            Phase::Queued { .. } | Phase::Allocating(_) => None,
+            Phase::Active(attempt) | Phase::Diagnosing(attempt, _) => Some(attempt),
+            Phase::Releasing(ended) => ended.attempt.as_ref(),
+        }
+    }
+
+    fn active(&mut self) -> Option<&mut Attempt> {
+        if let Phase::Active(attempt) = &mut self.phase { Some(attempt) } else { None }
+    }
+
+    fn diagnosis(&self) -> Option<&Diagnosis> {
+        match &self.phase {
+            Phase::Diagnosing(_, diagnosis) => diagnosis.as_deref(),
+            Phase::Releasing(ended) => ended.diagnosis.as_deref(),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn is_queued(&self) -> bool {
+        matches!(self.phase, Phase::Queued { .. })
+    }
+
+    pub(crate) fn is_stored(&self) -> bool {
+        matches!(self.kind, Kind::Task)
+    }
+
+    /// Whether none of its jobs runs or is still to start.
+    pub(crate) fn is_over(&self) -> bool {
+        match &self.phase {
+            Phase::Queued { .. } | Phase::Allocating(_) => false,
+            Phase::Active(attempt) => attempt.has_ended(),
+            Phase::Diagnosing(..) | Phase::Releasing(_) => true,
+        }
+    }
+
+    /// On Slurm the batch script drives the gang, so that it needs no server.
+    pub(crate) fn is_driven_here(&self) -> bool {
+        self.record.backend != Backend::Slurm
+    }
+
+    /// Whether it lost its scheduler's nodes before anything ran on them, which costs no restart.
+    pub(crate) fn is_to_be_resubmitted(&self) -> bool {
+        let is_transient = self.eviction.as_ref().is_some_and(|eviction| {
+            matches!(eviction.kind, EvictionKind::Preempted | EvictionKind::NodeLost)
+        });
+        is_transient
+            && matches!(self.phase, Phase::Allocating(_))
+            && self.record.policy().is_some()
+            && !self.record.is_from_backup()
+    }
+
+    /// For how much longer its next attempt must wait.
+    pub fn backoff(&self, now: Millis) -> Option<Millis> {
+        Some(self.record.past.last()?.not_before - now)
+            .filter(|left| *left > 0 && matches!(self.phase, Phase::Queued { .. } | Phase::Allocating(_)))
+    }
+
+    fn peer_heartbeat(&self) -> Option<PeerHeartbeat> {
+        let attempt = &self.attempt()?.record;
+        recovery::peer_heartbeat(&self.record.submission.task, &attempt.placement, attempt.number)
+    }
+
+    pub(crate) fn gang(&self) -> Option<Gang<'_>> {
+        let gang = Gang::of(
+            &self.record.submission.task,
+            self.record.history(),
+            self.record.user_stop,
+            &self.attempt()?.jobs,
+        );
+        Some(Gang { tolerates_failures: !self.is_stored(), ..gang })
+    }
+
+    fn ending(&self) -> Option<Ending> {
+        self.gang()?.ending()
+    }
+
+    pub fn job_id(&self, node: usize) -> JobId {
+        JobId {
+            run: self.record.id,
+            attempt: self.attempt().map_or(0, |attempt| attempt.record.number),
+            rank: node as u32,
+        }
+    }
+
+    /// `None` while it is meant to go on.
+    fn outcome(&self) -> Option<Outcome> {
+        if let Phase::Releasing(ended) = &self.phase {
+            return Some(ended.outcome.clone());
+        }
+        let (is_stopped, ending) = (self.record.user_stop.is_some(), self.ending());
+        // `stop` wins over a restart that was on its way.
+        if self.is_to_be_resubmitted() || (is_stopped && self.record.policy().is_some() && self.has_failed())
+        {
+            return is_stopped.then_some(Outcome::Stopped);
+        }
+        let eviction = self.eviction.clone().filter(|_| ending != Some(Ending::Done));
+        eviction
+            .map(Outcome::Evicted)
+            .or(ending.map(Outcome::Ended))
+            .or(is_stopped.then_some(Outcome::Stopped))
+    }
+}

@@ -1,0 +1,327 @@
+//! Takes a run from phase to phase.
+
+use std::sync::Arc;
+
+use fabrun_plan::{Holder, count};
+use fabrun_protocol::api::{RunStatus, RunView};
+use fabrun_protocol::evidence::{Diagnosis, Verdict};
+use fabrun_protocol::job::{CHECK_ATTEMPTS, JobState};
+use fabrun_protocol::placement::Placement;
+use fabrun_protocol::{Millis, RunId};
+use fabrun_spec::Backend;
+
+use super::{Attempt, AttemptRecord, Draft, Ended, Outcome, Phase, Run, StoredRun};
+use crate::executor::Command;
+use crate::state::Edit;
+use crate::{Effect, Step, Write};
+
+pub const FINISHED: &str = "run.finished";
+pub const RESTARTING: &str = "run.restarting";
+pub const LEFT_FABRIC: &str = "run.left_fabric";
+const NOT_STARTED: &str =
+    "its record is from a backup, and it may have run since; if it has not, apply its file again";
+
+impl Step<'_> {
+    /// Whoever changes a run has it reconciled.
+    pub(crate) fn edit_run(&mut self, id: RunId) -> Option<&mut Run> {
+        self.state.dirty.runs.insert(id);
+        self.state.runs.edit(&id)
+    }
+
+    /// As [`Self::edit_run`], for a change that needs the rest of the state. The run is out of the state meanwhile.
+    pub(crate) fn with_run(&mut self, id: RunId, change: impl FnOnce(&mut Self, &mut Run)) {
+        if let Some(mut run) = self.state.runs.remove(&id) {
+            change(self, Arc::make_mut(&mut run));
+            self.state.runs.insert(id, run);
+            self.state.dirty.runs.insert(id);
+        }
+    }
+
+    pub(crate) fn add_run(&mut self, run: Run) {
+        let record = &run.record;
+        if record.backend == Backend::Local {
+            self.add_local_host();
+        }
+        if run.is_queued() && run.is_stored() && record.user_stop.is_none() && !record.is_from_backup() {
+            self.state.queue.push(record);
+        }
+        if run.is_stored() {
+            self.state.runs_by_name.insert(record.name.clone(), record.id);
+        }
+        self.state
+            .runs_by_upload
+            .extend(record.submission.inputs.iter().map(|input| (input.upload, record.id)));
+        self.state.dirty.runs.insert(record.id);
+        self.state.runs.insert(record.id, run.into());
+    }
+
+    pub(crate) fn adopt_stored_run(&mut self, stored: StoredRun) {
+        let run = Run::restored(stored);
+        if let Some(last) = run.record.past.last() {
+            self.note_missed_hosts(&last.blames);
+        }
+        if let Some(attempt) = run.attempt() {
+            self.state.claims.add_gang(
+                &run.record.reference(),
+                &run.record.submission.task,
+                &attempt.record.placement,
+            );
+        }
+        self.add_run(run);
+    }
+
+    /// A batch script that has placed its own gang gives its `peer_key`.
+    pub(crate) fn place_run(&mut self, id: RunId, mut placement: Placement, peer_key: Option<String>) {
+        self.with_run(id, |step, run| {
+            if peer_key.is_none() && run.is_stored() {
+                placement.node_timeout_seconds = Some(step.config.node_timeout().0);
+            }
+            step.state.queue.remove(&run.record);
+            step.state.claims.add_gang(&run.record.reference(), &run.record.submission.task, &placement);
+            let number = if run.is_stored() { run.record.past.len() as u32 } else { CHECK_ATTEMPTS } + 1;
+            let jobs = vec![JobState::default(); placement.nodes.len()];
+            let record = AttemptRecord {
+                number,
+                placement: placement.into(),
+                peer_key: peer_key.unwrap_or_else(|| step.new_key_seed()),
+                placed_at: step.now.wall,
+            };
+            if run.is_stored() {
+                step.write(Write::RunPlaced(id, record.clone()));
+            }
+            run.phase = Phase::Active(Attempt::new(record, jobs));
+        });
+    }
+
+    pub(crate) fn end_unplaced_run(&mut self, id: RunId, outcome: Outcome) {
+        self.with_run(id, |step, run| step.release(run, outcome));
+    }
+
+    fn release(&mut self, run: &mut Run, outcome: Outcome) {
+        self.state.queue.remove(&run.record);
+        // Hosts may have been held for it.
+        self.state.queue.invalidate();
+        let (attempt, diagnosis) = match std::mem::replace(&mut run.phase, Phase::Allocating(Draft::None)) {
+            Phase::Active(attempt) => (Some(attempt), None),
+            Phase::Diagnosing(attempt, diagnosis) => (Some(attempt), diagnosis),
+            _ => (None, None),
+        };
+        run.phase = Phase::Releasing(Box::new(Ended { outcome, attempt, diagnosis, give_up: None }));
+    }
+
+    pub(crate) fn diagnosed(&mut self, id: RunId, number: u32, diagnosis: Diagnosis) {
+        if let Some(Run { phase: Phase::Diagnosing(attempt, slot), .. }) = self.edit_run(id)
+            && attempt.record.number == number
+        {
+            *slot = Some(diagnosis.into());
+        }
+    }
+
+    /// Has the run reconciled again after `delay`, unless that is going to happen sooner.
+    pub(crate) fn wake(&mut self, run: &mut Run, delay: Millis) {
+        let at = self.now.steady + delay.max(1);
+        if run.wake_at.is_none_or(|known| at < known) {
+            if let Some(known) = run.wake_at.replace(at) {
+                self.state.timers.remove(&(known, run.record.id));
+            }
+            self.state.timers.insert((at, run.record.id));
+        }
+    }
+
+    pub(crate) fn fire_timers(&mut self) {
+        while let Some(&(at, id)) = self.timers.get_min()
+            && at <= self.now.steady
+        {
+            self.state.timers.remove_min();
+            if let Some(run) = self.edit_run(id) {
+                run.wake_at = None;
+                if run.is_queued() {
+                    self.state.queue.invalidate();
+                }
+            }
+        }
+    }
+
+    pub(crate) fn reconcile_run(&mut self, id: RunId) {
+        self.place_on_allocation(id);
+        if let Some(mut run) = self.state.runs.remove(&id)
+            && self.advance(Arc::make_mut(&mut run))
+        {
+            self.state.runs.insert(id, run);
+        }
+        self.reconcile_allocation(id);
+        self.reconcile_unrecorded_run(id);
+    }
+
+    /// Gives whether the run is still unfinished.
+    fn advance(&mut self, run: &mut Run) -> bool {
+        if matches!(run.phase, Phase::Queued { .. } | Phase::Allocating(_))
+            && let Some(outcome) = self.why_wait_ends(run)
+        {
+            self.release(run, outcome);
+        }
+        if let Phase::Active(_) = run.phase {
+            self.supervise(run);
+        }
+        let is_diagnosed = |diagnosis: &Option<_>| {
+            diagnosis.is_some() || run.outcome().is_none_or(|outcome| outcome.status() != RunStatus::Failed)
+        };
+        if matches!(&run.phase, Phase::Diagnosing(_, diagnosis) if is_diagnosed(diagnosis)) {
+            self.conclude(run);
+        }
+        if let Some(left) = run.backoff(self.now.wall) {
+            self.wake(run, left);
+        } else if let Phase::Allocating(_) = run.phase {
+            self.draft_allocation(run);
+        }
+
+        let is_aborted = run.record.user_stop.is_some_and(|stop| stop.abort);
+        // A run counts as finished only once it has left nothing behind, unless the user gives up on that.
+        let is_finished = matches!(run.phase, Phase::Releasing(_))
+            && self.allocations.get(&run.record.id).is_none_or(|allocation| {
+                allocation.is_released || (is_aborted && allocation.failure.is_some())
+            });
+        if run.is_stored() {
+            self.publish(self.view_of(run, is_finished).into(), Write::RunFinished);
+        }
+        if is_finished {
+            self.forget_run(run);
+        }
+        !is_finished
+    }
+
+    fn why_wait_ends(&self, run: &Run) -> Option<Outcome> {
+        let allocation = self.allocations.get(&run.record.id);
+        // A job that a scheduler had taken by the time of the backup is followed, and so runs only once.
+        if run.record.is_from_backup()
+            && allocation.is_none_or(|allocation| allocation.record.grant.job.is_none())
+        {
+            return Some(Outcome::Rejected(NOT_STARTED.into()));
+        }
+        // A restart waits only for as long as `retry` says. A scheduler's queue takes as long as it takes.
+        let timed_out = || {
+            let last = run.record.past.last().filter(|_| allocation.is_none())?;
+            let limit = run.record.policy()?.wait_limit(last.failure.is_interruption)??;
+            let since = last.not_before.max(last.view.ended_at.map_or(0, |time| time.as_millisecond()));
+            let why =
+                (self.now.wall > since + limit.0.max(1) as Millis * 1000).then(|| run.wait_reason())??;
+            Some(Outcome::Rejected(format!(
+                "it found no nodes within its `retry` duration of {limit}: {why}"
+            )))
+        };
+        run.outcome().or_else(timed_out)
+    }
+
+    fn supervise(&mut self, run: &mut Run) {
+        self.end_jobs_of_ended_instances(run);
+        self.give_up_on_absent_hosts(run);
+        self.leave_logs_on_hosts(run);
+        if run.is_driven_here() {
+            self.detect_failures(run);
+            self.drive_gang(run);
+        }
+        // A check's gang stays until the check has read why its jobs failed.
+        if !run.is_over() || (!run.is_stored() && run.record.user_stop.is_none()) {
+            return;
+        }
+        match run.attempt().filter(|attempt| {
+            attempt.has_evidence()
+                && run.outcome().is_some_and(|outcome| outcome.status() == RunStatus::Failed)
+        }) {
+            Some(attempt) => {
+                self.effect(Effect::Diagnose(self.diagnosis_request(run).into()));
+                run.phase = Phase::Diagnosing(attempt.clone(), None);
+            }
+            None => self.conclude(run),
+        }
+    }
+
+    /// Restarts or ends a run whose jobs are all over.
+    fn conclude(&mut self, run: &mut Run) {
+        let outcome = run.outcome().unwrap_or(Outcome::Stopped);
+        let restart = (outcome.status() == RunStatus::Failed && run.record.user_stop.is_none())
+            .then(|| self.restart(run))
+            .flatten();
+        if restart != Some(Ok(())) {
+            self.release(run, outcome);
+            if let Phase::Releasing(ended) = &mut run.phase {
+                ended.give_up = restart.and_then(Result::err);
+            }
+        }
+    }
+
+    /// Lets the attempt's hosts remove its jobs, and take other runs.
+    pub(super) fn free_hosts(&mut self, run: &Run) {
+        let holder = Holder::Run(run.record.reference());
+        for (node, host) in run.attempt().into_iter().flat_map(Attempt::hosts).enumerate() {
+            self.command(Command::Release(host, run.job_id(node)));
+            self.state.claims.remove(host, &holder);
+        }
+        self.state.queue.invalidate();
+        if let Some(at) = run.wake_at {
+            self.state.timers.remove(&(at, run.record.id));
+        }
+    }
+
+    fn forget_run(&mut self, run: &Run) {
+        let id = run.record.id;
+        self.free_hosts(run);
+        if run.is_stored() {
+            self.state.runs_by_name.remove(&run.record.name);
+        }
+        for upload in run.record.submission.inputs.iter().map(|input| input.upload) {
+            self.state.runs_by_upload.remove(&(upload, id));
+            // A script may have submitted one upload with several runs.
+            if self
+                .runs_by_upload
+                .range((upload, RunId::default())..)
+                .next()
+                .is_none_or(|(next, _)| *next != upload)
+            {
+                self.effect(Effect::RemoveUpload(upload));
+            }
+        }
+    }
+
+    /// Shows the run's new view, and records the events that lead to it.
+    pub(super) fn publish(&mut self, view: Arc<RunView>, finished: fn(Arc<RunView>) -> Write) {
+        let before = self.views.get(&view.id).cloned();
+        if before.as_ref() == Some(&view) {
+            return;
+        }
+        let has_become = |holds: fn(&RunView) -> bool| {
+            holds(&view) && before.as_ref().is_some_and(|before| !holds(before))
+        };
+        if has_become(|run| run.status == RunStatus::Running) {
+            self.audit_attempt(None, "run.started", &view, format!("attempt {}", view.attempts));
+        }
+        if has_become(|run| run.fabric == Some(Verdict::Failed)) {
+            self.audit_attempt(
+                None,
+                LEFT_FABRIC,
+                &view,
+                view.fabric_evidence.first().cloned().unwrap_or_default(),
+            );
+        }
+        self.effect(Effect::RunChanged(view.id));
+        if view.status.is_finished() {
+            self.state.views.remove(&view.id);
+            self.write(finished(view.clone()));
+            self.audit_attempt(
+                None,
+                FINISHED,
+                &view,
+                view.reason.as_ref().map_or(view.status.to_string(), |why| format!("{}: {why}", view.status)),
+            );
+        } else {
+            self.state.views.insert(view.id, view);
+        }
+    }
+
+    pub(super) fn audit_submission(&mut self, id: RunId) {
+        let view = self.view_of(&self.runs[&id], false);
+        let detail =
+            format!("{} on {}", count(view.jobs.len(), "node"), view.fleet.as_ref().unwrap_or(&view.backend));
+        self.audit_attempt(Some(&view.user), "run.submitted", &view, detail);
+    }
+}

@@ -1,0 +1,292 @@
+//! Planning, submitting and stopping runs.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use fabrun_plan::lifecycle::UserStop;
+use fabrun_plan::{Decision, image_needs};
+use fabrun_protocol::api::{RunPlan, SchedulerPlan, Submission};
+use fabrun_protocol::placement::{LOCAL_HOST, Placement};
+use fabrun_protocol::route::Route;
+use fabrun_protocol::{HostId, RunId};
+use fabrun_spec::{Backend, BackendConfig, Env, EnvValue, ImageNeeds, Problem, Runtime, Task};
+
+use super::{Run, RunRecord};
+use crate::allocation::AllocationRecord;
+use crate::cloud::CloudFleet;
+use crate::executor::{Command, Endpoint};
+use crate::refusal::conflict;
+use crate::{State, Step, Write};
+
+pub fn refuse_offline(is_offline: bool) -> Result<(), Problem> {
+    if is_offline {
+        Err(Problem::new(
+            "--offline only plans, and cannot rent anything",
+            "add --dry-run, or remove --offline",
+        ))
+    } else {
+        Ok(())
+    }
+}
+
+/// The command line fills them in, and a script may forget to.
+pub fn refuse_bare_names(env: &Env) -> Result<(), Problem> {
+    match env.0.iter().find(|(_, value)| matches!(value, EnvValue::Inherited { .. })) {
+        Some((name, _)) => {
+            Err(Problem::new(format!("`{name}` has no value"), format!("send `{name}=VALUE`")).at("env"))
+        }
+        None => Ok(()),
+    }
+}
+
+impl State {
+    /// Checks a submission, and decides its backend.
+    pub fn admit(&self, mut submission: Submission, name: String, user: &str) -> Result<RunRecord> {
+        let task = &submission.task;
+        task.check()?;
+        task.check_applicable()?;
+        refuse_bare_names(&task.env)?;
+        for project in task.profile.fleets.iter().flatten().filter_map(|fleet| fleet.project.as_ref()) {
+            self.config.check_project(project).map_err(|problem| problem.at("fleets"))?;
+        }
+        let backend = self.backend_for(task);
+        submission.has_own_secrets = self.has_private_secrets(task);
+        Ok(RunRecord {
+            id: submission.id,
+            name,
+            user: user.to_owned(),
+            backend,
+            submission: submission.into(),
+            submitted_at: self.now.wall,
+            user_stop: None,
+            past: Vec::new(),
+            doubt: None,
+        })
+    }
+
+    /// A scheduler is used if it is all that the task allows, or all that there is.
+    fn backend_for(&self, task: &Task) -> Backend {
+        let profile = &task.profile;
+        let configured: Vec<_> = self.config.backends().map(BackendConfig::backend).collect();
+        let names_a_fleet = profile.fleets.is_some() || profile.instances.is_some();
+        let allowed = profile.backends.as_ref().unwrap_or(&configured);
+        let allows_fleets = profile.backends.is_none()
+            || allowed.iter().any(|backend| *backend == Backend::Remote || backend.is_cloud());
+        let has_own_key = |backend: &Backend| {
+            if *backend == Backend::Slurm { task.slurm.is_some() } else { task.kubernetes.is_some() }
+        };
+        let schedulers = allowed.iter().copied().filter(|backend| backend.is_scheduler());
+        match schedulers.min_by_key(|backend| (!configured.contains(backend), !has_own_key(backend))) {
+            _ if profile.asks_for_local() => Backend::Local,
+            Some(scheduler) if !allows_fleets || (self.fleets.is_empty() && !names_a_fleet) => scheduler,
+            _ if profile.backends.is_none()
+                && !names_a_fleet
+                && self.fleets.is_empty()
+                && configured.is_empty() =>
+            {
+                Backend::Local
+            }
+            _ => Backend::Remote,
+        }
+    }
+
+    fn is_name_in_use(&self, name: &str) -> bool {
+        self.runs_by_name.contains_key(name) || self.run_named(name).is_some()
+    }
+
+    /// What every plan has.
+    fn bare_plan(&self, record: &RunRecord) -> RunPlan {
+        let task = &record.submission.task;
+        RunPlan {
+            name: record.name.clone(),
+            backend: record.backend.to_string(),
+            nodes: task.node_count(),
+            resources: task.resources.to_string(),
+            image: task.image.clone(),
+            placement: None,
+            waiting: None,
+            env: task.env.0.keys().cloned().collect(),
+            notes: task.notes(record.backend),
+            name_in_use: self.is_name_in_use(&record.name),
+            grows: None,
+            scheduler: None,
+            purchase: Default::default(),
+        }
+    }
+
+    pub fn plan_allocated_run(
+        &self,
+        record: &RunRecord,
+        allocation: &AllocationRecord,
+        scheduler: SchedulerPlan,
+        notes: Vec<String>,
+    ) -> RunPlan {
+        let mut plan = self.bare_plan(record);
+        plan.notes.extend(notes);
+        RunPlan {
+            image: allocation.request.scheduled(&allocation.grant).image.clone(),
+            scheduler: Some(scheduler),
+            ..plan
+        }
+    }
+
+    /// How to reach a job's node, and the host under which the job's folder is kept there.
+    pub fn endpoint_of_job(&self, run: &Run, node: usize) -> Option<(HostId, Arc<Endpoint>)> {
+        let node = run.attempt()?.record.placement.nodes.get(node)?;
+        match self.route_in_batch_job(run.record.id, &node.name) {
+            Some(route) => {
+                Some((self.allocations[&run.record.id].record.id.into(), Endpoint::Route(route).into()))
+            }
+            None => Some((node.host, self.host(node.host)?.endpoint.clone())),
+        }
+    }
+
+    fn route_in_batch_job(&self, run: RunId, node: &str) -> Option<Route> {
+        self.allocations.get(&run)?.record.route_to(node)
+    }
+}
+
+impl Step<'_> {
+    /// The plan, and the cloud fleet as it would be while it grows for the run. The inner error is that it does not fit.
+    pub fn plan_run(
+        &self,
+        record: &RunRecord,
+    ) -> Result<Result<(RunPlan, Option<CloudFleet>), fabrun_plan::Misfit>> {
+        let (task, mut plan, mut grown) = (&record.submission.task, self.bare_plan(record), None);
+        match self.preview(record) {
+            Decision::Place(placement) => plan.placement = Some(placement),
+            Decision::Grow(growth) => {
+                plan.grows = Some(growth.fleet.clone());
+                grown = self.grown_fleet(record, *growth);
+            }
+            Decision::Wait(reason) => plan.waiting = Some(reason.to_string()),
+            Decision::Never(misfit) => return Ok(Err(misfit)),
+        }
+        let placement = plan.placement.as_ref();
+        let fleet = placement
+            .and_then(|placement| placement.fleet.as_ref())
+            .or(plan.grows.as_ref())
+            .and_then(|name| self.fleets.get(name));
+        let needs: ImageNeeds = image_needs(task, placement);
+        self.launcher(&record.submission, &record.name, &record.user, fleet.map(|fleet| &**fleet), needs)?;
+        plan.notes.extend(placement.iter().flat_map(|placement| placement.notes.clone()));
+        if let Some(deadline) =
+            placement.and(fleet).and_then(|fleet| self.cloud_fleet_of(fleet)?.record.deadline())
+        {
+            plan.notes.push(format!(
+                "the fleet reaches its `ttl` in {}, which ends the run",
+                fabrun_protocol::span((deadline - self.now.wall) / 1000)
+            ));
+        }
+        let unsupported = self.config.backends().map(BackendConfig::backend).filter(|backend| {
+            record.backend != Backend::Local && !backend.is_cloud() && !backend.is_scheduler()
+        });
+        plan.notes.extend(
+            unsupported.map(|name| format!("the `{name}` backend in config.yml is not supported yet")),
+        );
+        if placement.is_some_and(|placement| placement.runtime == Runtime::Docker) {
+            plan.image.get_or_insert_with(|| self.config.default_image(needs).to_owned());
+        }
+        plan.backend = placement.and_then(Placement::backend).unwrap_or(record.backend).to_string();
+        Ok(Ok((plan, grown)))
+    }
+
+    /// For a run that did not fit: the user may be about to correct something. An inventory disturbs a busy host.
+    pub fn refresh_idle_hosts(&mut self, record: &RunRecord) {
+        if record.backend == Backend::Local {
+            return self.connect(LOCAL_HOST);
+        }
+        let named = &record.submission.task.profile.fleets;
+        let fleets = self.fleets.values().filter(|fleet| {
+            named.as_ref().is_none_or(|named| named.iter().any(|wanted| wanted.name == *fleet.name))
+        });
+        let hosts = fleets
+            .flat_map(|fleet| fleet.host_ids())
+            .filter(|host| self.is_connected(*host) && self.claims.on(*host).is_empty());
+        self.state.dirty.connect.extend(Vec::from_iter(hosts));
+    }
+
+    /// A run on a scheduler comes with its `allocation`. A second try at one submission changes nothing.
+    pub fn submit(&mut self, mut record: RunRecord, allocation: Option<AllocationRecord>) -> Result<()> {
+        let id = record.id;
+        if self.runs.contains_key(&id) {
+            return Ok(());
+        }
+        if self.has_check(id) {
+            return Err(conflict("a check has this id", "leave `id` out, or make a new one"));
+        }
+        if self.allocations.contains_key(&id) {
+            return Err(conflict(
+                "an earlier try at this submission is being withdrawn",
+                "apply the file again",
+            ));
+        }
+        record.submitted_at = self.now.wall;
+        if allocation.is_none() {
+            let (_, grown) = self.plan_run(&record)?.map_err(Problem::from)?;
+            refuse_offline(record.submission.offline && grown.is_some())?;
+        }
+        if self.is_name_in_use(&record.name) {
+            return Err(conflict(
+                format!("the run {} has not finished", record.name),
+                "stop it first, choose another name with -n, or pass --force to replace it",
+            ));
+        }
+        // A host that refused a key earlier may take it now that the user is here with an SSH agent.
+        self.command(Command::RetryNow);
+        self.write(Write::RunSubmitted(record.clone()));
+        self.add_run(Run::waiting(record, false));
+        if let Some(allocation) = allocation {
+            self.add_allocation(allocation);
+        }
+        self.place_queued_runs();
+        self.audit_submission(id);
+        Ok(())
+    }
+
+    pub fn stop_run(&mut self, id: RunId, abort: bool, user: &str) {
+        self.with_run(id, |step, run| {
+            let earlier = run.record.user_stop;
+            if earlier.is_some_and(|earlier| earlier.abort || !abort) {
+                return;
+            }
+            let stop = UserStop { abort, at: earlier.map_or(step.now.wall, |earlier| earlier.at) };
+            if run.is_stored() {
+                let event = step.audit_event(
+                    Some(user),
+                    if abort { "run.aborted" } else { "run.stopped" },
+                    &run.record.name,
+                    "",
+                );
+                step.audit(event.about(&step.view_of(run, false)));
+                step.write(Write::RunStopped(id, stop));
+            }
+            run.record.user_stop = Some(stop);
+            // It must not be placed in this very step.
+            step.state.queue.remove(&run.record);
+        });
+        self.stop_unrecorded_run(id, abort);
+        if self.allocations.contains_key(&id) {
+            self.command(Command::RetryNow);
+        }
+    }
+
+    /// Starts an agent on each node of a Slurm job, which has none until somebody wants to measure it.
+    pub fn reach_nodes(&mut self, id: RunId) {
+        let Some(placement) = self
+            .run(id)
+            .filter(|run| !run.is_over())
+            .and_then(Run::attempt)
+            .map(|attempt| attempt.record.placement.clone())
+        else {
+            return;
+        };
+        for node in &placement.nodes {
+            if self.host(node.host).is_none_or(|host| host.failure().is_some())
+                && let Some(route) = self.route_in_batch_job(id, &node.name)
+            {
+                self.add_allocated_host(id, node.host, &node.name, route);
+            }
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! Runs that only their hosts know of, as after a restore. They are shown and can be stopped, and they claim
+//! their hosts, but nothing is started or ended for them otherwise.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use fabrun_plan::{Claim, Holder, RunRef};
+use fabrun_protocol::api::{ENDED_BY_FABRUN, RunStatus, RunView};
+use fabrun_protocol::job::{JobId, JobState, Phase};
+use fabrun_protocol::team::first_user;
+use fabrun_protocol::{HostId, Millis, RunId, timestamp};
+use fabrun_spec::Backend;
+
+use super::view;
+use crate::executor::{Command, DesiredJob};
+use crate::host::Membership;
+use crate::state::Edit;
+use crate::{Step, Write};
+
+const WHY: &str = "the server has no record of it, as after a restore, so it is only watched";
+
+#[derive(Clone)]
+pub(crate) struct UnrecordedRun {
+    pub name: Arc<str>,
+    jobs: BTreeMap<JobId, (HostId, JobState)>,
+    seen_at: Millis,
+}
+
+impl UnrecordedRun {
+    fn holder(&self, id: RunId) -> Holder {
+        Holder::Unrecorded(RunRef { name: self.name.clone(), id })
+    }
+}
+
+impl Step<'_> {
+    pub(crate) fn unrecorded_job_changed(&mut self, host: HostId, job: JobId, state: JobState) {
+        // The name comes from a host, and goes into tables and metrics.
+        let letters = state.run_name.iter().flat_map(|name| name.chars());
+        let name: String =
+            letters.filter(|letter| letter.is_ascii_alphanumeric() || *letter == '-').take(41).collect();
+        let new = UnrecordedRun {
+            name: if name.is_empty() { "unknown".into() } else { name.into() },
+            jobs: BTreeMap::new(),
+            seen_at: self.now.wall,
+        };
+        let run = Arc::make_mut(self.state.unrecorded.entry(job.run).or_insert(new.into()));
+        if run.jobs.get(&job).is_none_or(|(known, _)| *known == host)
+            && run.jobs.insert(job, (host, state)).is_none()
+        {
+            // Which GPUs it has is not known.
+            self.state.claims.add(host, Claim::whole_host(run.holder(job.run)));
+            self.state.queue.invalidate();
+        }
+        self.state.dirty.runs.insert(job.run);
+    }
+
+    pub(super) fn stop_unrecorded_run(&mut self, id: RunId, abort: bool) {
+        let Some(mut jobs) = self.unrecorded.get(&id).map(|run| run.jobs.clone()) else { return };
+        for (&job, (host, state)) in &mut jobs {
+            self.command(Command::Job {
+                host: *host,
+                job,
+                desired: if abort { DesiredJob::Killed } else { DesiredJob::Stopped },
+                is_leased: false,
+            });
+            if abort && !self.is_connected(*host) {
+                state.end_with_error(
+                    "the host was out of reach, so the job may still be running there",
+                    self.now.wall,
+                );
+            }
+        }
+        if let Some(run) = self.state.unrecorded.edit(&id) {
+            run.jobs = jobs;
+        }
+        self.state.dirty.runs.insert(id);
+    }
+
+    fn unrecorded_view(&self, id: RunId, run: &UnrecordedRun) -> RunView {
+        let states = || run.jobs.values().map(|(_, state)| state);
+        let fleet = run.jobs.values().find_map(|(host, _)| match &self.host(*host)?.membership {
+            Membership::Fleet(slot) => self.fleets.get(&*slot.fleet),
+            _ => None,
+        });
+        let is_finished = run
+            .jobs
+            .values()
+            .all(|(host, state)| state.phase == Phase::Ended || !self.hosts.contains_key(host));
+        let own_codes = states().filter(|state| state.stop.is_none()).map(|state| state.exit.as_ref()?.code);
+        let (status, exit_code) = match own_codes.max_by_key(|code| *code != Some(0)) {
+            _ if !is_finished => (RunStatus::Running, None),
+            None => (RunStatus::Terminated, Some(ENDED_BY_FABRUN)),
+            Some(Some(0)) => (RunStatus::Done, Some(0)),
+            Some(code) => (RunStatus::Failed, code.or(Some(ENDED_BY_FABRUN))),
+        };
+        let attempts = run.jobs.keys().map(|job| job.attempt).max().unwrap_or(1);
+        // Nodes that have not been heard from leave no gap, and no host can make the list long.
+        let jobs = run.jobs.iter().filter(|(job, _)| job.attempt == attempts).zip(0..).map(
+            |((_, (host, state)), rank)| {
+                let host = self.hosts.get(host);
+                view::job_view(
+                    rank,
+                    state,
+                    host.map(|host| host.name.clone()),
+                    host.and_then(|host| host.failure()),
+                    false,
+                )
+            },
+        );
+        let started_at = states().filter_map(|state| state.started_at).min();
+        RunView {
+            id,
+            name: run.name.to_string(),
+            user: fleet.map_or_else(first_user, |fleet| fleet.user.clone()),
+            status,
+            exit_code,
+            reason: Some(WHY.into()),
+            attempts,
+            backend: if fleet.is_some() { Backend::Remote } else { Backend::Local }.to_string(),
+            fleet: fleet.map(|fleet| fleet.name.to_string()),
+            submitted_at: timestamp(started_at.unwrap_or(run.seen_at)),
+            started_at: started_at.map(timestamp),
+            finished_at: is_finished.then(|| timestamp(self.now.wall)),
+            jobs: jobs.collect(),
+            ..RunView::default()
+        }
+    }
+
+    pub(crate) fn reconcile_unrecorded_run(&mut self, id: RunId) {
+        // A record of an earlier attempt is shown for as long as there is one.
+        let Some(run) = self.unrecorded.get(&id).filter(|_| !self.runs.contains_key(&id)).cloned() else {
+            return;
+        };
+        let view = self.unrecorded_view(id, &run);
+        if view.status.is_finished() {
+            self.state.unrecorded.remove(&id);
+            for (job, (host, _)) in &run.jobs {
+                self.command(Command::Release(*host, *job));
+                self.state.claims.remove(*host, &run.holder(id));
+            }
+            self.state.queue.invalidate();
+        }
+        self.publish(view.into(), Write::UnrecordedRunFinished);
+    }
+}

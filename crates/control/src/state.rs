@@ -1,0 +1,150 @@
+//! All that the core knows. Its maps share their structure, so a clone takes constant time, and serves both as
+//! a snapshot for readers and as the copy that a step works on.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use fabrun_plan::Claims;
+use fabrun_protocol::api::RunView;
+use fabrun_protocol::{AllocationId, FleetId, HostId, RunId};
+use fabrun_spec::ServerConfig;
+use imbl::{OrdMap, OrdSet};
+use uuid::Uuid;
+
+use crate::allocation::{Allocation, AllocationRecord};
+use crate::check::Check;
+use crate::cloud::{CloudFleet, CloudFleetState};
+use crate::fleet::{Fleet, FleetRecord};
+use crate::queue::Queue;
+use crate::run::{Run, StoredRun, UnrecordedRun};
+use crate::secrets::Secret;
+use crate::{Host, Instant, NodeConditions, Time};
+
+/// A map whose values are copied when they are first changed after a clone.
+pub(crate) type Table<K, V> = OrdMap<K, Arc<V>>;
+
+pub(crate) trait Edit<K, V> {
+    fn edit<Q: Ord + ?Sized>(&mut self, key: &Q) -> Option<&mut V>
+    where
+        K: std::borrow::Borrow<Q>;
+}
+
+impl<K: Ord + Clone, V: Clone> Edit<K, V> for Table<K, V> {
+    fn edit<Q: Ord + ?Sized>(&mut self, key: &Q) -> Option<&mut V>
+    where
+        K: std::borrow::Borrow<Q>,
+    {
+        self.get_mut(key).map(Arc::make_mut)
+    }
+}
+
+/// What a server finds in the database as it starts.
+#[derive(Clone, Default)]
+pub struct Stored {
+    pub server: Uuid,
+    pub fleets: Vec<FleetRecord>,
+    pub cloud_fleets: Vec<CloudFleet>,
+    pub conditions: Vec<(HostId, NodeConditions)>,
+    pub runs: Vec<StoredRun>,
+    pub allocations: Vec<AllocationRecord>,
+    pub secrets: Vec<(String, Secret)>,
+    /// After a restore, this machine may have jobs that no record leads to.
+    pub has_local_jobs: bool,
+}
+
+#[derive(Clone, Default)]
+pub struct State {
+    /// When the step began.
+    pub now: Time,
+    /// The same for all servers on one database.
+    pub server: Uuid,
+    pub config: Arc<ServerConfig>,
+    pub(crate) step_number: u64,
+
+    pub(crate) runs: Table<RunId, Run>,
+    pub(crate) unrecorded: Table<RunId, UnrecordedRun>,
+    /// By the run or the check that each is for.
+    pub(crate) allocations: Table<RunId, Allocation>,
+    pub(crate) fleets: Table<String, Fleet>,
+    pub(crate) cloud_fleets: Table<FleetId, CloudFleetState>,
+    /// Those of fleets and allocations, and this machine once it has been needed.
+    pub(crate) hosts: Table<HostId, Host>,
+    pub(crate) conditions: Table<HostId, NodeConditions>,
+    /// Each fleet's latest.
+    pub(crate) checks: Table<String, Check>,
+    pub(crate) secrets: Table<String, Secret>,
+    pub(crate) claims: Claims,
+    pub(crate) queue: Queue,
+
+    // Indexes, so that no event or request takes a pass over all hosts or all runs.
+    pub(crate) views: Table<RunId, RunView>,
+    pub(crate) runs_by_name: OrdMap<String, RunId>,
+    pub(crate) allocation_owners: OrdMap<AllocationId, RunId>,
+    pub(crate) runs_by_upload: OrdSet<(Uuid, RunId)>,
+    /// The hosts that are each machine with GPUs.
+    pub(crate) machines: OrdMap<String, Arc<[HostId]>>,
+    /// Those that have answered before, and have yet to answer this server.
+    pub(crate) reconnecting: OrdSet<HostId>,
+    pub(crate) timers: OrdSet<(Instant, RunId)>,
+    pub(crate) dirty: Dirty,
+}
+
+/// What the next reconciliation has to look at.
+#[derive(Clone, Default)]
+pub(crate) struct Dirty {
+    /// Also the owners of allocations that are not runs, or no longer.
+    pub runs: OrdSet<RunId>,
+    /// These are connected last, since an agent's jobs are killed unless they are wanted by then.
+    pub connect: OrdSet<HostId>,
+}
+
+impl State {
+    /// The unfinished runs, as last committed.
+    pub fn run_views(&self) -> impl Iterator<Item = &Arc<RunView>> {
+        self.views.values()
+    }
+
+    pub fn run_view(&self, id: RunId) -> Option<&Arc<RunView>> {
+        self.views.get(&id)
+    }
+
+    pub fn run_named(&self, name: &str) -> Option<&Arc<RunView>> {
+        let unrecorded = || self.unrecorded.iter().find(|(_, run)| *run.name == *name).map(|(id, _)| id);
+        self.views.get(self.runs_by_name.get(name).or_else(unrecorded)?)
+    }
+
+    pub fn run(&self, id: RunId) -> Option<&Run> {
+        self.runs.get(&id).map(|run| &**run)
+    }
+
+    pub fn host(&self, id: HostId) -> Option<&Host> {
+        self.hosts.get(&id).map(|host| &**host)
+    }
+
+    pub fn uploads_in_use(&self) -> BTreeSet<Uuid> {
+        self.runs_by_upload.iter().map(|(upload, _)| *upload).collect()
+    }
+
+    /// Whether anything runs, waits or may be rented. The server does not exit by itself meanwhile.
+    pub fn is_busy(&self) -> bool {
+        let may_bill = |fleet: &Arc<CloudFleetState>| {
+            fleet.record.purchase.is_some() || !fleet.record.regions.is_empty()
+        };
+        !self.views.is_empty() || !self.allocations.is_empty() || self.cloud_fleets.values().any(may_bill)
+    }
+
+    /// Whether a host or a scheduler that has answered before has yet to answer this server.
+    pub fn is_reconnecting(&self) -> bool {
+        !self.reconnecting.is_empty() || self.awaits_allocations()
+    }
+
+    /// When the core next has something to do, even with no event.
+    pub fn next_deadline(&self) -> Option<Instant> {
+        self.timers
+            .get_min()
+            .map(|(at, _)| *at)
+            .into_iter()
+            .chain(self.cloud_fleets.values().filter_map(|fleet| fleet.next_call_at))
+            .min()
+    }
+}

@@ -1,0 +1,226 @@
+//! One turn of the control loop.
+
+use std::ops::Deref;
+use std::sync::Arc;
+
+use anyhow::Result;
+use fabrun_protocol::api::RunView;
+use fabrun_spec::{Backend, ServerConfig};
+use uuid::Uuid;
+
+use crate::executor::{Command, ExecutorEvent};
+use crate::state::Edit;
+use crate::{AuditEvent, Effect, Environment, Event, State, Stored, Time, Write};
+
+#[derive(Default)]
+struct Output {
+    writes: Vec<Write>,
+    effects: Vec<Effect>,
+}
+
+pub struct Core {
+    state: State,
+    /// What observations call for. A fact cannot be taken back, so these wait for a commit that succeeds.
+    pending: Output,
+}
+
+/// Changes a copy of the state, and collects what that calls for. Dropping it undoes everything.
+pub struct Step<'a> {
+    pub(crate) state: State,
+    pub(crate) environment: &'a dyn Environment,
+    output: Output,
+}
+
+impl Core {
+    /// A new server reconciles its records as it would any change, so recovery has no path of its own.
+    pub fn load(stored: Stored, config: Arc<ServerConfig>, environment: &dyn Environment, now: Time) -> Self {
+        let mut step =
+            Step::on(State { server: stored.server, config, ..State::default() }, environment, now);
+        step.state.secrets = stored.secrets.into_iter().collect();
+        stored.fleets.into_iter().for_each(|record| step.adopt_fleet(&record));
+        stored.cloud_fleets.into_iter().for_each(|record| step.adopt_cloud_fleet(record.into()));
+        for (host, conditions) in stored.conditions {
+            if step.hosts.contains_key(&host) {
+                step.adopt_conditions(host, conditions);
+            } else {
+                step.write(Write::NodeConditions(host, Default::default()));
+            }
+        }
+        stored.runs.into_iter().for_each(|run| step.adopt_stored_run(run));
+        stored.allocations.into_iter().for_each(|record| step.adopt_stored_allocation(record));
+        if stored.has_local_jobs {
+            step.add_local_host();
+        }
+        step.state.dirty.connect = step.hosts.keys().copied().collect();
+        Self { state: step.state, pending: step.output }
+    }
+
+    pub fn state(&self) -> &State {
+        &self.state
+    }
+
+    /// Takes in facts. It decides nothing that a failed commit would have to undo.
+    pub fn observe(
+        &mut self,
+        events: impl IntoIterator<Item = Event>,
+        environment: &dyn Environment,
+        now: Time,
+    ) {
+        let mut step = Step::on(std::mem::take(&mut self.state), environment, now);
+        step.output = std::mem::take(&mut self.pending);
+        events.into_iter().for_each(|event| step.observe(event));
+        *self = Self { state: step.state, pending: step.output };
+    }
+
+    pub fn begin<'a>(&self, environment: &'a dyn Environment, now: Time) -> Step<'a> {
+        Step::on(self.state.clone(), environment, now)
+    }
+
+    /// All that must be stored before `step` is committed.
+    pub fn writes<'a>(&'a self, step: &'a Step<'_>) -> impl Iterator<Item = &'a Write> {
+        self.pending.writes.iter().chain(&step.output.writes)
+    }
+
+    /// Call once its writes are stored. Gives the effects to run.
+    pub fn commit(&mut self, step: Step<'_>) -> Vec<Effect> {
+        self.state = step.state;
+        let mut effects = std::mem::take(&mut self.pending).effects;
+        effects.extend(step.output.effects);
+        effects
+    }
+}
+
+impl Deref for Step<'_> {
+    type Target = State;
+
+    fn deref(&self) -> &State {
+        &self.state
+    }
+}
+
+impl<'a> Step<'a> {
+    /// On a snapshot, this tries a request out and changes nothing.
+    pub fn on(mut state: State, environment: &'a dyn Environment, now: Time) -> Self {
+        state.now = now;
+        state.step_number += 1;
+        Self { state, environment, output: Output::default() }
+    }
+
+    /// Carries out a user's request. After an error, nothing has changed.
+    pub fn request<T>(&mut self, request: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let (state, writes, effects) =
+            (self.state.clone(), self.output.writes.len(), self.output.effects.len());
+        request(self).inspect_err(|_| {
+            self.state = state;
+            self.output.writes.truncate(writes);
+            self.output.effects.truncate(effects);
+        })
+    }
+
+    /// Decides all that follows from the events and requests so far.
+    pub fn reconcile(&mut self) {
+        self.fire_timers();
+        loop {
+            self.place_queued_runs();
+            for id in std::mem::take(&mut self.state.dirty.runs) {
+                self.reconcile_run(id);
+            }
+            // The queue comes first, so that it sees a new node before that can count as idle.
+            let is_settled = self.dirty.runs.is_empty() && self.queue.is_settled();
+            if is_settled && !self.reconcile_cloud_fleets() && !self.reconcile_checks() {
+                break;
+            }
+        }
+        self.call_clouds();
+        self.flush_connects();
+    }
+
+    fn observe(&mut self, event: Event) {
+        match event {
+            Event::Tick => {
+                self.state.queue.invalidate();
+                self.state.dirty.runs.extend(self.state.unrecorded.keys().copied());
+            }
+            Event::Executor(ExecutorEvent::HostSeen { host, inventory, tried }) => {
+                self.host_seen(host, inventory, tried)
+            }
+            Event::Executor(ExecutorEvent::HostUnreachable { host, error }) => {
+                self.host_unreachable(host, error)
+            }
+            Event::Executor(ExecutorEvent::Job { job, state }) => self.job_changed(job, *state),
+            Event::Executor(ExecutorEvent::UnrecordedJob { host, job, state }) => {
+                self.unrecorded_job_changed(host, job, *state)
+            }
+            Event::Executor(ExecutorEvent::LogStalled { job, why }) => self.log_stalled(job, why),
+            Event::Executor(ExecutorEvent::Allocation { id, event }) => self.allocation_changed(id, event),
+            Event::Diagnosed { run, attempt, diagnosis } => self.diagnosed(run, attempt, *diagnosis),
+            Event::Drafted { run, result } => self.drafted(run, result),
+            Event::Cloud { fleet, result } => self.cloud_answered(fleet, result),
+            Event::Check { fleet, event } => self.check_changed(&fleet, event),
+            Event::DrainEnded { fleet } => {
+                if let Some(fleet) = self.state.fleets.edit(&fleet) {
+                    fleet.drains = fleet.drains.saturating_sub(1);
+                }
+                self.state.queue.invalidate();
+            }
+        }
+    }
+
+    /// A new `agent_dir` waits until no job is in the old one, since an agent there would take the job for lost.
+    pub fn set_config(&mut self, mut config: ServerConfig) {
+        if config.agent_dir != self.config.agent_dir {
+            let is_in_agent_dir = |run: &Arc<crate::run::Run>| match run.record.backend {
+                Backend::Local | Backend::Kubernetes => false,
+                Backend::Slurm => true,
+                _ => run.attempt().is_some(),
+            };
+            if self.runs.values().any(is_in_agent_dir) || !self.unrecorded.is_empty() {
+                config.agent_dir.clone_from(&self.config.agent_dir);
+            } else {
+                self.restart_ssh_agents();
+            }
+        }
+        self.state.config = Arc::new(config);
+        self.effect(Effect::UseConfig(self.config.clone()));
+    }
+
+    pub(crate) fn write(&mut self, write: Write) {
+        self.output.writes.push(write);
+    }
+
+    pub(crate) fn effect(&mut self, effect: Effect) {
+        self.output.effects.push(effect);
+    }
+
+    pub(crate) fn command(&mut self, command: Command) {
+        self.effect(Effect::Execute(command));
+    }
+
+    pub(crate) fn new_id(&self) -> Uuid {
+        let bytes = self.environment.random();
+        uuid::Builder::from_random_bytes(std::array::from_fn(|index| bytes[index])).into_uuid()
+    }
+
+    /// The seed of an Ed25519 key, in hex.
+    pub(crate) fn new_key_seed(&self) -> String {
+        hex::encode(self.environment.random())
+    }
+
+    pub(crate) fn audit_event(
+        &self,
+        user: Option<&str>,
+        action: &str,
+        subject: &str,
+        detail: impl Into<String>,
+    ) -> AuditEvent {
+        AuditEvent::new(self.now.wall, self.new_id(), user, action, subject, detail)
+    }
+
+    pub(crate) fn audit(&mut self, event: AuditEvent) {
+        self.write(Write::Audit(event.into()));
+    }
+
+    pub(crate) fn audit_attempt(&mut self, user: Option<&str>, action: &str, run: &RunView, detail: String) {
+        self.audit(self.audit_event(user, action, &run.name, detail).once_per_attempt(run));
+    }
+}

@@ -1,0 +1,175 @@
+//! The ledger of claims: who holds which GPUs of which host, and why.
+
+use std::fmt;
+use std::sync::Arc;
+
+use fabrun_protocol::{HostId, RunId};
+use imbl::{OrdMap, OrdSet};
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct RunRef {
+    pub name: Arc<str>,
+    pub id: RunId,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Holder {
+    Run(RunRef),
+    /// A run that only its hosts know of, as after a restore.
+    Unrecorded(RunRef),
+    /// A run that waits for more hosts, and must not be starved by smaller ones.
+    Queued(RunRef),
+    /// A run that had the host in its last attempt.
+    Restarting(RunRef),
+    Check,
+    /// The check that a new node must pass before it takes runs.
+    FirstCheck,
+    FleetChange,
+}
+
+impl Holder {
+    /// The run that has jobs on the host.
+    pub fn run(&self) -> Option<&RunRef> {
+        if let Self::Run(run) | Self::Unrecorded(run) = self { Some(run) } else { None }
+    }
+}
+
+impl fmt::Display for Holder {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Run(run) | Self::Unrecorded(run) => formatter.write_str(&run.name),
+            Self::Queued(run) => write!(formatter, "{} (ahead in the queue)", run.name),
+            Self::Restarting(run) => write!(formatter, "{} (restarting)", run.name),
+            Self::Check | Self::FirstCheck => formatter.write_str("a check"),
+            Self::FleetChange => formatter.write_str("a change to the fleet"),
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Share {
+    WholeHost,
+    Part { gpus: Vec<u32>, ports: Vec<u16> },
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Claim {
+    pub holder: Holder,
+    pub share: Share,
+}
+
+impl Claim {
+    pub fn whole_host(holder: Holder) -> Self {
+        Self { holder, share: Share::WholeHost }
+    }
+
+    fn has_gpu(&self, is_wanted: impl Fn(u32) -> bool) -> bool {
+        match &self.share {
+            Share::WholeHost => true,
+            Share::Part { gpus, .. } => gpus.iter().copied().any(is_wanted),
+        }
+    }
+}
+
+/// A host's fleet, and its position there.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Slot {
+    pub fleet: Arc<str>,
+    pub index: usize,
+}
+
+/// A clone takes constant time, so a plan can add claims to a copy and throw it away.
+#[derive(Clone, Default)]
+pub struct Claims {
+    by_host: OrdMap<HostId, Arc<[Claim]>>,
+    /// The hosts that could take a run now, if they had no claim.
+    available: OrdMap<HostId, Slot>,
+    /// Those of them with no claim. It spares placement a scan of the busy ones.
+    idle: OrdSet<Slot>,
+}
+
+impl Claims {
+    /// The oldest first.
+    pub fn on(&self, host: HostId) -> &[Claim] {
+        self.by_host.get(&host).map_or(&[], |claims| claims)
+    }
+
+    pub fn add(&mut self, host: HostId, claim: Claim) {
+        self.by_host.insert(host, self.on(host).iter().cloned().chain([claim]).collect());
+        if let Some(slot) = self.available.get(&host) {
+            self.idle.remove(slot);
+        }
+    }
+
+    /// Adds the claims of a placed gang.
+    pub fn add_gang(
+        &mut self,
+        run: &RunRef,
+        task: &fabrun_spec::Task,
+        placement: &fabrun_protocol::placement::Placement,
+    ) {
+        for node in &placement.nodes {
+            let share = if placement.is_local() {
+                Share::Part {
+                    gpus: node.gpus.iter().map(|gpu| gpu.index).collect(),
+                    ports: task.ports.iter().map(|port| port.container_port).collect(),
+                }
+            } else {
+                Share::WholeHost
+            };
+            self.add(node.host, Claim { holder: Holder::Run(run.clone()), share });
+        }
+    }
+
+    pub fn remove(&mut self, host: HostId, holder: &Holder) {
+        let others: Arc<[_]> =
+            self.on(host).iter().filter(|claim| claim.holder != *holder).cloned().collect();
+        if others.is_empty() {
+            self.by_host.remove(&host);
+            self.idle.extend(self.available.get(&host).cloned());
+        } else {
+            self.by_host.insert(host, others);
+        }
+    }
+
+    /// `None` for a host that is out of reach, or in no fleet.
+    pub fn set_available(&mut self, host: HostId, slot: Option<Slot>) {
+        if let Some(old) = self.available.remove(&host) {
+            self.idle.remove(&old);
+        }
+        if let Some(slot) = slot {
+            self.idle.extend(self.on(host).is_empty().then(|| slot.clone()));
+            self.available.insert(host, slot);
+        }
+    }
+
+    pub(super) fn slot(&self, host: HostId) -> Option<&Slot> {
+        self.available.get(&host)
+    }
+
+    /// The positions of the fleet's available hosts that have no claim, in order.
+    pub(super) fn idle_in(&self, fleet: &Arc<str>) -> impl Iterator<Item = usize> {
+        let slot = |index| Slot { fleet: fleet.clone(), index };
+        self.idle.range(slot(0)..slot(usize::MAX)).map(|slot| slot.index)
+    }
+
+    /// One machine may be listed under several names, its `aliases`. A GPU is taken under all of them.
+    pub(super) fn holder_of_gpu(
+        &self,
+        host: HostId,
+        aliases: &[HostId],
+        is_wanted: impl Fn(u32) -> bool,
+    ) -> Option<&Holder> {
+        let mut claims = [host]
+            .into_iter()
+            .chain(aliases.iter().copied().filter(|alias| *alias != host))
+            .flat_map(|host| self.on(host));
+        claims.find(|claim| claim.has_gpu(&is_wanted)).map(|claim| &claim.holder)
+    }
+
+    pub(super) fn holder_of_port(&self, host: HostId, port: u16) -> Option<&Holder> {
+        let has_port =
+            |claim: &&Claim| matches!(&claim.share, Share::Part { ports, .. } if ports.contains(&port));
+        self.on(host).iter().find(has_port).map(|claim| &claim.holder)
+    }
+}

@@ -1,0 +1,145 @@
+//! Turns the chosen hosts into a placement: each node's address and GPUs, and what the user should know.
+
+use std::collections::{BTreeMap, HashMap};
+use std::net::Ipv4Addr;
+
+use fabrun_fabric::some_of;
+use fabrun_protocol::cloud::Market;
+use fabrun_protocol::inventory::{DockerAccess, Inventory};
+use fabrun_protocol::placement::{CloudPlacement, LOCAL_HOST, PlacedNode, Placement};
+use fabrun_spec::{FabricPolicy, Runtime, SCRATCH, Task};
+
+use super::{FleetCapacity, HostCapacity, Rented};
+use crate::address::{self, Member};
+use crate::workload::Workload;
+use crate::{fabric, fit};
+
+impl<'a> FleetCapacity<'a> {
+    /// `hosts` are in the order of the workload's nodes.
+    pub(super) fn place(
+        &self,
+        workload: &Workload<'_>,
+        runtime: Runtime,
+        hosts: &[(HostCapacity<'a>, &Inventory)],
+    ) -> Placement {
+        let task = workload.task;
+        let members: Vec<_> = hosts
+            .iter()
+            .map(|(host, inventory)| Member { inventory, internal_ip: host.internal_ip })
+            .collect();
+        let mut notes = Vec::new();
+        let mut findings = BTreeMap::<_, Vec<_>>::new();
+        let (mut nodes, mut machines) = (Vec::new(), HashMap::new());
+        for (((host, inventory), group), (address, interface)) in
+            hosts.iter().zip(workload.nodes()).zip(address::choose(&members, self.network))
+        {
+            let gpus = fit::gpus(group.task, inventory, &inventory.gpus, 1)
+                .into_iter()
+                .flatten()
+                .flatten()
+                .collect();
+            nodes.push(PlacedNode {
+                host: host.id,
+                name: host.name.to_owned(),
+                address,
+                interface,
+                gpus,
+                ..node_on(inventory)
+            });
+            if let Some(twin) =
+                inventory.gpu_machine().and_then(|machine| machines.insert(machine, host.name))
+            {
+                notes
+                    .push(format!("{twin} and {} are one machine, so their ranks share its GPUs", host.name));
+            }
+            notes.extend(host_notes(host.name, group.task, inventory));
+            if hosts.len() > 1 && task.fabric != Some(FabricPolicy::Off) {
+                for finding in host
+                    .findings
+                    .iter()
+                    .filter(|finding| Some(&finding.message) != inventory.gpu_problem.as_ref())
+                {
+                    findings.entry((&finding.message, &finding.fix)).or_default().push(host.name);
+                }
+            }
+            if let (None, Runtime::Process, DockerAccess::Unusable(why)) =
+                (self.runtime, runtime, &inventory.docker)
+            {
+                notes.push(format!("{} has Docker but cannot use it ({why})", host.name));
+            }
+        }
+        notes.extend(
+            findings
+                .into_iter()
+                .map(|((message, fix), names)| format!("{}: {message}; {fix}", some_of(names))),
+        );
+        if runtime == Runtime::Process {
+            notes.extend(fit::process_notes(task));
+        }
+        let cloud = self.cloud.as_ref().zip(hosts[0].0.rented).map(|(cloud, Rented { offer, .. })| {
+            let scratch = (offer.machine.scratch_gb > 0).then(|| SCRATCH.to_owned());
+            CloudPlacement {
+                backend: offer.backend,
+                arch: offer.machine.arch,
+                fabric: offer.machine.fabric,
+                mounts: cloud.mounts.iter().cloned().chain(scratch).collect(),
+                is_spot: hosts
+                    .iter()
+                    .any(|(host, _)| host.rented.is_some_and(|own| own.offer.market == Market::Spot)),
+                ends_at: hosts.iter().filter_map(|(host, _)| host.rented?.ends_at).min(),
+                price: hosts.iter().map(|(host, _)| host.rented?.offer.price).sum(),
+            }
+        });
+        let mut placement = Placement {
+            fleet: Some(self.name.to_string()),
+            runtime,
+            nodes,
+            notes,
+            cloud,
+            fabric: None,
+            policy: None,
+            scheduled: None,
+            node_timeout_seconds: None,
+        };
+        fabric::equip(
+            &mut placement,
+            task,
+            &hosts.iter().map(|(_, inventory)| *inventory).collect::<Vec<_>>(),
+        );
+        address::steer_mpi(&mut placement.nodes, &members);
+        placement
+    }
+}
+
+pub(super) fn node_on(inventory: &Inventory) -> PlacedNode {
+    PlacedNode {
+        host: LOCAL_HOST,
+        name: String::new(),
+        hostname: inventory.hostname.clone(),
+        address: Ipv4Addr::LOCALHOST.into(),
+        interface: None,
+        gpus: Vec::new(),
+        host_has_gpus: !inventory.gpus.is_empty(),
+        has_rdma: inventory.has_rdma,
+        resources: inventory.describe(),
+        rdma_devices: Vec::new(),
+        rdma_gbps: None,
+        gpu_bus_ids: Vec::new(),
+        settings: Vec::new(),
+    }
+}
+
+pub(super) fn host_notes(name: &str, task: &Task, inventory: &Inventory) -> impl Iterator<Item = String> {
+    let exceeded = fit::exceeded(task, inventory);
+    let larger = (!exceeded.is_empty()).then(|| {
+        format!("{name} has more than `{}` asks for, and the job is not held to it", exceeded.join("`, `"))
+    });
+    let no_gpus = inventory.gpu_problem.as_ref().map(|problem| format!("{name} shows no GPU: {problem}"));
+    let logout = inventory.kills_jobs_at_logout.then(|| {
+        format!(
+            "{name} has KillUserProcesses=yes, so the job ends if the server's login there does; have an administrator run `loginctl enable-linger {}`",
+            inventory.user
+        )
+    });
+    larger.into_iter().chain(no_gpus).chain(logout)
+}
