@@ -12,12 +12,12 @@ use std::time::{Duration, Instant};
 
 /// Long enough to build, push and pull an image on a slow, loaded machine. Only a failing test waits this long.
 /// It stays under fabrun's defaults of five minutes, so that a test fails if its shorter setting is ignored.
-pub const PATIENCE: Duration = Duration::from_secs(285);
+pub const TIMEOUT: Duration = Duration::from_secs(285);
 
 /// Polls until `probe` gives a value.
 #[track_caller]
 pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
-    let (deadline, mut pause) = (Instant::now() + PATIENCE, Duration::from_millis(1));
+    let (deadline, mut pause) = (Instant::now() + TIMEOUT, Duration::from_millis(1));
     loop {
         if let Some(value) = probe() {
             return value;

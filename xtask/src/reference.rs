@@ -61,7 +61,10 @@ fn items(value: &Value) -> impl Iterator<Item = &Value> {
 fn forms<'a>(root: &'a Value, schema: &'a Value) -> Vec<&'a Value> {
     let referred = schema["$ref"].as_str().and_then(|path| root.pointer(&path[1..]));
     let choices = ["anyOf", "oneOf", "allOf"].into_iter().flat_map(|key| items(&schema[key]));
-    [schema].into_iter().chain(referred.into_iter().chain(choices).flat_map(|own| forms(root, own))).collect()
+    [schema]
+        .into_iter()
+        .chain(referred.into_iter().chain(choices).flat_map(|form| forms(root, form)))
+        .collect()
 }
 
 fn map_of(schema: &Value) -> String {
@@ -74,15 +77,15 @@ fn value_of(root: &Value, schema: &Value) -> String {
     let (mut words, mut seen) = (Vec::new(), BTreeSet::new());
     for form in forms(root, schema) {
         let constants: Vec<_> =
-            items(&form["enum"]).chain(form.get("const")).map(|own| format!("`{}`", text(own))).collect();
+            items(&form["enum"]).chain(form.get("const")).map(|value| format!("`{}`", text(value))).collect();
         let kind = form["type"].get(0).unwrap_or(&form["type"]).as_str();
         match (text(&form["description"]).strip_prefix("Write "), kind) {
             // dstack's many backends, of which the description names those that can be used.
             _ if constants.len() > 12 => return "a name".into(),
             _ if !constants.is_empty() => words.extend(constants),
             (Some(written), _) => {
-                let long = forms(root, schema).into_iter().find(|own| own.get("properties").is_some());
-                return written.trim_end_matches('.').to_owned() + &long.map(|own| format!("; or {}", map_of(own))).unwrap_or_default();
+                let long = forms(root, schema).into_iter().find(|form| form.get("properties").is_some());
+                return written.trim_end_matches('.').to_owned() + &long.map(|form| format!("; or {}", map_of(form))).unwrap_or_default();
             }
             (_, Some("array")) => words.push(match form["items"]["$ref"].as_str() {
                 Some("#/definitions/BackendConfig") => "see [AWS](../aws.md), [GCP](../gcp.md), [Slurm](../slurm.md) and [Kubernetes](../kubernetes.md)".into(),
@@ -127,7 +130,7 @@ fn keys(configuration: &Value, server: &Value) -> String {
         "# File reference\n\n{GENERATED} from [the JSON Schemas](../../schemas). A few of these keys are only read, and are [refused by name](../dstack.md#refused-by-name).\n"
     );
     let kinds = items(&configuration["oneOf"])
-        .map(|own| (format!("type: {}", text(&own["properties"]["type"]["const"])), configuration, own));
+        .map(|form| (format!("type: {}", text(&form["properties"]["type"]["const"])), configuration, form));
     for (title, root, schema) in kinds.chain([("config.yml".into(), server, server)]) {
         write!(page, "\n## `{title}`\n\n| Key | Value | Meaning |\n|---|---|---|\n").unwrap();
         add_keys(root, schema, "", &mut page);
@@ -140,13 +143,13 @@ fn routes(document: &Value) -> String {
         "# Route reference\n\n{GENERATED} from [the OpenAPI document](../../schemas/openapi.json), which has each body and parameter. [The HTTP API](../api.md) has the rules that all routes share.\n\n| Route | Least role | Does |\n|---|---|---|\n"
     );
     for (path, methods) in document["paths"].as_object().into_iter().flatten() {
-        for (method, own) in methods.as_object().into_iter().flatten() {
+        for (method, operation) in methods.as_object().into_iter().flatten() {
             writeln!(
                 page,
                 "| `{} {path}` | {} | {} |",
                 method.to_uppercase(),
-                text(&own["x-fabrun-role"]),
-                text(&own["summary"])
+                text(&operation["x-fabrun-role"]),
+                text(&operation["summary"])
             )
             .unwrap();
         }

@@ -1,4 +1,4 @@
-//! Where the agent keeps things, and when it lets them go.
+//! Where the agent keeps things, and when it removes them.
 //!
 //! ```text
 //! bin/<digest>/fabrun   each version of the binary
@@ -7,7 +7,7 @@
 //! venvs/<key>-<slot>    cached virtual environments
 //! busy                  on a rented node, locked by every supervisor
 //! has-results           on a rented node, made once a job could write outside its own folder
-//! epochs/<server>       the newest of a database's servers that has been here
+//! epochs/<server>       the highest leader epoch that has connected
 //! placed/               what `files` put outside jobs' own folders
 //! ```
 //!
@@ -23,7 +23,7 @@ use fabrun_host::socket;
 pub use fabrun_protocol::allocation::input_name;
 use fabrun_protocol::allocation::{FINAL_STATUS, SPOOL, host_folder};
 use fabrun_protocol::job::JobId;
-use uuid::Uuid;
+use fabrun_protocol::{HostId};
 
 const DAY: Duration = Duration::from_secs(86_400);
 const KEEP_WORK_FOR: Duration = DAY.saturating_mul(3);
@@ -39,11 +39,11 @@ pub const RUNNER_SOCKET: &str = "runner.sock";
 #[derive(Debug, Clone)]
 pub struct HostFolder {
     pub root: PathBuf,
-    pub host: Uuid,
+    pub host: HostId,
 }
 
 impl HostFolder {
-    pub fn new(root: PathBuf, host: Uuid) -> Self {
+    pub fn new(root: PathBuf, host: HostId) -> Self {
         // Jobs see the real path, as `pwd` would give it.
         Self { root: root.canonicalize().unwrap_or(root), host }
     }
@@ -78,7 +78,7 @@ impl HostFolder {
         for work in children(&self.root.join("work"))
             .filter(|work| age(&work.join(ENDED_MARKER)) > Some(KEEP_WORK_FOR))
         {
-            // A mount holds it back, and it is tried again later.
+            // A mount inside it prevents removal. Try again later.
             if remove_tree(&work).is_err() {
                 let _ = fs::write(work.join(ENDED_MARKER), "");
             }
@@ -98,8 +98,9 @@ impl HostFolder {
         }
         // A job of any age may still need the binary that started it.
         if children(&self.root.join("hosts")).all(|host| children(&host).next().is_none()) {
-            let own = std::env::current_exe().unwrap_or_default();
-            for version in children(&self.root.join("bin")).filter(|version| !own.starts_with(version)) {
+            let own_binary = std::env::current_exe().unwrap_or_default();
+            for version in children(&self.root.join("bin")).filter(|version| !own_binary.starts_with(version))
+            {
                 if age(&version) > Some(KEEP_UNUSED_FOR) {
                     let _ = remove_tree(&version);
                 }
@@ -151,7 +152,7 @@ impl JobFolder {
         self.path.join("supervisor.log")
     }
 
-    /// The only part that a container sees.
+    /// The only folder of the job's that is mounted into its container.
     pub fn shared(&self) -> PathBuf {
         self.path.join("shared")
     }
@@ -174,7 +175,7 @@ impl JobFolder {
         self.spool().exists() || self.final_status().exists() || socket::is_listening(&self.control_socket())
     }
 
-    /// Removes the working folder if the job left nothing there, and otherwise starts its time to keep.
+    /// Removes the working folder if it is empty, and otherwise starts its retention period.
     pub fn retire_work(&self) {
         let work = self.work();
         if fs::read_link(self.masters_work()).is_ok_and(|target| target == work) {
@@ -190,14 +191,14 @@ impl JobFolder {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use super::*;use fabrun_protocol::{RunId};
 
     #[test]
     fn only_old_folders_of_ended_jobs_are_pruned() {
         let root = tempfile::tempdir().unwrap();
-        let host = HostFolder::new(root.path().into(), Uuid::nil());
+        let host = HostFolder::new(root.path().into(), HostId::default());
         let [running, recent, old] =
-            [0, 1, 2].map(|rank| host.job(JobId { run: Uuid::nil(), attempt: 1, rank }));
+            [0, 1, 2].map(|rank| host.job(JobId { run: RunId::default(), attempt: 1, rank }));
         for job in [&running, &recent, &old] {
             fs::create_dir_all(job.work().join("run/checkpoints")).unwrap();
         }

@@ -5,8 +5,8 @@
 //! - The **runner** starts the job's processes and serves its SSH. It is part of the supervisor for
 //!   plain processes, and the first process of the container under Docker.
 //! - **Helpers** are started by the job's own commands.
-//! - On Slurm, a **conductor** and a **member** on each node stand in for the server and the agents.
-//! - In a pod, a **holder** keeps the container alive for as long as its job needs it.
+//! - On Slurm, a **gang coordinator** and a **node task** on each node replace the server and the agents.
+//! - In a pod, a **keep-alive** keeps the container running for as long as its job needs it.
 //!
 //! This crate's Rust API is internal to fabrun and may change in any release.
 #![cfg(target_os = "linux")]
@@ -24,7 +24,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use fabrun_protocol::job::JobId;
-use uuid::Uuid;
+use fabrun_protocol::{AllocationId, HostId};
 
 use crate::folders::{HostFolder, INSPECTION_SOCKET, SHELL_SOCKET};
 
@@ -33,24 +33,27 @@ pub enum Role {
     /// Print the digest of the source that this agent was built from.
     Source,
     /// Speak the agent protocol on standard input and output.
-    Serve { root: PathBuf, host: Uuid },
+    Serve { root: PathBuf, host: HostId },
     /// Join standard input and output to a job's SSH server.
-    Relay { root: PathBuf, host: Uuid, job: JobId },
+    Relay { root: PathBuf, host: HostId, job: JobId },
     /// Print what a job's processes are doing.
-    Inspect { root: PathBuf, host: Uuid, job: JobId },
+    Inspect { root: PathBuf, host: HostId, job: JobId },
     /// Supervise one job. Standard input is its listening control socket.
-    Supervise { root: PathBuf, host: Uuid, job: JobId },
+    Supervise { root: PathBuf, host: HostId, job: JobId },
     /// Run Slurm's commands and read the shared folder for the server, on a login node.
-    Desk { root: PathBuf },
-    /// Be a Slurm job's batch script: start a member on each node with `srun`, and direct the gang.
-    Conduct {
+    #[command(name = "desk")]
+    LoginAgent { root: PathBuf },
+    /// Be a Slurm job's batch script: start a task on each node with `srun`, and direct the gang.
+    #[command(name = "conduct")]
+    Coordinate {
         root: PathBuf,
-        allocation: Uuid,
+        allocation: AllocationId,
         #[arg(last = true)]
         srun: Vec<String>,
     },
     /// Give one node of a Slurm job its supervisor.
-    Member { root: PathBuf, allocation: Uuid },
+    #[command(name = "member")]
+    NodeTask { root: PathBuf, allocation: AllocationId },
     /// Keep a pod alive until its job has ended and its log is safe.
     Hold {
         root: PathBuf,
@@ -77,7 +80,7 @@ pub enum Role {
     Unpack { target: PathBuf, name: PathBuf },
 }
 
-/// Plays `role` and gives the process's exit code.
+/// Runs `role`, and gives the process's exit code.
 pub fn run(role: Role) -> Result<i32> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(async {
@@ -96,12 +99,12 @@ pub fn run(role: Role) -> Result<i32> {
             Role::Supervise { root, host, job } => {
                 supervisor::supervise(HostFolder::new(root, host).job(job)).await.map(|()| 0)
             }
-            Role::Desk { root } => slurm::desk::serve(root).await.map(|()| 0),
-            Role::Conduct { root, allocation, srun } => {
-                slurm::conductor::conduct(HostFolder::new(root, allocation), &srun).await
+            Role::LoginAgent { root } => slurm::login_agent::serve(root).await.map(|()| 0),
+            Role::Coordinate { root, allocation, srun } => {
+                slurm::coordinator::run(HostFolder::new(root, allocation.into()), &srun).await
             }
-            Role::Member { root, allocation } => {
-                slurm::member::take_part(HostFolder::new(root, allocation)).await.map(|()| 0)
+            Role::NodeTask { root, allocation } => {
+                slurm::node_task::run(HostFolder::new(root, allocation.into())).await.map(|()| 0)
             }
             Role::Hold { root, no_handover } => pod::hold(&root, !no_handover).await,
             Role::Contain => runner::run_in_container().await.map(|()| 0),

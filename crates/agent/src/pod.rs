@@ -1,5 +1,5 @@
-//! The holder: what a pod runs once the server has brought the binary. A pod's files go with it, so it
-//! stays until the server has its job's log, or until that log is in the pod's own.
+//! Keeps a pod alive once the server has copied the binary in. A pod's files vanish when it exits, so this
+//! waits until the server has the job's log, or else writes that log to the pod's output.
 
 use std::fs::{self, File};
 use std::io::{Read, Seek, SeekFrom, Write};
@@ -21,15 +21,15 @@ use crate::folders::{HostFolder, JobFolder};
 use crate::link::watch_supervisor;
 use crate::runner::processes::Processes;
 
-const ATTENDANCE: &str = "attendance";
+const CONNECTED_LOCK: &str = "attendance";
 const SENT: &str = "sent";
-const LOOK: Duration = Duration::from_millis(100);
-/// For how long GPUs are held with no server, before a job has started.
-const START_PATIENCE: Duration = Duration::from_secs(600);
-/// After the job's end. A server that is there needs far less.
-const COLLECTING: Duration = Duration::from_secs(10);
-/// After the job's end, if more output is waiting than can be handed over.
-const LONGEST_WAIT: Duration = Duration::from_secs(3600);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
+/// How long the pod holds its GPUs with no server connected, before its job has started.
+const START_TIMEOUT: Duration = Duration::from_secs(600);
+/// How long to wait for the server to collect the log after the job ends. Usually it takes far less.
+const COLLECTION_TIMEOUT: Duration = Duration::from_secs(10);
+/// The same, when the unsent log is too large for the pod's own output.
+const LARGE_LOG_TIMEOUT: Duration = Duration::from_secs(3600);
 /// In Base64, this stays under the 10 MiB at which a kubelet starts a new log file.
 const HANDOVER_BYTES: u64 = 6 << 20;
 /// How much of what the agent has sent may never have arrived.
@@ -38,32 +38,34 @@ const SENT_STEP_BYTES: u64 = 256 << 10;
 const LINE_BYTES: usize = 6000;
 const TERMINATED: i32 = 128 + 15;
 
-/// Shows the holder that a server is connected, for as long as the file is open.
-pub fn attend(root: &Path) -> Option<File> {
-    let file = (root == Path::new(POD_ROOT)).then(|| File::create(root.join(ATTENDANCE)))?.ok()?;
+/// Tells the pod's keep-alive that a server is connected, for as long as the file is open.
+pub fn mark_server_connected(root: &Path) -> Option<File> {
+    let file = (root == Path::new(POD_ROOT)).then(|| File::create(root.join(CONNECTED_LOCK)))?.ok()?;
     file.lock_shared().ok().map(|()| file)
 }
 
-/// Lets the holder tell how much of the spool the server still lacks.
+/// Records how much of the spool has been sent, for the pod's keep-alive.
 pub fn note_sent(job: &JobFolder, sent: Range<u64>) {
     if sent.start / SENT_STEP_BYTES != sent.end / SENT_STEP_BYTES && job.host.root == Path::new(POD_ROOT) {
         let _ = fs::write(job.path.join(SENT), sent.end.to_string());
     }
 }
 
-struct Holder<'a> {
+struct KeepAlive<'a> {
     root: &'a Path,
     terminations: Signal,
     is_terminated: bool,
-    attended_at: Instant,
+    server_seen_at: Instant,
 }
 
-/// The exit code says nothing of the job: a failed pod would have Kubernetes delete the others, and their logs.
+/// The exit code ignores the job's result: if this pod failed, Kubernetes would delete the other pods and
+/// their logs.
 pub async fn hold(root: &Path, may_hand_over: bool) -> Result<i32> {
     let terminations = signal(SignalKind::terminate())?;
     let _reaper = Processes::adopt_orphans()?;
     println!("fabrun runs a job in this pod; `fabrun logs` shows its output");
-    let mut holder = Holder { root, terminations, is_terminated: false, attended_at: Instant::now() };
+    let mut keep_alive =
+        KeepAlive { root, terminations, is_terminated: false, server_seen_at: Instant::now() };
     let mut has_had_job = false;
     loop {
         if let Some(job) = HostFolder::all(root)
@@ -71,38 +73,41 @@ pub async fn hold(root: &Path, may_hand_over: bool) -> Result<i32> {
             .find(JobFolder::has_supervisor)
         {
             has_had_job = true;
-            let Some(status) = holder.see_through(&job).await else { return Ok(UNATTENDED) };
-            if !holder.wait_for_collection(&job, &status, may_hand_over).await {
+            let Some(status) = keep_alive.wait_for_job(&job).await else { return Ok(UNATTENDED) };
+            if !keep_alive.wait_for_collection(&job, &status, may_hand_over).await {
                 may_hand_over.then(|| hand_over(&job, status)).transpose()?;
                 break;
             }
-        } else if holder.is_terminated || (has_had_job && holder.attended_at.elapsed() > COLLECTING) {
+        } else if keep_alive.is_terminated
+            || (has_had_job && keep_alive.server_seen_at.elapsed() > COLLECTION_TIMEOUT)
+        {
             break;
-        } else if holder.attended_at.elapsed() > START_PATIENCE {
+        } else if keep_alive.server_seen_at.elapsed() > START_TIMEOUT {
             return Ok(UNATTENDED);
         } else {
-            holder.pause().await;
+            keep_alive.pause().await;
         }
     }
-    Ok(if holder.is_terminated { TERMINATED } else { 0 })
+    Ok(if keep_alive.is_terminated { TERMINATED } else { 0 })
 }
 
-impl Holder<'_> {
+impl KeepAlive<'_> {
     async fn pause(&mut self) {
-        self.is_terminated |= tokio::time::timeout(LOOK, self.terminations.recv()).await.is_ok()
+        self.is_terminated |= tokio::time::timeout(POLL_INTERVAL, self.terminations.recv()).await.is_ok()
             || self.root.join(TERMINATED_MARKER).exists();
-        if File::open(self.root.join(ATTENDANCE)).is_ok_and(|file| file.try_lock().is_err()) {
-            self.attended_at = Instant::now();
+        if File::open(self.root.join(CONNECTED_LOCK)).is_ok_and(|file| file.try_lock().is_err()) {
+            self.server_seen_at = Instant::now();
         }
     }
 
     /// The job's last status, or `None` if no server came to start it.
-    async fn see_through(&mut self, job: &JobFolder) -> Option<SupervisorStatus> {
+    async fn wait_for_job(&mut self, job: &JobFolder) -> Option<SupervisorStatus> {
         let ((orders, receiver), (status, statuses)) =
             (mpsc::unbounded_channel(), watch::channel(SupervisorStatus::default()));
         let (mut orders, mut ends) = (Some(orders), statuses.clone());
-        let wait_in_vain = async {
-            while statuses.borrow().state.phase > Phase::Ready || self.attended_at.elapsed() < START_PATIENCE
+        let start_timeout = async {
+            while statuses.borrow().state.phase > Phase::Ready
+                || self.server_seen_at.elapsed() < START_TIMEOUT
             {
                 self.pause().await;
                 orders.take_if(|_| self.is_terminated).map(|orders| orders.send(Order::Evict));
@@ -112,7 +117,7 @@ impl Holder<'_> {
             () = watch_supervisor(job, receiver, status) => Some(statuses.borrow().clone()),
             // On a full disk, the supervisor outlives its job.
             Ok(last) = ends.wait_for(|status| status.state.phase == Phase::Ended) => Some(last.clone()),
-            () = wait_in_vain => None,
+            () = start_timeout => None,
         }
     }
 
@@ -131,7 +136,9 @@ impl Holder<'_> {
                 .unwrap_or(0u64);
             let fits =
                 may_hand_over && status.spool_bytes <= sent.saturating_sub(IN_FLIGHT_BYTES) + HANDOVER_BYTES;
-            if ended_at.elapsed() > if fits || self.is_terminated { COLLECTING } else { LONGEST_WAIT } {
+            if ended_at.elapsed()
+                > if fits || self.is_terminated { COLLECTION_TIMEOUT } else { LARGE_LOG_TIMEOUT }
+            {
                 return false;
             }
             self.pause().await;

@@ -25,13 +25,14 @@ pub fn store_limits(host: &HostFolder, limits: Limits) -> io::Result<()> {
     private::write(Path::new(LIMITS), text.as_bytes())
 }
 
-/// The latest that the server has sent.
+/// When to warn the job of the node's end, as the server last sent it.
 pub fn warn_at() -> Option<fabrun_protocol::Millis> {
     fs::read_to_string(LIMITS).ok()?.lines().nth(3)?.parse().ok()
 }
 
-/// Keeps a node that ends itself from deleting a disk with a volume or a `working_dir` on it.
-pub fn note_lasting_folders(host: &HostFolder, spec: &fabrun_protocol::job::JobSpec) {
+/// Marks a disk that has a volume or a `working_dir`, so that the node does not delete it when it shuts
+/// itself down.
+pub fn mark_persistent_folders(host: &HostFolder, spec: &fabrun_protocol::job::JobSpec) {
     let is_on_disk =
         |folder: &String| !spec.required_mounts.iter().any(|mount| Path::new(folder).starts_with(mount));
     let mut folders =

@@ -19,7 +19,7 @@ use crate::source::{Place, SourceFile, read_whole};
 use crate::target::Target;
 use crate::{host, rules, waiver};
 
-/// Enough of a file to tell its kind, below a licence's worth of comments.
+/// Enough of a file to tell its kind, even after a long licence header.
 const SNIFFED_BYTES: u64 = 8 << 10;
 /// Following a launch recurses, to a limit.
 const STACK_BYTES: usize = 64 << 20;
@@ -36,7 +36,7 @@ pub struct Options {
 pub struct Audit {
     pub findings: Vec<Finding>,
     pub stacks: Vec<Stack>,
-    /// What `host` has.
+    /// What the `host` target found.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub host: Option<String>,
     /// How many files were audited.
@@ -57,21 +57,21 @@ struct Candidate {
 struct Outcome {
     findings: Vec<Finding>,
     stacks: Vec<Stack>,
-    /// The script itself, if a launch that leads to it would know better how it runs.
+    /// The script's path, if it was audited alone. A launch that runs it has more context, and wins.
     bare_script: Option<PathBuf>,
     followed: Vec<PathBuf>,
 }
 
 impl Outcome {
     fn of(job: Job) -> Self {
-        let (own, trace) = (job.place.file.path.clone(), &job.trace);
+        let (job_path, trace) = (job.place.file.path.clone(), &job.trace);
         let places = trace.scripts.iter().map(|script| &script.start).chain(&trace.modules);
         let followed =
-            places.filter_map(|place| place.file.path.clone()).filter(|path| Some(path) != own.as_ref());
+            places.filter_map(|place| place.file.path.clone()).filter(|path| Some(path) != job_path.as_ref());
         Self {
             findings: rules::check(&job),
             followed: followed.collect(),
-            bare_script: own.filter(|_| job.kind == Kind::Script),
+            bare_script: job_path.filter(|_| job.kind == Kind::Script),
             stacks: job.stacks,
         }
     }
@@ -144,7 +144,7 @@ fn audit_targets(targets: &[PathBuf], options: &Options) -> Audit {
         audit.findings.extend(outcome.findings);
         audit.stacks.extend(outcome.stacks);
     }
-    audit.findings = settle(audit.findings, options);
+    audit.findings = sort_and_filter(audit.findings, options);
     audit
 }
 
@@ -162,20 +162,20 @@ pub fn audit_task(
         let file = SourceFile::new(name.to_owned(), Some(path.to_owned()), text.as_bytes());
         let project = Some(Projects::default().around(folder, folder));
         let input = Input { file, project, target: &options.target, image: None, is_named: true };
-        settle(
+        sort_and_filter(
             task::submitted(&input, task, placed).map(|job| rules::check(&job)).unwrap_or_default(),
             options,
         )
     })
 }
 
-/// In order, each once, without those that are ignored or waived.
-fn settle(mut findings: Vec<Finding>, options: &Options) -> Vec<Finding> {
+/// Sorts the findings, and drops duplicates and those that are ignored or waived.
+fn sort_and_filter(mut findings: Vec<Finding>, options: &Options) -> Vec<Finding> {
     findings.sort_by(|first, second| {
         let key = |finding: &Finding| (finding.place.span.start, finding.severity, finding.rule.name);
         first.file().cmp(second.file()).then(key(first).cmp(&key(second)))
     });
-    // In an image, the place is the same for all.
+    // All of an image's findings have the same place, so they are told apart by more than that.
     let mut seen = HashSet::new();
     findings.retain(|finding| {
         let detail = if finding.place.file.text.is_empty() { finding.message.clone() } else { String::new() };
@@ -186,12 +186,12 @@ fn settle(mut findings: Vec<Finding>, options: &Options) -> Vec<Finding> {
 }
 
 fn unreadable(target: &Path, error: &io::Error) -> Problem {
-    let fix = match target.to_string_lossy().contains(':') {
-        true => "an image is `docker:NAME`, `registry:REF`, `oci-archive:FILE` or `rootfs:DIR`",
-        false if error.kind() == io::ErrorKind::FileTooLarge => {
-            "for an image, write `oci-archive:FILE` or `docker-archive:FILE`"
-        }
-        false => "check the path",
+    let fix = if target.to_string_lossy().contains(':') {
+        "an image is `docker:NAME`, `registry:REF`, `oci-archive:FILE` or `rootfs:DIR`"
+    } else if error.kind() == io::ErrorKind::FileTooLarge {
+        "for an image, write `oci-archive:FILE` or `docker-archive:FILE`"
+    } else {
+        "check the path"
     };
     Problem::new(format!("cannot read {}: {error}", target.display()), fix)
 }
@@ -221,8 +221,9 @@ fn read_all(
 ) -> Vec<Result<Option<Vec<Outcome>>, Problem>> {
     let (next, projects) = (AtomicUsize::new(0), Projects::default());
     let work = || {
-        let own = std::iter::from_fn(|| candidates.get(next.fetch_add(1, Ordering::Relaxed)));
-        own.map(|candidate| (&candidate.path, read(candidate, &projects, image, options))).collect::<Vec<_>>()
+        let mine = std::iter::from_fn(|| candidates.get(next.fetch_add(1, Ordering::Relaxed)));
+        mine.map(|candidate| (&candidate.path, read(candidate, &projects, image, options)))
+            .collect::<Vec<_>>()
     };
     let count = std::thread::available_parallelism().map_or(1, usize::from).min(candidates.len());
     let mut results: Vec<_> = std::thread::scope(|scope| {

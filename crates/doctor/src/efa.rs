@@ -18,7 +18,7 @@ pub struct Install<'a> {
 }
 
 pub struct Stage<'a> {
-    /// The image that its lineage starts from.
+    /// The image that its first ancestor stage starts from.
     pub base: &'a str,
     pub environment: &'a Environment,
     pub install: Option<Install<'a>>,
@@ -32,8 +32,9 @@ pub struct Stage<'a> {
 
 /// `plugin` is a path, or a value of `NCCL_NET_PLUGIN`.
 pub fn is_not_for_efa(plugin: &str) -> bool {
-    let is_other =
-        |name: &str| name == "none" || ["spcx", "hpcx", "rdma_sharp"].iter().any(|cue| name.contains(cue));
+    let is_other = |name: &str| {
+        name == "none" || ["spcx", "hpcx", "rdma_sharp"].iter().any(|keyword| name.contains(keyword))
+    };
     plugin.to_lowercase().split(',').all(is_other)
 }
 
@@ -111,15 +112,15 @@ pub fn stages(job: &Job) -> Vec<Stage<'_>> {
         lineage.into_iter().rev().flat_map(|stage| &job.trace.commands[stage.commands.clone()])
     };
     let stage = |index: usize| {
-        let (lineage, own) = (build.lineage(index), &build.stages[index]);
-        let base: &str = &lineage.clone().last().unwrap_or(own).base;
+        let (lineage, current) = (build.lineage(index), &build.stages[index]);
+        let base: &str = &lineage.clone().last().unwrap_or(current).base;
         let copied = lineage.clone().flat_map(|stage| &stage.sources).flat_map(|source| commands_of(*source));
         let all: Vec<_> = commands_of(index).chain(copied).collect();
-        let mentions = |cue: &str| {
+        let mentions = |keyword: &str| {
             all.iter()
                 .filter(|command| command.program() != "rm")
                 .flat_map(|command| &command.words)
-                .any(|word| word.contains(cue))
+                .any(|word| word.contains(keyword))
         };
         let runs_unread_script =
             all.iter().any(|command| command.program().ends_with(".sh") && !is_installer(command));
@@ -133,7 +134,7 @@ pub fn stages(job: &Job) -> Vec<Stage<'_>> {
             .any(|command| command.program() == "rm" && command.has("/opt/amazon/aws-ofi-nccl"));
         Stage {
             base,
-            environment: &own.environment,
+            environment: &current.environment,
             install: installs(commands_of(index)).pop(),
             plugin_build,
             is_self_contained: is_plain && has_no_other,

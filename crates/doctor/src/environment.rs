@@ -19,7 +19,7 @@ impl Variable {
         let matters = |value: &str| {
             "gpu gres task node proc contain rdzv master alone export dir machine host config"
                 .split(' ')
-                .any(|cue| value.contains(cue))
+                .any(|keyword| value.contains(keyword))
         };
         self.values.iter().all(|value| {
             value.is_empty()
@@ -119,9 +119,9 @@ impl Environment {
         if Arc::ptr_eq(&self.variables, &other.variables) {
             return;
         }
-        let own = self.variables.clone();
-        for (name, variable) in own.iter().chain(other.variables.iter()) {
-            let both = own.get(name).zip(other.variables.get(name));
+        let ours = self.variables.clone();
+        for (name, variable) in ours.iter().chain(other.variables.iter()) {
+            let both = ours.get(name).zip(other.variables.get(name));
             let is_same = both.is_some_and(|(first, second)| {
                 let strings = |variable: &Variable| {
                     variable.values.iter().map(|value| String::from(&**value)).collect()

@@ -32,7 +32,7 @@ pub struct Finding {
     pub message: String,
     pub fix: String,
     pub(crate) place: Place,
-    /// Where else a waiver counts.
+    /// Other places at which a waiver applies to this finding.
     pub(crate) also_at: Option<Place>,
     pub(crate) edit: Option<Edit>,
 }
@@ -66,9 +66,9 @@ impl Finding {
         self
     }
 
-    /// Makes an error a warning, where part of its case is not known.
-    pub(crate) fn doubted_if(&mut self, is_doubted: bool) -> &mut Self {
-        self.severity = self.severity.max(if is_doubted { Severity::Warning } else { Severity::Error });
+    /// Makes an error a warning, when part of the evidence is uncertain.
+    pub(crate) fn warning_if(&mut self, is_uncertain: bool) -> &mut Self {
+        self.severity = self.severity.max(if is_uncertain { Severity::Warning } else { Severity::Error });
         self
     }
 

@@ -40,7 +40,7 @@ impl Target {
         let name = name.to_lowercase();
         // SageMaker's name for an instance type.
         let name = name.trim_start_matches("ml.");
-        if let Some((_, fabric)) = FABRICS.iter().find(|(own, _)| *own == name) {
+        if let Some((_, fabric)) = FABRICS.iter().find(|(known, _)| *known == name) {
             return Some(Self { fabric: Some(*fabric), ..Self::default() });
         }
         let (fabric, gpus, nics, has_nvls) = match machines::named(name) {

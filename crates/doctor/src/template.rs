@@ -21,9 +21,10 @@ pub fn mask(text: &Text) -> Option<(Text, Place)> {
         let is_alone = text[..tag.start].rsplit('\n').next().is_some_and(|before| before.trim().is_empty())
             && text[tag.end..].split('\n').next().is_some_and(|after| after.trim().is_empty());
         let whole = text.slice(tag.clone());
-        masked.append(&match depth > 0 || is_alone {
-            true => blank(&whole),
-            false => Text::new(&format!("{UNKNOWN}{}", "_".repeat(tag.len() - UNKNOWN.len())), &whole.place),
+        masked.append(&if depth > 0 || is_alone {
+            blank(&whole)
+        } else {
+            Text::new(&format!("{UNKNOWN}{}", "_".repeat(tag.len() - UNKNOWN.len())), &whole.place)
         });
         depth = (depth + usize::from(opens)).saturating_sub(usize::from(closes));
         done = tag.end;
@@ -61,7 +62,7 @@ fn tags(text: &str) -> Vec<Range<usize>> {
         // dstack's `${{ }}`, a comment, and the formats of docker and kubectl belong to the file itself.
         let is_own = before.ends_with('$')
             || before.trim_start().starts_with("# ")
-            || ["docker ", "podman ", "kubectl ", "--format"].iter().any(|cue| before.contains(cue));
+            || ["docker ", "podman ", "kubectl ", "--format"].iter().any(|keyword| before.contains(keyword));
         let ahead = &text[start + 2..text.floor_char_boundary(start + 500)];
         if let Some(length) = ahead.split('\n').next().and_then(|line| line.find(closer)).filter(|_| !is_own)
         {

@@ -4,7 +4,7 @@ use crate::finding::Finding;
 use crate::source::Place;
 use crate::trace::lexer::{document_body, document_opener};
 
-/// The words that follow `keyword` in a line's waiver. A reason may come after the rules.
+/// The words that follow `keyword` in a line's waiver comment. A reason may come after the rules.
 fn waived<'a>(line: &'a str, keyword: &str) -> impl Iterator<Item = &'a str> {
     let comment = line.split_once("fabrun:").filter(|(before, _)| before.contains('#'));
     let mut words = comment

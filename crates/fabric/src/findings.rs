@@ -1,4 +1,4 @@
-//! What is wrong with a host, by its own account, beside the machine table, and beside its peers.
+//! What is wrong with a host: what it reports itself, and how it differs from the machine table and its peers.
 
 use std::collections::HashMap;
 
@@ -58,13 +58,13 @@ pub fn of_fleet(hosts: &[Host<'_>]) -> Vec<Vec<Finding>> {
         findings.extend(of_nvlinks(&inventory.hardware, usual));
         findings.extend(of_nics(host, usual));
         findings.extend(of_rdma_setup(inventory));
-        if let (Some(own), Some(usual)) = (&inventory.hardware.driver, usual.driver)
-            && own != usual
+        if let (Some(version), Some(usual)) = (&inventory.hardware.driver, usual.driver)
+            && version != usual
         {
             findings.push(finding(
                 "driver",
                 Warning,
-                format!("has driver {own}, and its peers have {usual}"),
+                format!("has driver {version}, and its peers have {usual}"),
                 "install one driver everywhere",
             ));
         }
@@ -172,8 +172,9 @@ pub fn of_gpus(hardware: &Hardware) -> Vec<Finding> {
     });
     for (health, severity) in [("Unhealthy", Error), ("Limited Capacity", Warning)] {
         report(("nvls-fabric-manager", health), severity, restart, &|gpu| {
-            let own = gpu.fabric_health.as_ref().filter(|own| own.eq_ignore_ascii_case(health))?;
-            Some(format!("the health of its NVLink fabric is `{own}`"))
+            let reported =
+                gpu.fabric_health.as_ref().filter(|reported| reported.eq_ignore_ascii_case(health))?;
+            Some(format!("the health of its NVLink fabric is `{reported}`"))
         });
     }
     report(("gpu-throttled", ""), Warning, "check the node's cooling and power", &|gpu| {
@@ -224,18 +225,14 @@ fn is_recovered(gpu: &GpuHealth) -> bool {
 }
 
 fn of_gpu_count(host: &Host<'_>, usual: &Usual<'_>) -> Option<Finding> {
-    let own = host.inventory.gpus.len();
+    let found = host.inventory.gpus.len();
     let (expected, severity, by) = match expected(host) {
         Some(Expected { name, gpus, .. }) => (gpus, Error, format!("{name} has")),
         // Hosts may be built with fewer, but not with 7.
-        None => (usual.gpus, if own.is_power_of_two() { Warning } else { Error }, "its peers have".into()),
+        None => (usual.gpus, if found.is_power_of_two() { Warning } else { Error }, "its peers have".into()),
     };
-    (own < expected).then(|| {
-        about(
-            own.to_string(),
-            finding("gpu-count", severity, format!("shows {own} GPUs, and {by} {expected}"), REPLACE),
-        )
-    })
+    (found < expected)
+        .then(|| about(found.to_string(), finding("gpu-count", severity, format!("shows {found} GPUs, and {by} {expected}"), REPLACE)))
 }
 
 struct Expected<'a> {
@@ -274,8 +271,8 @@ fn expected<'a>(host: &Host<'a>) -> Option<Expected<'a>> {
 fn of_nvlinks(hardware: &Hardware, usual: &Usual<'_>) -> Option<Finding> {
     let short =
         |gpu: &GpuHealth| match (gpu.nvlinks.zip(usual.nvlinks), gpu.nvlink_peers.zip(usual.nvlink_peers)) {
-            (Some((own, usual)), _) if own < usual => {
-                Some((Error, format!("GPU {} has {own} NVLinks up, and others have {usual}", gpu.index)))
+            (Some((links, usual)), _) if links < usual => {
+                Some((Error, format!("GPU {} has {links} NVLinks up, and others have {usual}", gpu.index)))
             }
             (_, Some((0, 1..))) if hardware.gpus.len() > 1 => {
                 Some((Warning, format!("GPU {} reaches no other over NVLink", gpu.index)))
@@ -339,19 +336,15 @@ fn of_nics(host: &Host<'_>, usual: &Usual<'_>) -> Option<Finding> {
             && used.len() >= usual.nics;
         let detail = if left_out.is_empty() { String::new() } else { format!(" ({})", some_of(left_out)) };
         let message = format!("has {} RDMA ports up at full rate, and {by} {count}{detail}", used.len());
-        return Some(match is_by_design {
-            true => {
-                finding("nic-count", Warning, message, "launch the instance with all its RDMA interfaces")
-            }
-            false => about(used.len().to_string(), finding("nic-count", Error, message, fix)),
+        return Some(if is_by_design {
+            finding("nic-count", Warning, message, "launch the instance with all its RDMA interfaces")
+        } else {
+            about(used.len().to_string(), finding("nic-count", Error, message, fix))
         });
     }
     match (used.first(), gbps) {
-        (Some(port), Some(gbps)) => port.gbps.filter(|own| own.floor() < gbps).map(|own| {
-            about(
-                own.to_string(),
-                finding("nic-rate", Error, format!("has its RDMA ports at {own} Gb/s, and {by} {gbps}"), fix),
-            )
+        (Some(port), Some(gbps)) => port.gbps.filter(|rate| rate.floor() < gbps).map(|rate| {
+            about(rate.to_string(), finding("nic-rate", Error, format!("has its RDMA ports at {rate} Gb/s, and {by} {gbps}"), fix))
         }),
         (None, _) if !left_out.is_empty() => {
             Some(finding("nic-down", Warning, format!("has no RDMA port up ({})", some_of(left_out)), fix))

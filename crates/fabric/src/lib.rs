@@ -27,7 +27,7 @@ pub fn size(bytes: u64) -> String {
     format!("{} {}", (amount * 10.0).round() / 10.0, ["B", "KiB", "MiB", "GiB", "TiB"][unit])
 }
 
-/// A bandwidth with three digits that count.
+/// A bandwidth with three significant digits.
 pub fn bandwidth(gigabytes_per_second: f64) -> String {
     let decimals = [100.0, 10.0, 1.0, 0.1].iter().take_while(|limit| gigabytes_per_second < **limit).count();
     format!("{gigabytes_per_second:.decimals$} GB/s")

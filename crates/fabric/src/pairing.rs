@@ -5,12 +5,12 @@ use std::collections::{BTreeMap, HashSet};
 
 const RETEST_ROUNDS: u32 = 2;
 /// One bad result may be a fluke, or the fault of the path between the two.
-const RESULTS_TO_CONVICT: usize = 2;
+const FAILURES_TO_BLAME: usize = 2;
 
 pub type Pair = [usize; 2];
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub struct Bout {
+pub struct PairResult {
     /// From 1.
     pub round: u32,
     pub pair: Pair,
@@ -35,12 +35,12 @@ pub struct Tournament {
     /// The share of the better pairs' bandwidth that it must reach.
     share: f64,
     pub rounds: u32,
-    pub bouts: Vec<Bout>,
+    pub results: Vec<PairResult>,
 }
 
 impl Tournament {
     pub fn new(nodes: usize, floor: f64, share: f64) -> Self {
-        Self { nodes, floor, share, rounds: 0, bouts: Vec::new() }
+        Self { nodes, floor, share, rounds: 0, results: Vec::new() }
     }
 
     /// Enough for every node to meet two others.
@@ -64,32 +64,34 @@ impl Tournament {
     }
 
     pub fn record(&mut self, pair: Pair, bandwidth: Option<f64>) {
-        self.bouts.push(Bout { round: self.rounds, pair, bandwidth });
+        self.results.push(PairResult { round: self.rounds, pair, bandwidth });
     }
 
     /// The upper quartile of the opening rounds, since each bad node spoils a good one's result too.
     pub fn usual(&self) -> Option<f64> {
-        let opening = self.bouts.iter().filter(|bout| bout.round <= self.opening_rounds());
-        let mut measured: Vec<_> = opening.filter_map(|bout| bout.bandwidth).collect();
+        let opening = self.results.iter().filter(|result| result.round <= self.opening_rounds());
+        let mut measured: Vec<_> = opening.filter_map(|result| result.bandwidth).collect();
         measured.sort_by(f64::total_cmp);
         measured.get(measured.len() * 3 / 4).copied()
     }
 
-    /// The least that counts as good.
+    /// The lowest bandwidth that passes.
     pub fn bar(&self) -> f64 {
         self.floor.max(self.usual().unwrap_or(0.0) * self.share)
     }
 
     pub fn standings(&self) -> Vec<Standing> {
         let (bar, mut standings) = (self.bar(), vec![Standing::Untested; self.nodes]);
-        for bout in self.bouts.iter().filter(|bout| bout.bandwidth >= Some(bar)) {
-            bout.pair.into_iter().for_each(|node| standings[node] = Standing::Good);
+        for result in self.results.iter().filter(|result| result.bandwidth >= Some(bar)) {
+            result.pair.into_iter().for_each(|node| standings[node] = Standing::Good);
         }
-        let mut strikes = vec![0; self.nodes];
-        for [node, partner] in self.bouts.iter().flat_map(|bout| [bout.pair, [bout.pair[1], bout.pair[0]]]) {
+        let mut failures = vec![0; self.nodes];
+        for [node, partner] in
+            self.results.iter().flat_map(|result| [result.pair, [result.pair[1], result.pair[0]]])
+        {
             if standings[node] != Standing::Good {
-                strikes[node] += usize::from(standings[partner] == Standing::Good);
-                standings[node] = if strikes[node] >= RESULTS_TO_CONVICT {
+                failures[node] += usize::from(standings[partner] == Standing::Good);
+                standings[node] = if failures[node] >= FAILURES_TO_BLAME {
                     Standing::SingledOut
                 } else {
                     Standing::Suspect
@@ -107,18 +109,18 @@ impl Tournament {
             // Two nodes have had only one try.
             return Vec::from_iter((self.nodes == 2 && self.rounds == 1).then_some([0, 1]));
         }
-        let met = self.met();
-        // Those that look guilty are tested again too, in a round that is quieter than the first ones.
+        let tested_pairs = self.tested_pairs();
+        // Nodes that were singled out are retested too, since these rounds have less other traffic.
         let suspects = with(Standing::Suspect).into_iter().chain(with(Standing::SingledOut));
         let partnered = |suspect: usize| {
-            let stranger = good.iter().position(|node| !met.contains(&ordered([suspect, *node])));
-            (!good.is_empty()).then(|| ordered([suspect, good.swap_remove(stranger.unwrap_or(0))]))
+            let new_partner = good.iter().position(|node| !tested_pairs.contains(&ordered([suspect, *node])));
+            (!good.is_empty()).then(|| ordered([suspect, good.swap_remove(new_partner.unwrap_or(0))]))
         };
         suspects.map_while(partnered).collect()
     }
 
-    fn met(&self) -> HashSet<Pair> {
-        self.bouts.iter().map(|bout| ordered(bout.pair)).collect()
+    fn tested_pairs(&self) -> HashSet<Pair> {
+        self.results.iter().map(|result| ordered(result.pair)).collect()
     }
 }
 
@@ -133,10 +135,9 @@ pub fn cut_off(mut links: Vec<(Pair, bool)>) -> Vec<usize> {
             let (broken, all) = counts.entry(node).or_default();
             (*broken, *all) = (*broken + usize::from(!works), *all + 1);
         }
-        let guilty = counts
-            .into_iter()
-            .filter(|(_, (broken, all))| *broken >= RESULTS_TO_CONVICT && broken * 2 > *all);
-        let Some((node, _)) = guilty.max_by_key(|(_, (broken, _))| *broken) else { return nodes };
+        let failing =
+            counts.into_iter().filter(|(_, (broken, all))| *broken >= FAILURES_TO_BLAME && broken * 2 > *all);
+        let Some((node, _)) = failing.max_by_key(|(_, (broken, _))| *broken) else { return nodes };
         links.retain(|(pair, _)| !pair.contains(&node));
         if !links.iter().any(|(_, works)| *works) {
             return nodes;

@@ -22,13 +22,13 @@ fn best_active(ports: &[RdmaPort]) -> Vec<&RdmaPort> {
             .filter(|port| port.kind == one.kind && (port.gbps.is_none() || port.gbps == one.gbps))
             .collect()
     };
-    let worth = |group: &Vec<&RdmaPort>| {
+    let capacity = |group: &Vec<&RdmaPort>| {
         let gbps: u64 = group.iter().map(|port| port.gbps.map_or(1, |rate| rate as u64)).sum();
         let (kind, fastest) = (group[0].kind, group[0].gbps.map(|rate| rate as u64));
         let is_infiniband = kind == Fabric::Infiniband;
         (kind == Fabric::Efa, gbps << u8::from(is_infiniband), is_infiniband, fastest)
     };
-    active().map(like).max_by_key(worth).unwrap_or_default()
+    active().map(like).max_by_key(capacity).unwrap_or_default()
 }
 
 /// The inactive ports that would outweigh the active ones, which then serve management or storage. They go
@@ -80,8 +80,8 @@ impl Traffic {
     /// Of these devices, since boot.
     pub fn of(ports: &[RdmaPort], devices: &[String]) -> Self {
         let sum = |counters: fn(&RdmaPort) -> [Option<u64>; 2]| {
-            let own = ports.iter().filter(|port| devices.contains(&port.device));
-            own.flat_map(counters).flatten().reduce(u64::saturating_add)
+            let chosen = ports.iter().filter(|port| devices.contains(&port.device));
+            chosen.flat_map(counters).flatten().reduce(u64::saturating_add)
         };
         Self {
             bytes: sum(|port| [port.sent_bytes, port.received_bytes]),

@@ -135,8 +135,9 @@ pub fn installer(version: Version) -> Option<&'static Installer> {
 
 /// The newest NCCL that any release of this minor version of aws-ofi-nccl was tested with.
 pub fn tested_nccl(ofi: Version) -> Option<Version> {
-    let alike =
-        installers().iter().filter(|installer| installer.ofi.is_some_and(|own| own.minor() == ofi.minor()));
+    let alike = installers()
+        .iter()
+        .filter(|installer| installer.ofi.is_some_and(|version| version.minor() == ofi.minor()));
     alike.filter_map(|installer| installer.tested_nccl).max()
 }
 

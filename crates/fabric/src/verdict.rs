@@ -10,7 +10,7 @@ use fabrun_protocol::placement::PlacedNode;
 
 use crate::{size, some_of};
 
-/// More than a fabric's own housekeeping moves while a job starts.
+/// More than the fabric's own management traffic while a job starts.
 const ENOUGH_BYTES: u64 = 64 * 1024;
 pub const ENOUGH_PACKETS: u64 = 256;
 const LARGEST_PACKET_BYTES: u64 = 4096;
@@ -21,19 +21,19 @@ const CONTROL_BYTES: u64 = 8 << 20;
 #[derive(Clone, Copy)]
 pub struct Node<'a> {
     pub name: &'a str,
-    /// Those of the fabric.
+    /// The node's devices that are on the fabric.
     pub devices: &'a [String],
     pub gbps: Option<f64>,
     pub evidence: &'a NodeEvidence,
 }
 
 /// Whether NCCL has named a network that can only be RDMA. UCX chooses for itself, and may take TCP.
-pub fn has_nccls_word(evidence: &NodeEvidence) -> bool {
+pub fn nccl_names_rdma(evidence: &NodeEvidence) -> bool {
     evidence.rdma.as_ref().is_some_and(|rdma| !rdma.network.starts_with("UCX"))
 }
 
 /// Whether the fabric's counters have grown enough; `None` if there are none.
-pub fn has_moved(evidence: &NodeEvidence) -> Option<bool> {
+pub fn counters_grew(evidence: &NodeEvidence) -> Option<bool> {
     let by_bytes = evidence.rdma_bytes.map(|bytes| bytes >= ENOUGH_BYTES);
     by_bytes.or(evidence.rdma_packets.map(|packets| packets >= ENOUGH_PACKETS))
 }
@@ -43,15 +43,15 @@ impl<'a> Node<'a> {
         Self { name: &placed.name, devices: &placed.rdma_devices, gbps: placed.rdma_gbps, evidence }
     }
 
-    /// Those that count, since NCCL's log does not settle it.
+    /// The job's queue pairs, if NCCL's log does not already decide the verdict.
     fn queue_pairs(&self) -> Option<&'a QueuePairs> {
-        self.evidence.queue_pairs.as_ref().filter(|_| !has_nccls_word(self.evidence))
+        self.evidence.queue_pairs.as_ref().filter(|_| !nccl_names_rdma(self.evidence))
     }
 
     /// The devices that the job uses, on the fabric and off it. Neither has any if they are not known.
     fn used_devices(&self) -> (Vec<&'a String>, Vec<&'a String>) {
         let listed = self.evidence.rdma.iter().flat_map(|rdma| &rdma.devices);
-        let used = listed.chain(self.queue_pairs().into_iter().flat_map(|own| own.packets.keys()));
+        let used = listed.chain(self.queue_pairs().into_iter().flat_map(|pairs| pairs.packets.keys()));
         used.partition(|device| self.devices.is_empty() || self.devices.contains(device))
     }
 
@@ -62,14 +62,14 @@ impl<'a> Node<'a> {
     }
 
     /// What it sent over TCP, unless its queue pairs may have moved more. MPI may keep to RDMA
-    /// beside a library that has fallen back unheard.
+    /// beside a library that has silently fallen back.
     fn tcp_excess(&self) -> Option<u64> {
-        let own = self.queue_pairs()?;
-        let on_fabric = own.packets.iter().filter(|(device, _)| self.devices.contains(device));
+        let pairs = self.queue_pairs()?;
+        let on_fabric = pairs.packets.iter().filter(|(device, _)| self.devices.contains(device));
         let most =
             on_fabric.filter_map(|(_, packets)| *packets).sum::<u64>().saturating_mul(LARGEST_PACKET_BYTES);
         let most = most.min(self.evidence.rdma_bytes.unwrap_or(u64::MAX));
-        (own.tcp_bytes > most.max(CONTROL_BYTES)).then_some(own.tcp_bytes)
+        (pairs.tcp_bytes > most.max(CONTROL_BYTES)).then_some(pairs.tcp_bytes)
     }
 
     /// Such as `mlx5_0, mlx5_1 at 400 Gb/s`.
@@ -90,23 +90,23 @@ pub fn judge(fabric: Option<Fabric>, nodes: &[Node<'_>]) -> (Verdict, Vec<String
     };
     let all = || nodes.iter().map(|node| node.evidence);
     if let Some((tcp, on)) =
-        all().find_map(|own| own.tcp.as_ref()).zip(names(&|node| node.evidence.tcp.is_some()))
+        all().find_map(|evidence| evidence.tcp.as_ref()).zip(names(&|node| node.evidence.tcp.is_some()))
     {
         let summary = format!("NCCL uses {}, which is TCP and not {fabric}, on {on}", tcp.network);
         return (Verdict::Failed, [summary].into_iter().chain(tcp.lines.clone()).collect());
     }
-    let rdma = all().find_map(|own| own.rdma.as_ref());
+    let rdma = all().find_map(|evidence| evidence.rdma.as_ref());
     let programs: BTreeSet<_> =
-        nodes.iter().filter_map(Node::queue_pairs).flat_map(|own| &own.programs).collect();
+        nodes.iter().filter_map(Node::queue_pairs).flat_map(|pairs| &pairs.programs).collect();
     let claim = match rdma {
         _ if nodes.len() == 1 => Err("a run on one node does not use the fabric".into()),
-        Some(rdma) => Ok(match all().filter_map(|own| own.gpudirect).min() {
+        Some(rdma) => Ok(match all().filter_map(|evidence| evidence.gpudirect).min() {
             Some(true) => format!("NCCL uses {} with GPUDirect", rdma.network),
             Some(false) => format!("NCCL uses {} without GPUDirect", rdma.network),
             None => format!("NCCL uses {}", rdma.network),
         }),
         None if !programs.is_empty() => Ok(format!("the job uses queue pairs in {}", some_of(programs))),
-        None if all().all(|own| own.is_on_nvlink) => {
+        None if all().all(|evidence| evidence.is_on_nvlink) => {
             Err(format!("NCCL joins the nodes over NVLink, and has no need of {fabric}"))
         }
         None => Err("NCCL has reported no communicator over several nodes, and no queue pair of the job was seen in use".into()),
@@ -118,7 +118,7 @@ pub fn judge(fabric: Option<Fabric>, nodes: &[Node<'_>]) -> (Verdict, Vec<String
     let stray = nodes.iter().find_map(|node| Some((node, node.strays()?)));
     let excess = nodes.iter().find_map(|node| Some((node.name, node.tcp_excess()?)));
     let gaps = [
-        names(&|node| !has_nccls_word(node.evidence) && node.queue_pairs().is_none())
+        names(&|node| !nccl_names_rdma(node.evidence) && node.queue_pairs().is_none())
             .map(|on| format!("no use of RDMA was seen on {on}")),
         stray.map(|(node, used)| {
             format!("on {} it uses {used}, and the fabric is {}", node.name, node.ports())
@@ -126,18 +126,20 @@ pub fn judge(fabric: Option<Fabric>, nodes: &[Node<'_>]) -> (Verdict, Vec<String
         excess.map(|(name, bytes)| {
             format!("on {name} it sent {} over TCP, and its queue pairs show no more", size(bytes))
         }),
-        names(&|node| has_moved(node.evidence).is_none())
+        names(&|node| counters_grew(node.evidence).is_none())
             .map(|on| format!("the RDMA counters cannot be read on {on}")),
-        names(&|node| has_moved(node.evidence) == Some(false))
+        names(&|node| counters_grew(node.evidence) == Some(false))
             .map(|on| format!("the RDMA counters have not grown on {on}")),
     ];
     let (verdict, summary) = match gaps.into_iter().flatten().next() {
         Some(gap) => (Verdict::Unproven, format!("{claim}, but {gap}")),
         None => {
-            let packets =
-                all().filter_map(|own| own.rdma_packets).min().map(|count| format!("{count} packets"));
-            let least =
-                packets.unwrap_or_else(|| size(all().filter_map(|own| own.rdma_bytes).min().unwrap_or(0)));
+            let packets = all()
+                .filter_map(|evidence| evidence.rdma_packets)
+                .min()
+                .map(|count| format!("{count} packets"));
+            let least = packets
+                .unwrap_or_else(|| size(all().filter_map(|evidence| evidence.rdma_bytes).min().unwrap_or(0)));
             let ports: BTreeSet<_> = nodes.iter().map(Node::ports).collect();
             let more = if ports.len() > 1 { format!(" on {}", nodes[0].name) } else { String::new() };
             let ports = nodes[0].ports();
@@ -166,12 +168,12 @@ mod tests {
     }
 
     fn mpi(device: &str, packets: Option<u64>, tcp_bytes: u64) -> NodeEvidence {
-        let own = QueuePairs {
+        let pairs = QueuePairs {
             programs: vec!["python3".into()],
             packets: [(device.into(), packets)].into(),
             tcp_bytes,
         };
-        NodeEvidence { rdma: None, queue_pairs: Some(own), ..nccl() }
+        NodeEvidence { rdma: None, queue_pairs: Some(pairs), ..nccl() }
     }
 
     fn of(first: &NodeEvidence, second: &NodeEvidence) -> (Verdict, String) {
@@ -222,15 +224,15 @@ mod tests {
             (None, 1 << 28, Verdict::Unproven),
             (Some(1 << 20), 1 << 28, Verdict::Proven),
         ] {
-            let own = mpi("mlx5_0", packets, tcp_bytes);
-            assert_eq!(of(&own, &own).0, verdict, "{own:?}");
+            let evidence = mpi("mlx5_0", packets, tcp_bytes);
+            assert_eq!(of(&evidence, &evidence).0, verdict, "{evidence:?}");
         }
     }
 
     #[test]
     fn nccl_over_ucx_takes_queue_pairs_too() {
         let (alone, with_pairs) = [nccl(), mpi("mlx5_0", Some(999), 0)]
-            .map(|own| NodeEvidence { rdma: said("UCX", &[]), ..own })
+            .map(|evidence| NodeEvidence { rdma: said("UCX", &[]), ..evidence })
             .into();
         assert_eq!(
             [of(&alone, &alone).0, of(&with_pairs, &with_pairs).0],

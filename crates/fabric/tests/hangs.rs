@@ -7,8 +7,8 @@ const WAITING: &str = "all_reduce (torch/distributed/distributed_c10d.py:2806)";
 
 /// Two ranks on each node, each below a shell, with the same process ids on every node.
 fn gang(ranks: &[(char, &str)], ras: Option<&str>) -> Vec<InspectedNode> {
-    let node = |(number, own): (u32, &[(char, &str)])| {
-        let processes = (0..).zip(own).flat_map(|(local, (state, frame))| {
+    let node = |(number, states): (u32, &[(char, &str)])| {
+        let processes = (0..).zip(states).flat_map(|(local, (state, frame))| {
             let shell = InspectedProcess {
                 pid: 10 + local,
                 name: "bash".into(),

@@ -29,7 +29,7 @@ pub fn pack(source: &Path, select: Select, output: impl Write) -> Result<()> {
     Ok(archive.into_inner()?.flush()?)
 }
 
-/// Has a say in each path that unpacking writes.
+/// Decides and records each path that unpacking writes.
 pub trait Placer {
     /// Whether `existing` is to be replaced by `incoming`.
     fn replaces(&mut self, _incoming: &Path, _existing: &Path) -> Result<bool> {

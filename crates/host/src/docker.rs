@@ -58,9 +58,10 @@ impl Image {
         let tagged = with_tag(name);
         let repository = tagged.rsplit_once(':')?.0;
         // Docker leaves out its own registry.
-        let is_same = |own: &&String| {
-            own.split_once('@')
-                .is_some_and(|(own, _)| repository == own || repository.ends_with(&format!("/{own}")))
+        let is_same = |known: &&String| {
+            known
+                .split_once('@')
+                .is_some_and(|(known, _)| repository == known || repository.ends_with(&format!("/{known}")))
         };
         self.details.repo_digests.as_ref()?.iter().find(is_same).cloned()
     }

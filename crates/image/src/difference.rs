@@ -95,9 +95,9 @@ impl Summary {
         let [stack, variables, packages] = [0, 1, 2].map(|part| changes(&self.0[part], &new.0[part]));
         let is_of_stack = |change: &Change| {
             change.name.split(['-', ' ']).any(|word| {
-                STACK_PACKAGES
-                    .iter()
-                    .any(|cue| word.starts_with(cue) || word.trim_start_matches("lib").starts_with(cue))
+                STACK_PACKAGES.iter().any(|keyword| {
+                    word.starts_with(keyword) || word.trim_start_matches("lib").starts_with(keyword)
+                })
             })
         };
         let (stack_packages, other_packages) = packages.into_iter().partition(is_of_stack);

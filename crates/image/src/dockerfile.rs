@@ -149,7 +149,9 @@ impl Recipe {
                 "ldconfig",
             ]);
         }
-        self.efa.iter().for_each(|efa| self.install_efa(out, efa));
+        if let Some(efa) = &self.efa {
+            self.install_efa(out, efa);
+        }
         if self.fabric == ImageFabric::Gib {
             out.comment("The host mounts Google's plugin at /usr/local/gib.");
             let path = prepend("LD_LIBRARY_PATH", "/usr/local/gib/lib64:/usr/local/nvidia/lib64");
@@ -288,10 +290,12 @@ impl Recipe {
             );
         }
         let Some(tests) = &self.nccl_tests else { return };
-        let mpi = match self.has_aws_mpi() {
-            true => AWS_MPI,
-            false if self.is_ngc => "/usr/local/mpi",
-            false => "/usr/lib/$(uname -m)-linux-gnu/openmpi",
+        let mpi = if self.has_aws_mpi() {
+            AWS_MPI
+        } else if self.is_ngc {
+            "/usr/local/mpi"
+        } else {
+            "/usr/lib/$(uname -m)-linux-gnu/openmpi"
         };
         let make = format!("make -j \"$(nproc)\" MPI=1 MPI_HOME={mpi}");
         let build = match self.nccl {

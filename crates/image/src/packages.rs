@@ -132,7 +132,7 @@ fn of_environment(folder: &str, record: &str) -> Option<Package> {
         .find(|at| stem[at + 1..].starts_with(|first: char| first.is_ascii_digit()))?;
     let is_cached = ["/.cache/pip/", "/archive-v0/", "conda/pkgs/", "conda3/pkgs/", "forge3/pkgs/"]
         .iter()
-        .any(|cue| folder.contains(cue));
+        .any(|keyword| folder.contains(keyword));
     let version = stem[start + 1..].split('-').next().filter(|_| !is_cached)?;
     package("pypi", folder, stem[..start].to_lowercase().replace(['_', '.'], "-"), version)
 }

@@ -42,7 +42,7 @@ pub struct Nccl {
     pub version: Version,
     /// CUDA's major version.
     pub cuda: u32,
-    /// Whether it is known to do for the packages, whichever they ask for.
+    /// Whether it is known to work in place of the version that the packages ask for.
     pub overrides: bool,
 }
 
@@ -192,20 +192,24 @@ fn word(fabric: ImageFabric) -> String {
 fn choose_fabric(file: &Image) -> Result<(ImageFabric, Target), Problem> {
     let machine =
         file.machine.as_deref().map(Target::parse).transpose().map_err(|problem| problem.at("machine"))?;
-    let own = machine.as_ref().map(|machine| match machine.fabric {
+    let native = machine.as_ref().map(|machine| match machine.fabric {
         _ if machine.has_gib() => ImageFabric::Gib,
         Some(Fabric::Efa) => ImageFabric::Efa,
         Some(Fabric::Infiniband) => ImageFabric::Infiniband,
         Some(Fabric::Roce) => ImageFabric::Roce,
         Some(Fabric::Tcpx | Fabric::Tcpxo) | None => ImageFabric::None,
     });
-    let fabric = file.fabric.or(own).unwrap_or(ImageFabric::None);
+    let fabric = file.fabric.or(native).unwrap_or(ImageFabric::None);
     // Google's NICs also work as plain RoCE, and any machine works with no fabric.
-    let is_possible = |own| {
-        fabric == own || fabric == ImageFabric::None || (own, fabric) == (ImageFabric::Gib, ImageFabric::Roce)
+    let is_possible = |native| {
+        fabric == native
+            || fabric == ImageFabric::None
+            || (native, fabric) == (ImageFabric::Gib, ImageFabric::Roce)
     };
-    if let Some((name, own)) = file.machine.as_ref().zip(own).filter(|(_, own)| !is_possible(*own)) {
-        let fix = format!("the nearest set that works has `fabric: {}`", word(own));
+    if let Some((name, native)) =
+        file.machine.as_ref().zip(native).filter(|(_, native)| !is_possible(*native))
+    {
+        let fix = format!("the nearest set that works has `fabric: {}`", word(native));
         return Err(Problem::new(format!("{name} has no {}", word(fabric)), fix).at("fabric"));
     }
     let target = match fabric {
@@ -238,7 +242,7 @@ fn check_cuda_image(base: &str, file: &Image) -> Result<(), Problem> {
     Err(problem.at("base"))
 }
 
-/// A key that would change nothing is more likely a mistake than a wish.
+/// Refuses a key that would change nothing, since that is most likely a mistake.
 fn refuse_unused(file: &Image, fabric: ImageFabric, keeps_python: bool) -> Result<(), Problem> {
     let (versions, base, is_efa) =
         (&file.versions, file.base.as_deref().unwrap_or("cuda"), fabric == ImageFabric::Efa);

@@ -47,7 +47,9 @@ fn fabric(stack: &Stack) -> (Vec<Value>, Vec<Value>) {
                 "evidence": { "occurrences": [{ "location": library.path }] },
                 "properties": properties(&[("role", role), ("loaded", &is_loaded.to_string()), ("found-by", library.found_by.unwrap_or_default())]),
             });
-            library.version.into_iter().for_each(|version| component["version"] = version.to_string().into());
+            if let Some(version) = library.version {
+                component["version"] = version.to_string().into();
+            }
             components.push(component);
         }
     };

@@ -29,7 +29,7 @@ pub fn written(key: &str, text: &Option<String>, good: Version) -> Result<Option
     }
 }
 
-/// For a part that works with any of the others.
+/// Chooses the version of a part that is compatible with all the others.
 pub fn free(
     key: &str,
     text: &Option<String>,
@@ -77,7 +77,7 @@ pub fn cuda(
     };
     let good = all.iter().find(suits).unwrap_or(&all[0]).version;
     let alike = all.iter().find(|cuda| {
-        versions.cuda.as_deref().and_then(Version::parse).is_some_and(|own| own.0 == cuda.version.0)
+        versions.cuda.as_deref().and_then(Version::parse).is_some_and(|given| given.0 == cuda.version.0)
     });
     let version =
         written("cuda", &versions.cuda, alike.map_or(good, |cuda| cuda.version))?.or(of_base).unwrap_or(good);
@@ -98,7 +98,7 @@ pub fn cuda(
     let nearest = all
         .iter()
         .map(|cuda| cuda.version)
-        .find(|own| demand.is_none() && own.0 == version.0.max(12))
+        .find(|known| demand.is_none() && known.0 == version.0.max(12))
         .unwrap_or(good);
     match of_base {
         Some(_) => {
@@ -119,9 +119,10 @@ pub fn check_gpu(gpu: Option<&str>, nccl: Version, torch: Option<Version>) -> Re
             Problem::new(format!("PyPI's torch {torch} does not run on the {gpu}"), fix).at("packages")
         );
     }
-    match nccl < Version(2, 25, 1) {
-        true => refuse("nccl", format!("NCCL {nccl} does not know the {gpu}"), "`nccl: 2.25.1`".into()),
-        false => Ok(()),
+    if nccl < Version(2, 25, 1) {
+        refuse("nccl", format!("NCCL {nccl} does not know the {gpu}"), "`nccl: 2.25.1`".into())
+    } else {
+        Ok(())
     }
 }
 
@@ -137,7 +138,8 @@ pub fn nccl(
         if is_locked { demand.nccl } else { demand.nccl.max(known_good().nccl) }
     });
     let version = written("nccl", &versions.nccl, good)?.unwrap_or(good);
-    let oldest = known_good().cuda.iter().find(|own| own.version.0 == cuda.0).map(|own| own.oldest_nccl);
+    let oldest =
+        known_good().cuda.iter().find(|known| known.version.0 == cuda.0).map(|known| known.oldest_nccl);
     match (demand.filter(|demand| version < demand.nccl), oldest.filter(|oldest| version < *oldest)) {
         (Some(Demand { by, nccl, .. }), _) => {
             refuse("nccl", format!("{by} needs NCCL {nccl} or later"), format!("`nccl: {nccl}`"))

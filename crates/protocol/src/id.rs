@@ -70,6 +70,12 @@ macro_rules! names {
             }
         }
 
+        impl PartialEq<&str> for $name {
+            fn eq(&self, name: &&str) -> bool {
+                self.0 == *name
+            }
+        }
+
         impl std::ops::Deref for $name {
             type Target = str;
 

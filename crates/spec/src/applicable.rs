@@ -164,11 +164,11 @@ impl Task {
         for (key, ..) in places.into_iter().filter(|(_, used, without)| *used && without.contains(&backend)) {
             notes.push(format!("the `{backend}` backend overrides `{key}`"));
         }
-        for (own, _) in [(slurm, self.slurm.is_some()), (kubernetes, self.kubernetes.is_some())]
+        for (scheduler, _) in [(slurm, self.slurm.is_some()), (kubernetes, self.kubernetes.is_some())]
             .into_iter()
-            .filter(|(own, used)| *used && *own != backend)
+            .filter(|(scheduler, used)| *used && *scheduler != backend)
         {
-            notes.push(format!("the `{own}` key counts only with `-b {own}`"));
+            notes.push(format!("the `{scheduler}` key counts only with `-b {scheduler}`"));
         }
         notes
     }
@@ -316,8 +316,8 @@ impl BackendConfig {
             Self::Aws(aws) => aws.check_applicable().map(|()| &aws.tags),
             Self::Gcp(gcp) => gcp.check_applicable().map(|()| &gcp.tags),
             Self::Slurm(slurm) => return slurm.check_applicable(),
-            Self::Kubernetes(own) => {
-                return own
+            Self::Kubernetes(config) => {
+                return config
                     .namespace
                     .as_deref()
                     .map_or(Ok(()), check_namespace)

@@ -61,7 +61,9 @@ impl Shorthand for SlurmTime {
             return Ok(Self(text.to_owned()));
         }
         let duration = Duration::from_text(text).ok().filter(|_| text.ends_with(char::is_alphabetic));
-        duration.map(|own| Self::at_least(own.0)).ok_or_else(|| Self::not_understood(text, "a time limit"))
+        duration
+            .map(|duration| Self::at_least(duration.0))
+            .ok_or_else(|| Self::not_understood(text, "a time limit"))
     }
 
     fn from_long(long: NoLongForm) -> Result<Self, Problem> {
@@ -124,16 +126,17 @@ fn check_directive(directive: &str) -> Result<(), Problem> {
     let (flag, value) = directive.split_once('=').unwrap_or((directive, ""));
     let is_name = |name: &&str| {
         name.starts_with(|first: char| first.is_ascii_lowercase())
-            && name.chars().all(|own| own.is_ascii_alphanumeric() || own == '-' || own == '_')
+            && name.chars().all(|letter| letter.is_ascii_alphanumeric() || letter == '-' || letter == '_')
     };
     let Some(name) = flag.strip_prefix("--").filter(is_name) else {
         let fix = "write its long form with `=`, as in `--constraint=h100`";
         return Err(Problem::new(format!("`{directive}` is not an option of sbatch"), fix));
     };
-    let is_meant = |own: &str| own == name || (own.starts_with(name) && !COMPLETE_NAMES.contains(&name));
+    let is_meant =
+        |reserved: &str| reserved == name || (reserved.starts_with(name) && !COMPLETE_NAMES.contains(&name));
     let asks_for_gpus = name == "gres" && value.split(',').any(|kind| kind.split(':').next() == Some("gpu"));
-    let own = OWN_DIRECTIVES.into_iter().find(|(names, _)| names.split(' ').any(is_meant));
-    match own.map(|(_, fix)| fix).or(asks_for_gpus.then_some("set `resources.gpu`")) {
+    let reserved = OWN_DIRECTIVES.into_iter().find(|(names, _)| names.split(' ').any(is_meant));
+    match reserved.map(|(_, fix)| fix).or(asks_for_gpus.then_some("set `resources.gpu`")) {
         Some(fix) => Err(Problem::new(format!("fabrun decides `{flag}` itself"), fix)),
         None => Ok(()),
     }
@@ -186,7 +189,7 @@ pub struct Toleration {
 
 /// It becomes part of a URL.
 pub fn check_namespace(name: &str) -> Result<(), Problem> {
-    let is_allowed = |own: char| own.is_ascii_lowercase() || own.is_ascii_digit() || own == '-';
+    let is_allowed = |letter: char| letter.is_ascii_lowercase() || letter.is_ascii_digit() || letter == '-';
     if !(1..=63).contains(&name.len()) || !name.chars().all(is_allowed) {
         return Err(Problem::new(
             format!("{name:?} is not a namespace"),
@@ -201,7 +204,7 @@ impl KubernetesOptions {
         self.namespace
             .as_deref()
             .map_or(Ok(()), check_namespace)
-            .map_err(|own| own.at("kubernetes.namespace"))?;
+            .map_err(|problem| problem.at("kubernetes.namespace"))?;
         if let Some(key) = self.labels.keys().find(|key| key.starts_with("fabrun/")) {
             return Err(Problem::new(format!("the label `{key}` is fabrun's own"), "rename it")
                 .at("kubernetes.labels"));

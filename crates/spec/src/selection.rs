@@ -84,15 +84,15 @@ impl Selection {
 
     /// What satisfies both, or the key on which they cannot agree.
     pub fn and(&self, other: &Self) -> Result<Self, Problem> {
-        let names = |key, own, others| common(key, own, others, |a: &String, b| a.eq_ignore_ascii_case(b));
+        let names = |key, ours, others| common(key, ours, others, |a: &String, b| a.eq_ignore_ascii_case(b));
         let reservation = match (&self.reservation, &other.reservation) {
-            (Some(own), Some(others)) if own != others => return Err(disagreement("reservation")),
-            (own, others) => own.clone().or(others.clone()),
+            (Some(ours), Some(others)) if ours != others => return Err(disagreement("reservation")),
+            (ours, others) => ours.clone().or(others.clone()),
         };
         let spot_policy = match (self.spot_policy, other.spot_policy) {
             (policy, None) | (None, policy) => policy,
             (policy, Some(SpotPolicy::Auto)) | (Some(SpotPolicy::Auto), policy) => policy,
-            (own, others) if own == others => own,
+            (ours, others) if ours == others => ours,
             _ => return Err(disagreement("spot_policy")),
         };
         Ok(Self {
@@ -114,13 +114,13 @@ impl Selection {
 
 fn common<T: Clone>(
     key: &str,
-    own: &Option<Vec<T>>,
+    ours: &Option<Vec<T>>,
     others: &Option<Vec<T>>,
     is_same: impl Fn(&T, &T) -> bool,
 ) -> Result<Option<Vec<T>>, Problem> {
-    let (Some(own), Some(others)) = (own, others) else { return Ok(own.clone().or(others.clone())) };
+    let (Some(ours), Some(others)) = (ours, others) else { return Ok(ours.clone().or(others.clone())) };
     let both: Vec<_> =
-        own.iter().filter(|item| others.iter().any(|other| is_same(item, other))).cloned().collect();
+        ours.iter().filter(|item| others.iter().any(|other| is_same(item, other))).cloned().collect();
     if both.is_empty() { Err(disagreement(key)) } else { Ok(Some(both)) }
 }
 

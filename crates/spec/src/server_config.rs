@@ -62,7 +62,7 @@ impl crate::Shorthand for Retention {
 
     fn from_text(text: &str) -> Result<Self, Problem> {
         let duration =
-            Duration::from_text(text).ok().filter(|own| own.0 > 0 && text.contains(char::is_alphabetic));
+            Duration::from_text(text).ok().filter(|time| time.0 > 0 && text.contains(char::is_alphabetic));
         duration.map(Self).ok_or_else(|| Self::not_understood(text, "a time to keep logs for"))
     }
 
@@ -135,9 +135,12 @@ impl ServerConfig {
                 BackendConfig::Gcp(gcp) => {
                     paths.extend(key_of(&mut gcp.proxy_jump).into_iter().chain(&mut gcp.creds.filename))
                 }
-                BackendConfig::Kubernetes(own) => paths.extend(&mut own.kubeconfig.filename),
-                BackendConfig::Slurm(own) => paths.extend(
-                    own.clusters.iter_mut().filter_map(|own| own.private_key.as_mut()?.path.as_mut()),
+                BackendConfig::Kubernetes(config) => paths.extend(&mut config.kubeconfig.filename),
+                BackendConfig::Slurm(config) => paths.extend(
+                    config
+                        .clusters
+                        .iter_mut()
+                        .filter_map(|cluster| cluster.private_key.as_mut()?.path.as_mut()),
                 ),
                 BackendConfig::Other { .. } => {}
             }
@@ -153,10 +156,11 @@ impl ServerConfig {
         Self::check_project_is(self.project(), name)
     }
 
-    pub fn check_project_is(own: &str, name: &str) -> Result<(), Problem> {
-        let unknown =
-            || Problem::new(format!("there is no project `{name}`"), format!("this server has only `{own}`"));
-        (own == name).then_some(()).ok_or_else(unknown)
+    pub fn check_project_is(served: &str, name: &str) -> Result<(), Problem> {
+        let unknown = || {
+            Problem::new(format!("there is no project `{name}`"), format!("this server has only `{served}`"))
+        };
+        (served == name).then_some(()).ok_or_else(unknown)
     }
 
     pub fn backends(&self) -> impl Iterator<Item = &BackendConfig> {

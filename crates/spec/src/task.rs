@@ -62,7 +62,7 @@ pub struct Task {
     pub repos: Vec<Repo>,
     /// `false` sends every branch of the repository, with its history.
     pub single_branch: Option<bool>,
-    /// Ports of rank 0 to forward while attached.
+    /// Ports of node 0 to forward while attached.
     pub ports: Vec<PortMapping>,
     /// From 0 to 100; higher leaves the queue first.
     pub priority: Option<u8>,
@@ -82,7 +82,7 @@ pub struct Task {
     /// How often the gang may restart. It turns restarts on, and caps `retry`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_restarts: Option<u32>,
-    /// The silence on all ranks that counts as a hang; with `progress`, the time with no new step.
+    /// The silence on all nodes that counts as a hang; with `progress`, the time with no new step.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub hang_timeout: Option<Limit>,
     /// A regular expression whose first group is the step number.

@@ -10,7 +10,7 @@ use crate::lab::{Host, Lab};
 
 super::tests![each_call_meets_one_fault, each_call_meets_every_fault];
 
-/// A life is mostly waiting.
+/// A trial mostly waits, so several run at once.
 const AT_ONCE: usize = 8;
 /// Each takes the server's process id.
 const FAULTS: [fn(u32) -> Fault; 4] =
@@ -72,7 +72,7 @@ impl Case<'_> {
         Life { calls, was_hit: was_hit.load(Ordering::Relaxed), was_whole }
     }
 
-    /// With fewer `faults` for each call than there are, they take turns.
+    /// If `faults` is fewer than there are, successive calls rotate through them.
     fn try_every_call(&self, faults: usize) {
         let calls = self.live(None).calls;
         let earlier = |index: usize| calls[..index].iter().filter(|name| **name == calls[index]).count();

@@ -8,7 +8,7 @@ use xtask::user::User;
 use xtask::wait_until;
 
 use super::collectives::{MPI_TASK, assert_sum_of_120, with_mpi_program};
-use super::guard::{assert_verdict, gang};
+use super::monitor::{assert_verdict, gang};
 use crate::lab::instances::OwnHosts;
 use crate::lab::{Host, Lab};
 

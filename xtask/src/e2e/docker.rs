@@ -89,7 +89,7 @@ fn a_container_gets_what_nccl_needs_unasked(lab: &Lab) {
     assert!(kibibytes(&run.exits(0).stdout).abs_diff(kibibytes(&host.shell("cat /proc/meminfo")) / 2) < 8);
     let capabilities = host.shell("cat /run/last-driver-capabilities");
     assert!(
-        ["compute", "utility", "graphics", "video"].iter().all(|own| capabilities.contains(own))
+        ["compute", "utility", "graphics", "video"].iter().all(|name| capabilities.contains(name))
             && !capabilities.contains("display"),
         "{capabilities}"
     );

@@ -29,9 +29,9 @@ const PROGRAM: &str = r#"
     int main(int count, char **words) { return count > 1 && !dlopen(words[1], RTLD_NOW) ? 127 : dl_iterate_phdr(show, 0); }"#;
 
 /// The same choices in every run.
-struct Dice(u64);
+struct Random(u64);
 
-impl Dice {
+impl Random {
     fn roll(&mut self, sides: usize) -> usize {
         self.0 = self.0.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
         (self.0 >> 33) as usize % sides
@@ -63,51 +63,51 @@ fn objects() -> (Layer, usize) {
 }
 
 fn the_resolver_agrees_with_the_real_loader(lab: &Lab) {
-    let (user, (objects, variants), mut dice) = (lab.user(), objects(), Dice(1));
+    let (user, (objects, variants), mut random) = (lab.user(), objects(), Random(1));
     let mut ways = std::collections::BTreeSet::new();
     for number in 0..IMAGES {
         let image = Layer::default().file("/etc/ld.so.conf", "/cached\n").link("/linked", "b");
         for file in ["/lib64/ld-linux-x86-64.so.2", "/lib/x86_64-linux-gnu/libc.so.6", "/bin/busybox"] {
             fs::copy(file, image.path(file)).unwrap();
         }
-        let place = |dice: &mut Dice, name: &str, folder: &str| {
+        let place = |random: &mut Random, name: &str, folder: &str| {
             let source = if name == "libfabric.so.1" {
                 name.to_owned()
             } else {
-                format!("{}/{name}", dice.roll(variants))
+                format!("{}/{name}", random.roll(variants))
             };
             fs::copy(objects.path(&source), image.path(&format!("{folder}/{name}"))).unwrap();
         };
         for (folder, name) in FOLDERS.iter().flat_map(|folder| {
             ["libnccl.so.2", "libnccl-net.so", "libfabric.so.1"].map(|name| (folder, name))
         }) {
-            if dice.roll(5) < 3 {
-                place(&mut dice, name, folder);
+            if random.roll(5) < 3 {
+                place(&mut random, name, folder);
             }
         }
         let torch = format!("{SITE_PACKAGES}/torch/lib/libtorch_cuda.so");
         let command = if number % 2 == 0 {
-            place(&mut dice, "all_reduce_perf", "/a");
+            place(&mut random, "all_reduce_perf", "/a");
             vec!["/a/all_reduce_perf"]
         } else {
-            place(&mut dice, "python3", "/opt/venv/bin");
-            place(&mut dice, "libtorch_cuda.so", torch.rsplit_once('/').unwrap().0);
+            place(&mut random, "python3", "/opt/venv/bin");
+            place(&mut random, "libtorch_cuda.so", torch.rsplit_once('/').unwrap().0);
             vec!["/opt/venv/bin/python3", &torch]
         };
-        if dice.roll(3) > 0 {
+        if random.roll(3) > 0 {
             succeed(
                 Command::new("ldconfig")
                     .arg("-r")
                     .arg(image.root())
-                    .args(["-c", ["new", "compat"][dice.roll(2)]]),
+                    .args(["-c", ["new", "compat"][random.roll(2)]]),
             );
         }
         let variables = [
-            format!("LD_LIBRARY_PATH={}", ["", "", "/c:/a", "/gone:/linked", "/b;/c"][dice.roll(5)]),
+            format!("LD_LIBRARY_PATH={}", ["", "", "/c:/a", "/gone:/linked", "/b;/c"][random.roll(5)]),
             format!(
                 "LD_PRELOAD={}",
                 ["", "", "", "", "/b/libnccl.so.2", "libfabric.so.1", "/c/libfabric.so.1 libnccl.so.2"]
-                    [dice.roll(7)]
+                    [random.roll(7)]
             ),
         ];
         // `$ORIGIN` of a program is read from /proc.

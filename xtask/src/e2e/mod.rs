@@ -9,11 +9,11 @@ mod docker;
 mod doctor_host;
 mod doctor_images;
 mod fleets;
-mod guard;
 mod images;
 mod inputs;
 mod install;
 mod launchers;
+mod monitor;
 mod moto;
 mod queue;
 mod rdma;
@@ -65,7 +65,7 @@ pub fn run(lab: Lab, arguments: Vec<String>) -> Result<()> {
         docker::TESTS,
         collectives::TESTS,
         launchers::TESTS,
-        guard::TESTS,
+        monitor::TESTS,
         check::TESTS,
         doctor_host::TESTS,
         doctor_images::TESTS,

@@ -63,11 +63,13 @@ fn layouts_come_from_real_machine_data_and_a_plain_fleet_comes_and_goes(lab: &La
     };
     let (live, mut compared) = (offers(&[]), Vec::new());
     for bundled in offers(&["--offline"]) {
-        if let Some(own) = live.iter().find(|own| own["instance_type"] == bundled["instance_type"]) {
+        if let Some(machine) =
+            live.iter().find(|machine| machine["instance_type"] == bundled["instance_type"])
+        {
             for key in ["interfaces", "cpus", "memory_gb", "gpu", "scratch_gb"] {
-                assert_eq!(own[key], bundled[key], "{key} of {}", own["instance_type"]);
+                assert_eq!(machine[key], bundled[key], "{key} of {}", machine["instance_type"]);
             }
-            compared.push(own["instance_type"].to_string());
+            compared.push(machine["instance_type"].to_string());
         }
     }
     for family in ["p4d.", "p5.", "p5en.", "p6-b200.", "g5.", "g6.", "g6e."] {

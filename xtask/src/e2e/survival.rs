@@ -23,8 +23,7 @@ super::tests![
     an_aborted_job_on_a_lost_host_is_killed_when_the_host_is_back,
 ];
 
-/// Each rank counts without a pause until it finds /tmp/finish. Rank 1 then exits with 42, once
-/// rank 0 has ended.
+/// Each node counts without a pause until it finds /tmp/finish. Node 1 then exits with 42, once node 0 has ended.
 const COUNTING: &str = "
 name: count
 nodes: 2
@@ -154,7 +153,7 @@ fn a_kill_at_any_moment_of_a_run_starts_each_job_once(lab: &Lab) {
             _ => hosts.iter().flat_map(|host| host.processes("agent serve")).collect(),
         };
         let run = user.start_task(task, &["-n", &name]);
-        // The delay is the input here: it sweeps the kill across the run's short life.
+        // The delay varies, to sweep the kill across the run's short life.
         std::thread::sleep(moment);
         victims.into_iter().for_each(processes::kill_and_wait);
         assert_eq!(run.finish().exits(0).sorted_lines(), ["[0] 1000000", "[1] 1000000"], "{name}");

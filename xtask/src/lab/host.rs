@@ -85,7 +85,7 @@ impl Host {
 }
 
 impl Drop for Host {
-    /// Pulls the plug: no process gets to say goodbye.
+    /// Simulates a power loss: no process can shut down cleanly.
     fn drop(&mut self) {
         let _ = Command::new("ip").args(["link", "delete", &self.name]).output();
         processes::kill_and_wait(self.pid);

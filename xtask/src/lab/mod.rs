@@ -36,15 +36,16 @@ pub fn run_again_inside(build: fn() -> Result<PathBuf>, part: &str) -> Result<()
     // The build may replace this program's file, which then has no path.
     let (own_program, binary) = (std::env::current_exe()?, &build()?);
     ensure!(nix::unistd::geteuid().is_root(), "making test hosts needs root");
-    let own = repository().join("xtask");
-    run(Command::new("bash").arg(own.join("scripts/install.sh")).args([CACHE, "hosts", "schedulers", part]))?;
+    let xtask = repository().join("xtask");
+    let installer = xtask.join("scripts/install.sh");
+    run(Command::new("bash").arg(installer).args([CACHE, "hosts", "schedulers", part]))?;
     let folder = tempfile::Builder::new().prefix("fabrun-lab-").tempdir_in(CACHE)?;
     fs::set_permissions(folder.path(), fs::Permissions::from_mode(0o755))?;
     let mut copy = Command::new("cp");
     run(copy
         .arg("-r")
         .args(["fabrun", "fabrun-agent", "simulator"].map(|name| binary.with_file_name(name)))
-        .args([own.join("scripts"), own.join("fixtures")])
+        .args([xtask.join("scripts"), xtask.join("fixtures")])
         .arg(folder.path()))?;
     // They are copied to every host and pod, and symbols are a third of them.
     run(Command::new("strip").args(["fabrun", "fabrun-agent"]).current_dir(folder.path()))?;

@@ -9,7 +9,7 @@ use hyper::{HeaderMap, Request};
 use hyper_util::rt::TokioIo;
 use serde_json::Value;
 
-use crate::PATIENCE;
+use crate::TIMEOUT;
 
 #[derive(Clone)]
 pub struct Client {
@@ -31,7 +31,7 @@ impl Client {
     }
 
     pub fn with(&self, name: &str, value: &str) -> Self {
-        let others = self.headers.iter().filter(|(own, _)| own != name).cloned();
+        let others = self.headers.iter().filter(|(header, _)| header != name).cloned();
         Self { address: self.address.clone(), headers: others.chain([(name.into(), value.into())]).collect() }
     }
 
@@ -59,7 +59,7 @@ impl Client {
             anyhow::Ok(Answer { status: head.status.as_u16(), headers: head.headers, text })
         };
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-        runtime.block_on(async { tokio::time::timeout(PATIENCE, exchange).await }).expect(path).expect(path)
+        runtime.block_on(async { tokio::time::timeout(TIMEOUT, exchange).await }).expect(path).expect(path)
     }
 
     /// Sends the headers alone, and leaves the rest to the test.
@@ -67,7 +67,7 @@ impl Client {
         let headers: String =
             self.headers.iter().map(|(name, value)| format!("{name}: {value}\r\n")).collect();
         let mut stream = TcpStream::connect(&self.address).unwrap();
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        stream.set_read_timeout(Some(TIMEOUT)).unwrap();
         write!(stream, "{method} {path} HTTP/1.1\r\nconnection: close\r\n{headers}\r\n").unwrap();
         stream
     }

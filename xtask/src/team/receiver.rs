@@ -61,7 +61,7 @@ impl Receiver {
     pub fn wait_for(&self, count: usize) -> Vec<Value> {
         wait_for("a webhook", || {
             let mut deliveries = self.inbox.deliveries.lock().unwrap().clone();
-            deliveries.dedup_by_key(|own| own["id"].clone());
+            deliveries.dedup_by_key(|delivery| delivery["id"].clone());
             (deliveries.len() >= count).then_some(deliveries)
         })
     }

@@ -19,7 +19,7 @@ fn expand_home(path: &Path) -> PathBuf {
 
 fn in_the_job() -> String {
     let variable = |name| std::env::var(name).unwrap_or_default();
-    format!("in job {} of {}", variable("FABRUN_NODE_RANK"), variable("FABRUN_RUN_NAME"))
+    format!("on node {} of {}", variable("FABRUN_NODE_RANK"), variable("FABRUN_RUN_NAME"))
 }
 
 pub fn pack(source: &Path) -> Result<()> {

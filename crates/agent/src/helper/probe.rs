@@ -9,7 +9,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::time::{Instant, timeout, timeout_at};
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(4);
-const MEETING_TIMEOUT: Duration = Duration::from_secs(20);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
 const WINDOW: Duration = Duration::from_millis(300);
 const BUFFER_BYTES: usize = 256 * 1024;
 
@@ -36,18 +36,19 @@ pub async fn run(probe: Probe) -> Result<()> {
             fabrun_host::inventory::verbs::missing().iter().for_each(|what| println!("missing {what}"))
         }
         Probe::Reach { peers } => {
-            for answer in futures_util::future::join_all(peers.into_iter().map(greet)).await {
+            for answer in futures_util::future::join_all(peers.into_iter().map(check_greeting)).await {
                 println!("{}", answer.map_or_else(|error| error.to_string(), |()| "ok".into()));
             }
         }
         Probe::Stream { address, listen } => {
-            let (outgoing, incoming) = timeout(MEETING_TIMEOUT, meet(address, listen))
+            let (outgoing, incoming) = timeout(CONNECT_TIMEOUT, connect_pair(address, listen))
                 .await
                 .context("the peer did not connect")??;
             // One way at a time, since a link may be slow in only one.
-            let (bytes, took) = match listen {
-                true => (receive(incoming).await?, send(outgoing).await).0,
-                false => (send(outgoing).await, receive(incoming).await?).1,
+            let (bytes, took) = if listen {
+                (receive(incoming).await?, send(outgoing).await).0
+            } else {
+                (send(outgoing).await, receive(incoming).await?).1
             };
             println!("{bytes} {}", took.as_micros());
         }
@@ -55,13 +56,13 @@ pub async fn run(probe: Probe) -> Result<()> {
     Ok(())
 }
 
-async fn greet(peer: SocketAddr) -> Result<()> {
+async fn check_greeting(peer: SocketAddr) -> Result<()> {
     let greeting = async { TcpStream::connect(peer).await?.read_u8().await };
     Ok(timeout(ANSWER_TIMEOUT, greeting).await.ok().context("no answer")?.map(drop)?)
 }
 
 /// A connection to send on, and one to receive on.
-async fn meet(address: SocketAddr, listen: bool) -> Result<(TcpStream, TcpStream)> {
+async fn connect_pair(address: SocketAddr, listen: bool) -> Result<(TcpStream, TcpStream)> {
     if listen {
         let listener = TcpListener::bind(address).await?;
         let incoming = listener.accept().await?.0;
@@ -81,12 +82,12 @@ async fn meet(address: SocketAddr, listen: bool) -> Result<(TcpStream, TcpStream
 /// Until the receiver has had enough, and hangs up.
 async fn send(mut stream: TcpStream) {
     let buffer = vec![0; BUFFER_BYTES];
-    let _ = timeout(MEETING_TIMEOUT, async { while stream.write_all(&buffer).await.is_ok() {} }).await;
+    let _ = timeout(CONNECT_TIMEOUT, async { while stream.write_all(&buffer).await.is_ok() {} }).await;
 }
 
 async fn receive(mut stream: TcpStream) -> Result<(u64, Duration)> {
     let (mut buffer, mut bytes) = (vec![0; BUFFER_BYTES], 0);
-    timeout(MEETING_TIMEOUT, stream.read_u8()).await.context("the peer sent nothing")??;
+    timeout(CONNECT_TIMEOUT, stream.read_u8()).await.context("the peer sent nothing")??;
     let start = Instant::now();
     while start.elapsed() < WINDOW {
         let Ok(length) = timeout_at(start + WINDOW, stream.read(&mut buffer)).await else { break };

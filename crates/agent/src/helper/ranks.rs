@@ -55,7 +55,7 @@ pub fn run(plan_path: &Path) -> Result<i32> {
             && let Some(process) = running.remove(&pid)
             && exit_code(status) != 0
         {
-            // The code matters more than the name, should the disk be full.
+            // On a full disk, the exit code is still reported, without the rank.
             let _ = fs::write(RanksPlan::failure_path(plan_path), serde_json::to_vec(&process)?);
             return Ok(exit_code(status));
         }

@@ -19,7 +19,7 @@ const FLAGS_WITH_VALUE: &str = "BbcDEeFIiJLlmOoPpQRSWw";
 const FORWARDING_FLAGS: &str = "DLNORWws";
 
 #[derive(Serialize, Deserialize)]
-pub struct PeerBook {
+pub struct PeerList {
     pub key_seed: String,
     pub peers: Vec<Peer>,
 }
@@ -55,15 +55,15 @@ fn parse(arguments: &[String]) -> Invocation {
     invocation
 }
 
-pub async fn run(book_path: &Path, arguments: Vec<String>) -> Result<i32> {
-    let book: PeerBook = serde_json::from_slice(&std::fs::read(book_path)?)?;
+pub async fn run(list_path: &Path, arguments: Vec<String>) -> Result<i32> {
+    let list: PeerList = serde_json::from_slice(&std::fs::read(list_path)?)?;
     let invocation = parse(&arguments);
     let host = &invocation.host;
-    let by_address = book.peers.iter().find(|peer| host.parse() == Ok(peer.address));
+    let by_address = list.peers.iter().find(|peer| host.parse() == Ok(peer.address));
     let by_name =
-        || book.peers.iter().find(|peer| peer.names.iter().any(|name| name.eq_ignore_ascii_case(host)));
+        || list.peers.iter().find(|peer| peer.names.iter().any(|name| name.eq_ignore_ascii_case(host)));
     let result = match by_address.or_else(by_name) {
-        Some(peer) => reach(peer, &book.key_seed, &invocation).await,
+        Some(peer) => reach(peer, &list.key_seed, &invocation).await,
         None => hand_to_openssh(&arguments, host),
     };
     Ok(result.unwrap_or_else(|error| {

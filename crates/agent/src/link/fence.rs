@@ -1,4 +1,4 @@
-//! Refuses a server once a newer one of the same database has been here.
+//! Fencing: refuses a server once one with a higher epoch of the same database has connected.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -18,9 +18,9 @@ impl Fence {
         let folder = root.join("epochs");
         let fence = Self { file: folder.join(server.to_string()), epoch };
         // A full disk, or one with no locks, is no reason to refuse the active server.
-        let turn =
+        let lock =
             private::create_folder(&folder).and_then(|()| File::create(fence.file.with_extension("lock")));
-        let _ = turn.as_ref().map(File::lock);
+        let _ = lock.as_ref().map(File::lock);
         if fence.highest() < Some(epoch) {
             let _ = private::write(&fence.file, epoch.to_string().as_bytes());
         }
@@ -32,7 +32,7 @@ impl Fence {
         fs::read_to_string(&self.file).ok()?.parse().ok()
     }
 
-    /// Call before each order.
+    /// Fails if a newer server has taken over. Call before acting on each message.
     pub fn check(&self) -> Result<()> {
         ensure!(self.highest() <= Some(self.epoch), "another server has taken over, and this one is refused");
         Ok(())

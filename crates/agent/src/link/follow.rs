@@ -52,20 +52,20 @@ pub async fn watch_supervisor(
         let stored = fs::read(job.final_status()).ok().and_then(|json| serde_json::from_slice(&json).ok());
         status.send_replace(match stored {
             Some(stored) => stored,
-            None => give_up(job, last.state).await,
+            None => fail_orphaned_job(job, last.state).await,
         });
     }
 }
 
 /// Ends a job whose supervisor died, leaving none of its processes behind.
-async fn give_up(job: &JobFolder, mut state: JobState) -> SupervisorStatus {
-    supervisor::clear_remains(job).await;
+async fn fail_orphaned_job(job: &JobFolder, mut state: JobState) -> SupervisorStatus {
+    supervisor::clean_up(job).await;
     let log = fs::read_to_string(job.supervisor_log()).unwrap_or_default();
     state.is_lost = log.trim().is_empty();
     state.end_with_error(match log.lines().find(|line| !line.trim().is_empty()) {
-        Some(last_words) => format!("the job's supervisor failed: {last_words}"),
+        Some(first_error) => format!("the job's supervisor failed: {first_error}"),
         None => "the job's supervisor is gone: it was killed, or the host restarted".into(),
-    });
+    }, fabrun_protocol::now());
     let spool_bytes = job.spool().metadata().map_or(0, |metadata| metadata.len());
     let status = SupervisorStatus { version: VERSION, state, spool_bytes, backlog_bytes: 0 };
     let _ = supervisor::store_status(job, &status);
@@ -92,7 +92,7 @@ async fn report(
                     offset += piece.len() as u64;
                     is_behind = offset < end;
                 }
-                // The next status says where it has gone.
+                // The backlog has probably been flushed to the spool, which the next status will show.
                 None => tokio::time::sleep(BACKLOG_RETRY).await,
             }
         } else if is_behind {

@@ -23,7 +23,7 @@ pub fn store_input(job: &JobFolder, index: usize, offset: u64, bytes: &[u8]) -> 
     write().with_context(|| cannot_write(job))
 }
 
-/// `wrapper` is a program that is to start it, with its arguments, or nothing.
+/// `wrapper` is a command, possibly empty, to put before the supervisor's.
 pub fn start_supervisor(job: &JobFolder, wrapper: Vec<String>) -> Result<()> {
     if let Some(newer) =
         job.host.jobs().find(|other| other.id.run == job.id.run && other.id.attempt > job.id.attempt)
@@ -36,9 +36,9 @@ pub fn start_supervisor(job: &JobFolder, wrapper: Vec<String>) -> Result<()> {
     }
     private::create_folder(&job.shared()).with_context(|| cannot_write(job))?;
     // An agent whose connection was cut may still be at work beside this one.
-    let turn = File::create(job.path.join("launch.lock")).with_context(|| cannot_write(job))?;
+    let lock = File::create(job.path.join("launch.lock")).with_context(|| cannot_write(job))?;
     // Some cluster file systems have no locks, which is no reason to refuse every job.
-    let _ = turn.lock();
+    let _ = lock.lock();
     if job.has_supervisor() {
         return Ok(());
     }
@@ -63,7 +63,7 @@ pub fn start_supervisor(job: &JobFolder, wrapper: Vec<String>) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use fabrun_protocol::job::JobId;
-    use uuid::Uuid;
+    use fabrun_protocol::{HostId, RunId};
 
     use super::*;
     use crate::folders::HostFolder;
@@ -71,8 +71,8 @@ mod tests {
     #[test]
     fn an_older_attempt_is_refused() {
         let root = tempfile::tempdir().unwrap();
-        let host = HostFolder::new(root.path().into(), Uuid::nil());
-        let attempt = |attempt| host.job(JobId { run: Uuid::max(), attempt, rank: 0 });
+        let host = HostFolder::new(root.path().into(), HostId::default());
+        let attempt = |attempt| host.job(JobId { run: RunId::default(), attempt, rank: 0 });
         store_input(&attempt(2), 0, 0, b"").unwrap();
         assert!(
             start_supervisor(&attempt(1), Vec::new())

@@ -30,10 +30,10 @@ use crate::supervisor::{self, since_boot};
 use crate::{pod, rented};
 
 const INVENTORY_INTERVAL: Duration = Duration::from_secs(60);
-/// Few enough that a slow connection holds the spool's reader back, and memory stays flat.
+/// Small, so that a slow connection puts backpressure on the spool's reader.
 const QUEUED_FRAMES: usize = 4;
 
-/// The way to the server.
+/// Queues messages for the server.
 #[derive(Clone)]
 pub struct Outbox(mpsc::Sender<Vec<u8>>);
 
@@ -58,7 +58,7 @@ impl Outbox {
 pub async fn serve(host: HostFolder) -> Result<()> {
     private::create_folder(&host.path())
         .with_context(|| format!("cannot create {}", host.path().display()))?;
-    let _attendance = pod::attend(&host.root);
+    let _connected = pod::mark_server_connected(&host.root);
     let outbox = Outbox::to_stdout()?;
     let inventory = take_inventory(&host, &[]).await;
     let jobs = host.jobs().filter(JobFolder::has_supervisor).map(|job| job.id).collect();
@@ -66,7 +66,7 @@ pub async fn serve(host: HostFolder) -> Result<()> {
     let is_busy = watch::Sender::new(false);
     tokio::spawn(send_heartbeats(is_busy.subscribe(), outbox.clone()));
     let peers = watch::Sender::default();
-    tokio::spawn(keep_house(host.clone(), peers.subscribe(), outbox.clone()));
+    tokio::spawn(maintain(host.clone(), peers.subscribe(), outbox.clone()));
 
     let mut agent = Agent { host, peers, outbox: outbox.clone(), jobs: HashMap::new() };
     let (mut messages, mut fence) = (frame::Reader::new(tokio::io::stdin()), None);
@@ -93,7 +93,7 @@ async fn take_inventory(host: &HostFolder, peers: &[IpAddr]) -> Box<Inventory> {
     Box::new(Inventory { kills_jobs_at_logout: wrapper.is_none(), ..inventory })
 }
 
-/// A new job gets one at once, since it cannot start before its first lease.
+/// Sends one as soon as a job arrives: the server's reply is the lease that the job needs to start.
 async fn send_heartbeats(mut is_busy: watch::Receiver<bool>, outbox: Outbox) {
     loop {
         let pause = if *is_busy.borrow_and_update() { BEAT as u64 } else { HEARTBEAT_SECONDS * 1000 };
@@ -104,7 +104,8 @@ async fn send_heartbeats(mut is_busy: watch::Receiver<bool>, outbox: Outbox) {
     }
 }
 
-async fn keep_house(host: HostFolder, mut peers: watch::Receiver<Vec<IpAddr>>, outbox: Outbox) {
+/// Periodically prunes old files and containers, and sends a new inventory.
+async fn maintain(host: HostFolder, mut peers: watch::Receiver<Vec<IpAddr>>, outbox: Outbox) {
     loop {
         let (to_sweep, to_prune) = (host.clone(), host.clone());
         tokio::spawn(async move { supervisor::remove_orphans(&to_sweep).await });
@@ -156,7 +157,7 @@ impl Agent {
             }
             ToAgent::Limits(limits) => {
                 if let Err(error) = rented::store_limits(&self.host, limits) {
-                    // The server reports these last words, and sends the limits again when it reconnects.
+                    // The server reports this error, and sends the limits again when it reconnects.
                     eprintln!("cannot store this node's `ttl` and `idle_duration`: {error}");
                     std::process::exit(1);
                 }
@@ -204,7 +205,7 @@ impl Agent {
         if let Err(error) = result {
             self.jobs.insert(job, Tracked::Refused);
             let mut state = JobState::default();
-            state.end_with_error(format!("{error:#}"));
+            state.end_with_error(format!("{error:#}"), fabrun_protocol::now());
             self.outbox.send(&FromAgent::State { job, state: Box::new(state) }, &[]).await;
         }
     }

@@ -9,14 +9,15 @@ use fabrun_protocol::job::JobSpec;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, watch};
 
-use super::{Directive, Report, Reporter, SHARED_IN_CONTAINER, Site};
+use super::{DesiredState, Report, Reporter, SHARED_IN_CONTAINER, Site};
 use crate::folders::RUNNER_SOCKET;
 
 /// Both ends are the same binary, so this needs no version.
 #[derive(Serialize, Deserialize)]
 pub enum ToRunner {
     Job(Box<(JobSpec, Site)>),
-    Directive(Directive),
+    #[serde(rename = "Directive")]
+    DesiredState(DesiredState),
 }
 
 pub async fn run_in_container() -> Result<()> {
@@ -24,16 +25,16 @@ pub async fn run_in_container() -> Result<()> {
         socket::connect(&Path::new(SHARED_IN_CONTAINER).join(RUNNER_SOCKET))?.into_split();
     let mut messages = frame::Reader::new(reader);
     let Some((ToRunner::Job(job), _)) = messages.next().await? else { bail!("the supervisor sent no job") };
-    let (directive, directives) = watch::channel(Directive::default());
+    let (desired_state, desired) = watch::channel(DesiredState::default());
     tokio::spawn(async move {
-        while let Ok(Some((ToRunner::Directive(next), _))) = messages.next().await {
-            directive.send_replace(next);
+        while let Ok(Some((ToRunner::DesiredState(next), _))) = messages.next().await {
+            desired_state.send_replace(next);
         }
     });
     let (sender, mut reports) = mpsc::channel(4);
     tokio::spawn(async move {
         let (reporter, (spec, site)) = (Reporter(sender), *job);
-        if let Err(error) = super::run(spec, site, directives, &reporter).await {
+        if let Err(error) = super::run(spec, site, desired, &reporter).await {
             reporter.send(Report::Failed(format!("{error:#}"))).await;
         }
     });

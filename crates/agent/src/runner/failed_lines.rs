@@ -1,4 +1,4 @@
-//! The lines of a job's commands that failed, and that the shell went on from.
+//! The lines of a job's commands that failed without ending the shell.
 
 use std::io::{BufRead, BufReader, Read};
 use std::path::PathBuf;

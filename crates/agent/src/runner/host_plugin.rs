@@ -10,7 +10,7 @@ use fabrun_protocol::node::{CONTAINER_DRIVER, COS_DRIVER, GIB, HostPlugin};
 
 const LIBRARY_PATH: &str = "LD_LIBRARY_PATH";
 
-/// A rented node's boot script has stored them. In a pod, gIB's own script is asked.
+/// The plugin's variables: stored by a rented node's boot script, or in a pod, printed by gIB's script.
 fn settings(plugin: HostPlugin) -> Option<String> {
     let ask = || {
         let mut bash = Command::new("bash");
@@ -29,8 +29,8 @@ fn surround(env: &mut Variables, name: &str, first: Option<String>, last: Option
     env.insert(name.into(), [first, others, last].into_iter().flatten().collect::<Vec<_>>().join(":"));
 }
 
-/// Puts the plugin's libraries first, and sets its variables wherever the task's `own` do not.
-pub fn add_to(env: &mut Variables, own: &Variables, plugin: Option<HostPlugin>) -> Result<()> {
+/// Puts the plugin's libraries first, and sets those of its variables that the task does not.
+pub fn add_to(env: &mut Variables, task_env: &Variables, plugin: Option<HostPlugin>) -> Result<()> {
     if fabrun_host::inventory::gpus::has_cos_driver() {
         surround(env, LIBRARY_PATH, None, Some(format!("{COS_DRIVER}/lib64")));
         surround(env, "PATH", None, Some(format!("{COS_DRIVER}/bin")));
@@ -38,10 +38,10 @@ pub fn add_to(env: &mut Variables, own: &Variables, plugin: Option<HostPlugin>) 
     let Some(plugin) = plugin else { return Ok(()) };
     let missing = || format!("{} is missing, so NCCL would not use the fabric", plugin.name());
     let lines = settings(plugin).with_context(missing)?;
-    // Google's scripts also set how NCCL logs, which is the user's and the guard's to say.
+    // Google's scripts also set NCCL's logging, which is left to the user and the transport monitor.
     let is_wanted = |name: &str| name.starts_with("NCCL_") && !name.starts_with("NCCL_DEBUG");
     let variables = lines.lines().filter_map(|line| line.split_once('='));
-    let variables = variables.filter(|(name, _)| is_wanted(name) && !own.contains_key(*name));
+    let variables = variables.filter(|(name, _)| is_wanted(name) && !task_env.contains_key(*name));
     env.extend(variables.map(|(name, value)| (name.into(), value.into())));
     // GKE mounts the driver's libraries there, where an image may not look.
     let driver = format!("{CONTAINER_DRIVER}/lib64");

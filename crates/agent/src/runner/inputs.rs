@@ -10,18 +10,18 @@ use anyhow::{Context, Result, bail};
 use fabrun_host::archive::{Placer, Staged};
 use fabrun_host::{digest, private};
 use fabrun_protocol::job::{Input, InputKind, JobSpec};
-use uuid::Uuid;
+use fabrun_protocol::{RunId};
 
 use super::account::Account;
-use super::ledger::{Ledger, Location, content_digest};
+use super::file_registry::{FileRegistry, Location, content_digest};
 use super::site::{Site, SiteKind};
 use super::workspace::Workspace;
 use crate::folders::input_name;
 
 /// In a `working_dir` or a volume.
-const LEDGER_FOLDER: &str = ".fabrun-files";
-/// In the runner's own folder: the ledgers that the job has entered.
-const ENTERED: &str = "ledgers.json";
+const REGISTRY_FOLDER: &str = ".fabrun-files";
+/// In the runner's own folder: the registries that list this job.
+const JOINED_REGISTRIES: &str = "ledgers.json";
 
 /// The locks that show this process's job to be running.
 static LOCKS: Mutex<Vec<File>> = Mutex::new(Vec::new());
@@ -30,7 +30,7 @@ static LOCKS: Mutex<Vec<File>> = Mutex::new(Vec::new());
 pub async fn unpack_all(spec: &JobSpec, site: &Site, workspace: &Workspace) -> Result<Option<PathBuf>> {
     let home = workspace.env.get("HOME").map_or("/", String::as_str);
     let inputs = Vec::from_iter(
-        spec.inputs.iter().map(|own| (own.clone(), resolve(&own.path, &workspace.folder, home))),
+        spec.inputs.iter().map(|input| (input.clone(), resolve(&input.path, &workspace.folder, home))),
     );
     let repo_dir =
         inputs.iter().find(|(input, _)| input.kind != InputKind::Files).map(|(_, path)| path.clone());
@@ -42,14 +42,14 @@ pub async fn unpack_all(spec: &JobSpec, site: &Site, workspace: &Workspace) -> R
 }
 
 /// Lets other runs replace the job's files, and removes the temporary ones. Call once its processes are gone.
-pub fn release(private: &Path, run: Uuid) {
+pub fn release(private: &Path, run: RunId) {
     LOCKS.lock().expect("no holder of this lock panics").clear();
-    let entered = fs::read(private.join(ENTERED)).unwrap_or_default();
+    let entered = fs::read(private.join(JOINED_REGISTRIES)).unwrap_or_default();
     for location in serde_json::from_slice::<Vec<Location>>(&entered).unwrap_or_default() {
-        if let Ok(mut ledger) = Ledger::open(location) {
-            ledger.leave(run);
-            ledger.remove_temporary_files();
-            let _ = ledger.save();
+        if let Ok(mut registry) = FileRegistry::open(location) {
+            registry.unregister(run);
+            registry.remove_temporary_files();
+            let _ = registry.save();
         }
     }
 }
@@ -69,7 +69,7 @@ fn resolve(path: &str, working_dir: &Path, home: &str) -> PathBuf {
     resolved
 }
 
-/// With no link among its folders, since one may lead into a volume.
+/// Resolves links in the path's folders, since one may lead into a volume.
 fn real(path: &Path) -> PathBuf {
     let from = |folder: &Path| {
         let folder_itself = folder.canonicalize().ok().filter(|_| folder.is_dir())?;
@@ -79,7 +79,7 @@ fn real(path: &Path) -> PathBuf {
 }
 
 struct Placing {
-    run: Uuid,
+    run: RunId,
     site: Site,
     account: Account,
     removes_files: bool,
@@ -87,9 +87,9 @@ struct Placing {
     work: Option<PathBuf>,
     volumes: Vec<PathBuf>,
     working_dir: PathBuf,
-    /// By the folder that each serves, or would if it could be written in.
+    /// By the folder that each registry covers. It is stored elsewhere if that folder is read-only.
     locations: BTreeMap<PathBuf, Location>,
-    ledgers: BTreeMap<Location, Ledger>,
+    registries: BTreeMap<Location, FileRegistry>,
     /// Of the input that is being placed.
     is_temporary: bool,
 }
@@ -105,7 +105,7 @@ impl Placing {
             volumes: spec.volumes.iter().map(|path| real(path.as_ref())).collect(),
             working_dir: real(&workspace.folder),
             locations: BTreeMap::new(),
-            ledgers: BTreeMap::new(),
+            registries: BTreeMap::new(),
             is_temporary: false,
         }
     }
@@ -118,7 +118,7 @@ impl Placing {
         }
     }
 
-    /// The folder whose ledger has `path`. What is the job's own needs one only to be removed by.
+    /// The folder whose registry lists `path`. A job's private file is listed only if it is to be removed.
     fn base_of(&self, path: &Path) -> Option<&Path> {
         if self.is_own(path) {
             return self.work.as_deref().filter(|_| self.removes_files);
@@ -128,7 +128,7 @@ impl Placing {
     }
 
     fn locate(&self, base: &Path) -> Result<Location> {
-        let beside = Location { base: base.to_owned(), folder: base.join(LEDGER_FOLDER) };
+        let beside = Location { base: base.to_owned(), folder: base.join(REGISTRY_FOLDER) };
         if base != Path::new("/") && !self.is_own(base) && beside.create().is_ok() {
             // It may be another user's already.
             let _ = self.account.give(&beside.folder);
@@ -148,30 +148,32 @@ impl Placing {
         (!self.is_own(path)).then(|| placed_files.join(digest::of_bytes(path.as_os_str().as_encoded_bytes())))
     }
 
-    fn ledger(&mut self, path: &Path) -> Option<&mut Ledger> {
+    fn registry(&mut self, path: &Path) -> Option<&mut FileRegistry> {
         let location = self.locations.get(self.base_of(path)?)?;
-        self.ledgers.get_mut(location)
+        self.registries.get_mut(location)
     }
 
-    /// In one order, so that two jobs never wait for each other.
-    fn open_ledgers<'a>(&mut self, paths: impl Iterator<Item = &'a PathBuf>, run_name: &str) -> Result<()> {
+    /// Locks them in sorted order, so that two jobs cannot deadlock.
+    fn open_all<'a>(&mut self, paths: impl Iterator<Item = &'a PathBuf>, run_name: &str) -> Result<()> {
         let mut bases: BTreeSet<_> =
             paths.filter_map(|path| self.base_of(path)).map(Path::to_owned).collect();
         // A job that was killed may have left its files there.
         let lasting = self.volumes.iter().chain([&self.working_dir]);
-        bases.extend(lasting.filter(|base| self.removes_files && base.join(LEDGER_FOLDER).exists()).cloned());
+        bases.extend(
+            lasting.filter(|base| self.removes_files && base.join(REGISTRY_FOLDER).exists()).cloned(),
+        );
         for base in bases {
             self.locations.insert(base.clone(), self.locate(&base)?);
         }
         let locations: BTreeSet<_> = self.locations.values().cloned().collect();
-        fs::write(self.site.private.join(ENTERED), serde_json::to_vec(&locations)?)?;
+        fs::write(self.site.private.join(JOINED_REGISTRIES), serde_json::to_vec(&locations)?)?;
         for location in locations {
             let unusable = || format!("cannot use {}", location.folder.display());
-            let mut ledger = Ledger::open(location.clone()).with_context(unusable)?;
-            let lock = ledger.enter(self.run, run_name).with_context(unusable)?;
+            let mut registry = FileRegistry::open(location.clone()).with_context(unusable)?;
+            let lock = registry.register(self.run, run_name).with_context(unusable)?;
             LOCKS.lock().expect("no holder of this lock panics").push(lock);
-            ledger.remove_temporary_files();
-            self.ledgers.insert(location, ledger);
+            registry.remove_temporary_files();
+            self.registries.insert(location, registry);
         }
         Ok(())
     }
@@ -190,9 +192,10 @@ impl Placing {
     fn needs_repo(&mut self, target: &Path, skip_if_exists: bool) -> Result<bool> {
         let mut entries = fs::read_dir(target).into_iter().flatten().flatten();
         let is_empty =
-            entries.all(|entry| entry.file_name() == "lost+found" || entry.file_name() == LEDGER_FOLDER);
+            entries.all(|entry| entry.file_name() == "lost+found" || entry.file_name() == REGISTRY_FOLDER);
         // An earlier attempt has unpacked it, or another node that shares the folder.
-        let is_runs_own = self.ledger(target).and_then(|ledger| ledger.repo_owner(target)) == Some(self.run);
+        let is_runs_own =
+            self.registry(target).and_then(|registry| registry.repo_owner(target)) == Some(self.run);
         if !is_empty && !is_runs_own && !skip_if_exists {
             bail!(
                 "{} is not empty; empty it or give the repo another `path` (`if_exists: skip` runs what is there)",
@@ -209,7 +212,7 @@ impl Placing {
             staged.push((input.kind, content.files(&target)?, content, target));
         }
         let files = staged.iter().flat_map(|(_, files, ..)| files).map(|(_, path)| path);
-        self.open_ledgers(files.chain(staged.iter().map(|(.., target)| target)), run_name)?;
+        self.open_all(files.chain(staged.iter().map(|(.., target)| target)), run_name)?;
         let mut due = Vec::new();
         for (kind, files, content, target) in staged {
             match kind {
@@ -226,14 +229,13 @@ impl Placing {
         let placed = due.into_iter().try_for_each(|(kind, content, target)| {
             self.is_temporary = self.removes_files && kind == InputKind::Files;
             content.place(&target, self)?;
-            let (run, ledger) = (self.run, self.ledger(&target));
-            ledger
-                .filter(|_| kind != InputKind::Files)
-                .into_iter()
-                .for_each(|own| own.note_repo(run, &target));
+            let (run, registry) = (self.run, self.registry(&target));
+            if let Some(registry) = registry.filter(|_| kind != InputKind::Files) {
+                registry.note_repo(run, &target);
+            }
             Ok(())
         });
-        self.ledgers.values().try_for_each(Ledger::save).and(placed)
+        self.registries.values().try_for_each(FileRegistry::save).and(placed)
     }
 }
 
@@ -241,17 +243,18 @@ impl Placer for Placing {
     fn replaces(&mut self, incoming: &Path, existing: &Path) -> Result<bool> {
         let (run, is_own) = (self.run, self.is_own(existing));
         let receipt = self.receipt(existing).and_then(|path| fs::read_to_string(path).ok());
-        self.ledger(existing)
+        self.registry(existing)
             .filter(|_| !is_own)
-            .map_or(Ok(true), |ledger| ledger.replaces(run, incoming, existing, receipt))
+            .map_or(Ok(true), |registry| registry.replaces(run, incoming, existing, receipt))
     }
 
     fn created(&mut self, path: &Path) -> Result<()> {
         let (run, is_temporary, is_own) = (self.run, self.is_temporary, self.is_own(path));
-        if let Some(ledger) = self.ledger(path).filter(|_| is_temporary || !is_own) {
-            ledger.note_file(run, path, is_temporary);
+        if let Some(registry) = self.registry(path).filter(|_| is_temporary || !is_own) {
+            registry.note_file(run, path, is_temporary);
         }
-        if let Some((receipt, digest)) = self.receipt(path).and_then(|own| Some((own, content_digest(path)?)))
+        if let Some((receipt, digest)) =
+            self.receipt(path).and_then(|receipt| Some((receipt, content_digest(path)?)))
         {
             let _ = receipt
                 .parent()

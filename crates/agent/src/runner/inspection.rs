@@ -25,11 +25,11 @@ use super::workspace::Workspace;
 use crate::folders::INSPECTION_SOCKET;
 
 const RAS_ADDRESS: &str = "NCCL_RAS_ADDR";
-/// Where NCCL 2.24 and later answer without that. Every job of one user may listen there at once.
+/// The default RAS port of NCCL 2.24 and later. Several jobs of one user may listen on it at once.
 pub const RAS_PORT: u16 = 28028;
-/// Between two questions to RAS. A rank that is at work moves on meanwhile.
+/// The interval between two RAS queries, long enough for a working rank to make progress.
 const RAS_INTERVAL: Duration = Duration::from_secs(2);
-const PATIENCE: Duration = Duration::from_secs(15);
+const TIMEOUT: Duration = Duration::from_secs(15);
 const RANK_VARIABLES: [&str; 3] = ["RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK"];
 const MAX_PROCESSES: usize = 128;
 const MAX_FRAMES: usize = 12;
@@ -53,14 +53,14 @@ pub fn serve(site: &Site, workspaces: Workspaces) -> Result<()> {
         while let Ok((mut stream, _)) = listener.accept().await {
             let Some(workspace) = workspaces.borrow().clone() else { continue };
             let json = serde_json::to_string(&take(&workspace).await).unwrap_or_default();
-            let _ = timeout(PATIENCE, stream.write_all(format!("{json}\n").as_bytes())).await;
+            let _ = timeout(TIMEOUT, stream.write_all(format!("{json}\n").as_bytes())).await;
         }
     });
     Ok(())
 }
 
 pub async fn take(workspace: &Workspace) -> Inspection {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     let mut processes: Vec<_> = descendants().iter().take(MAX_PROCESSES).map(describe).collect();
     let pids: Vec<_> = processes.iter().map(|process| process.pid).collect();
     let (mut notes, mut ras, mut is_ras_steady) = (Vec::new(), None, false);
@@ -157,15 +157,15 @@ fn holds_port(pids: &[i32], port: u16) -> bool {
         ["tcp", "tcp6"].map(|name| fs::read_to_string(format!("/proc/net/{name}")).unwrap_or_default());
     let rows =
         tables.iter().flat_map(|table| table.lines()).map(|row| row.split_whitespace().collect::<Vec<_>>());
-    let own =
+    let listening =
         rows.filter(|row| row.len() > 9 && row[3] == LISTENING && row[1].ends_with(&format!(":{port:04X}")));
-    let sockets: Vec<_> = own.map(|row| format!("socket:[{}]", row[9])).collect();
+    let sockets: Vec<_> = listening.map(|row| format!("socket:[{}]", row[9])).collect();
     let mut files =
         pids.iter().flat_map(|pid| fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten());
     !sockets.is_empty()
         && files.any(|file| {
             fs::read_link(file.path())
-                .is_ok_and(|target| sockets.iter().any(|own| target.as_os_str() == own.as_str()))
+                .is_ok_and(|target| sockets.iter().any(|socket| target.as_os_str() == socket.as_str()))
         })
 }
 

@@ -3,13 +3,13 @@
 mod account;
 mod contained;
 mod failed_lines;
-mod guard;
+mod file_registry;
 mod host_plugin;
 mod inherited;
 pub mod inputs;
 mod inspection;
-mod ledger;
 mod main_process;
+mod monitor;
 mod mpi;
 mod nccl_settings;
 mod ports;
@@ -35,8 +35,8 @@ use serde::{Deserialize, Serialize};
 pub use site::{SHARED_IN_CONTAINER, Site};
 use tokio::sync::{mpsc, watch};
 
-use self::guard::MonitorConfig;
-use self::processes::{Farewell, Processes};
+use self::monitor::TransportMonitor;
+use self::processes::{Processes, StopSignal};
 use self::terminal::Terminal;
 use self::workspace::Workspace;
 use crate::helper::ranks::RanksPlan;
@@ -46,9 +46,9 @@ const LINGER: Duration = Duration::from_secs(1);
 /// The grace for processes that outlive the commands, when `stop_duration` sets no limit.
 const LEFTOVER_GRACE: Duration = Duration::from_secs(10);
 
-/// All that the runner has been told so far.
+/// What the supervisor wants of the runner. Fields are only ever set or raised.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct Directive {
+pub struct DesiredState {
     pub start: Option<Start>,
     pub halt: Option<Halt>,
     /// Whether the halt is a warning that the node is about to be taken.
@@ -62,9 +62,9 @@ pub enum Halt {
     Kill,
 }
 
-/// Resolves once the job is to halt at least this hard, or nobody is left to direct it.
-pub async fn halted(directives: &mut watch::Receiver<Directive>, at_least: Halt) {
-    let _ = directives.wait_for(|directive| directive.halt >= Some(at_least)).await;
+/// Resolves once the job is to halt at least this hard, or the supervisor is gone.
+pub async fn halted(desired: &mut watch::Receiver<DesiredState>, at_least: Halt) {
+    let _ = desired.wait_for(|desired_state| desired_state.halt >= Some(at_least)).await;
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -100,7 +100,7 @@ impl Reporter {
     }
 
     pub async fn send_with(&self, report: Report, output: Bytes) {
-        // With the supervisor gone, the directives close too, which ends the job.
+        // If the supervisor is gone, the desired-state channel closes too, which ends the job.
         let _ = self.0.send((report, output)).await;
     }
 
@@ -113,36 +113,40 @@ impl Reporter {
 pub async fn run(
     spec: JobSpec,
     site: Site,
-    mut directives: watch::Receiver<Directive>,
+    mut desired: watch::Receiver<DesiredState>,
     reporter: &Reporter,
 ) -> Result<()> {
     let processes = Processes::adopt_orphans()?;
     let (started, workspaces) = watch::channel(None);
-    let mut starts = directives.clone();
+    let mut starts = desired.clone();
     let get_ready = async {
         let mut workspace = Workspace::prepare(&spec, &site, &processes, reporter).await?;
-        let guard = MonitorConfig::set_up(&spec, &site, &mut workspace)?;
+        let monitor = TransportMonitor::set_up(&spec, &site, &mut workspace)?;
         let (ports, held_ports) = ports::reserve(&spec)?;
-        held_ports.ras.into_iter().for_each(|port| inspection::set_ras_port(&mut workspace.env, port));
+        if let Some(port) = held_ports.ras {
+            inspection::set_ras_port(&mut workspace.env, port);
+        }
         inspection::serve(&site, workspaces.clone())?;
         shell_server::start(&spec, &site, held_ports.peer_listener, workspaces)?;
         reporter
             .send(Report::Ready { ports, working_dir: workspace.folder.to_string_lossy().into_owned() })
             .await;
-        let start = starts.wait_for(|directive| directive.start.is_some()).await?.start.clone();
+        let start = starts.wait_for(|desired_state| desired_state.start.is_some()).await?.start.clone();
         workspace.join_gang(start.context("no order to start")?, &spec, &site)?;
-        anyhow::Ok((Arc::new(workspace), guard, held_ports.claims))
+        anyhow::Ok((Arc::new(workspace), monitor, held_ports.claims))
     };
     let ready = tokio::select! {
         biased;
-        () = halted(&mut directives, Halt::Interrupt) => Ok(None),
+        () = halted(&mut desired, Halt::Interrupt) => Ok(None),
         ready = get_ready => ready.map(Some),
     };
     let result = match ready {
-        Ok(Some((workspace, guard, _port_claims))) => {
+        Ok(Some((workspace, monitor, _port_claims))) => {
             started.send_replace(Some(workspace.clone()));
-            let result = run_commands(&spec, &site, &workspace, guard, directives, reporter).await;
-            workspace.ray_folder.iter().for_each(ray_folder::RayFolder::remove);
+            let result = run_commands(&spec, &site, &workspace, monitor, desired, reporter).await;
+            if let Some(folder) = &workspace.ray_folder {
+                folder.remove();
+            }
             result
         }
         not_ready => not_ready.map(drop),
@@ -158,8 +162,8 @@ async fn run_commands(
     spec: &JobSpec,
     site: &Site,
     workspace: &Workspace,
-    mut guard: Option<MonitorConfig>,
-    mut directives: watch::Receiver<Directive>,
+    mut monitor: Option<TransportMonitor>,
+    mut desired: watch::Receiver<DesiredState>,
     reporter: &Reporter,
 ) -> Result<()> {
     let rank_count = if let Command::Ranks { count, .. } = spec.command { count } else { 0 };
@@ -168,9 +172,9 @@ async fn run_commands(
         (0..=rank_count).map(open).collect::<Result<Vec<_>>>().context("cannot open a terminal")?;
     let mut child = main_process::start(spec, site, workspace, &terminals)?;
     reporter.send(Report::Started).await;
-    let listener = guard.as_ref().map(|guard| guard.listener.clone());
+    let log_parser = monitor.as_ref().map(|monitor| monitor.log_parser.clone());
     let capture = |(source, terminal): (usize, Terminal)| {
-        terminal.capture(source as Source, reporter.clone(), listener.clone())
+        terminal.capture(source as Source, reporter.clone(), log_parser.clone())
     };
     let captures: Vec<_> = terminals.into_iter().enumerate().map(capture).collect();
 
@@ -178,10 +182,10 @@ async fn run_commands(
     let (exited, mut exits) = watch::channel(None);
     let report_exit = async {
         let code = loop {
-            let code = tokio::time::timeout(guard::POLL, child.exit_code()).await.ok();
+            let code = tokio::time::timeout(monitor::POLL, child.exit_code()).await.ok();
             // Also before the exit is reported, so that a short job on TCP does not count as done.
-            if let Some(guard) = &mut guard {
-                guard.look(workspace, reporter, false).await;
+            if let Some(monitor) = &mut monitor {
+                monitor.poll(workspace, reporter, false).await;
             }
             if let Some(code) = code {
                 break code;
@@ -198,24 +202,24 @@ async fn run_commands(
         reporter.send(Report::Exited { code, process, failed_lines: failed_lines::read(spec, site) }).await;
         exited.send_replace(Some(code));
     };
-    let mut orders_to_inspect = directives.clone();
+    let mut orders_to_inspect = desired.clone();
     let inspect = async {
-        if orders_to_inspect.wait_for(|directive| directive.inspects).await.is_ok() {
+        if orders_to_inspect.wait_for(|desired_state| desired_state.inspects).await.is_ok() {
             reporter.send(Report::Inspected(Arc::new(inspection::take(workspace).await))).await;
         }
     };
     let end_processes = async {
         let has_exited = tokio::select! {
             biased;
-            () = halted(&mut directives, Halt::Interrupt) => false,
+            () = halted(&mut desired, Halt::Interrupt) => false,
             _ = exits.wait_for(Option::is_some) => true,
         };
-        let (farewell, grace) = match (has_exited, directives.borrow().is_warning) {
-            (true, _) => (Farewell::Terminate, grace.or(Some(LEFTOVER_GRACE))),
+        let (stop_signal, grace) = match (has_exited, desired.borrow().is_warning) {
+            (true, _) => (StopSignal::Terminate, grace.or(Some(LEFTOVER_GRACE))),
             (false, true) => {
-                (Farewell::Terminate, spec.watchdog.warned_grace_seconds.map(Duration::from_secs).or(grace))
+                (StopSignal::Terminate, spec.watchdog.warned_grace_seconds.map(Duration::from_secs).or(grace))
             }
-            (false, false) => (Farewell::Interrupt, grace),
+            (false, false) => (StopSignal::Interrupt, grace),
         };
         let ask_to_end = async {
             if has_exited {
@@ -223,13 +227,13 @@ async fn run_commands(
             }
             let _ = tokio::time::timeout(
                 grace.unwrap_or(Duration::MAX),
-                workspace.processes.ask_all_to_end(farewell),
+                workspace.processes.signal_all_and_wait(stop_signal),
             )
             .await;
         };
         tokio::select! {
             biased;
-            () = halted(&mut directives, Halt::Kill) => {}
+            () = halted(&mut desired, Halt::Kill) => {}
             () = ask_to_end => {}
         }
         if workspace.processes.kill_all().await {
@@ -243,10 +247,10 @@ async fn run_commands(
     for capture in captures {
         capture.drain().await;
     }
-    if let Some(guard) = &mut guard {
+    if let Some(monitor) = &mut monitor {
         // A job that failed or was stopped may not have got all its ranks up.
-        let has_succeeded = *exits.borrow() == Some(0) && directives.borrow().halt.is_none();
-        guard.look(workspace, reporter, has_succeeded).await;
+        let has_succeeded = *exits.borrow() == Some(0) && desired.borrow().halt.is_none();
+        monitor.poll(workspace, reporter, has_succeeded).await;
     }
     Ok(())
 }

@@ -15,7 +15,7 @@ use tokio::sync::{Notify, oneshot};
 /// An orphan arrives without a signal, so the tree is also looked at this often while it ends.
 const RESCAN: Duration = Duration::from_millis(100);
 /// A process in a driver call, or one that became root, may not die.
-const KILL_PATIENCE: Duration = Duration::from_secs(30);
+const KILL_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub fn exit_code(status: WaitStatus) -> i32 {
     status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal)).unwrap_or(1)
@@ -29,7 +29,7 @@ pub fn mark(job: JobId) -> u64 {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Farewell {
+pub enum StopSignal {
     /// As Ctrl-C does. A process that ignores that, as background ones do, gets SIGTERM.
     Interrupt,
     Terminate,
@@ -122,7 +122,7 @@ impl Processes {
     /// Signals the session of each child once, and resolves when no process is left. A launcher
     /// that gave its workers sessions of their own passes the signal on itself, and what a handler
     /// starts in order to save a checkpoint is left alone.
-    pub async fn ask_all_to_end(&self, farewell: Farewell) {
+    pub async fn signal_all_and_wait(&self, stop_signal: StopSignal) {
         let mut signalled_sessions = HashSet::new();
         while self.reap() {
             let tree = descendants();
@@ -130,7 +130,7 @@ impl Processes {
             let sessions: HashSet<_> =
                 children.map(|child| child.session).filter(|id| signalled_sessions.insert(*id)).collect();
             for process in tree.iter().filter(|process| sessions.contains(&process.session)) {
-                let interrupt = farewell == Farewell::Interrupt && !process.ignores_interrupt;
+                let interrupt = stop_signal == StopSignal::Interrupt && !process.ignores_interrupt;
                 let _ = kill_process(process.id, if interrupt { Signal::INT } else { Signal::TERM });
             }
             self.next_change().await;
@@ -150,7 +150,7 @@ impl Processes {
                 self.next_change().await;
             }
         };
-        tokio::time::timeout(KILL_PATIENCE, kill).await.is_ok()
+        tokio::time::timeout(KILL_TIMEOUT, kill).await.is_ok()
     }
 }
 

@@ -17,7 +17,7 @@ impl RayFolder {
 
     pub fn create(job: JobId, account: &Account) -> Result<Self> {
         let path =
-            PathBuf::from(format!("/tmp/fabrun-{}-{}", &job.run.simple().to_string()[..12], job.attempt));
+            PathBuf::from(format!("/tmp/fabrun-{}-{}", &job.run.0.simple().to_string()[..12], job.attempt));
         private::create_folder(&path).with_context(|| format!("cannot create {}", path.display()))?;
         let is_own = path.symlink_metadata()?.uid() == rustix::process::getuid().as_raw();
         ensure!(is_own, "{} belongs to another user; set {} in `env`", path.display(), Self::VARIABLE);

@@ -30,7 +30,7 @@ pub enum SiteKind {
     Host {
         /// What the job may overwrite freely.
         work: PathBuf,
-        /// Where that is for rank 0, if its host is laid out like this one.
+        /// Where that is for node 0, if its host is laid out like this one.
         masters_work: PathBuf,
         venv_cache: PathBuf,
         placed_files: PathBuf,

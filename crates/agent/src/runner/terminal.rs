@@ -20,7 +20,7 @@ use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
 use super::account::Account;
-use super::guard::Listener;
+use super::monitor::LogParser;
 use super::{Report, Reporter};
 
 const OUTPUT_ROWS: u16 = 40;
@@ -64,14 +64,16 @@ impl Terminal {
     }
 
     /// Reports all that is written to it, until drained.
-    pub fn capture(self, source: Source, reporter: Reporter, listener: Option<Listener>) -> Capture {
+    pub fn capture(self, source: Source, reporter: Reporter, log_parser: Option<LogParser>) -> Capture {
         let (stop, mut stopped) = oneshot::channel();
         let task = tokio::spawn(async move {
             // Moved whole, so that the device stays open for ranks that have yet to start.
             let terminal = self;
             let mut buffer = vec![0; MAX_RECORD_BYTES];
             let report = async |output: &[u8]| {
-                listener.iter().for_each(|listener| listener.overhear(output));
+                if let Some(log_parser) = &log_parser {
+                    log_parser.scan_output(output);
+                }
                 reporter.send_with(Report::Output(source), Bytes::copy_from_slice(output)).await
             };
             loop {

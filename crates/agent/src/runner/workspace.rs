@@ -23,7 +23,7 @@ use super::processes::{self, Processes};
 use super::ray_folder::RayFolder;
 use super::site::{Site, SiteKind};
 use super::{Report, Reporter, host_plugin, inherited, inputs, mpi, venv};
-use crate::helper::ssh::PeerBook;
+use crate::helper::ssh::PeerList;
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const CUDA_BIN: &str = "/usr/local/cuda/bin";
@@ -128,14 +128,14 @@ impl Workspace {
         Ok(workspace)
     }
 
-    /// Takes in what is known only once every node is ready.
+    /// Adds the variables and peers that are known only once every node is ready.
     pub fn join_gang(&mut self, start: Start, spec: &JobSpec, site: &Site) -> Result<()> {
         self.env.extend(start.env.into_iter().filter(|(name, _)| !spec.env.contains_key(name)));
         if let Some(key_seed) = spec.peer_key.clone() {
             mpi::prepare(site, &mut self.env)?;
             self.write_private(
                 &site.peers_file(),
-                &serde_json::to_vec(&PeerBook { key_seed, peers: start.peers })?,
+                &serde_json::to_vec(&PeerList { key_seed, peers: start.peers })?,
             )?;
         }
         Ok(())
@@ -167,7 +167,7 @@ impl Workspace {
             if owns_terminal {
                 rustix::process::ioctl_tiocsctty(rustix::stdio::stdout())?;
             }
-            // A server started in the background passes down ignored signals, which would make the job deaf.
+            // A server started in the background passes down ignored signals, which the job would then ignore.
             for kind in [Signal::SIGHUP, Signal::SIGINT, Signal::SIGQUIT, Signal::SIGTERM] {
                 // SAFETY: the default action involves no handler.
                 unsafe { signal(kind, SigHandler::SigDfl) }?;
@@ -197,8 +197,8 @@ fn environment(spec: &JobSpec, account: &Account) -> Variables {
         env.entry("USER".into()).or_insert(user.name.clone());
     }
     env.extend(spec.env.clone());
-    let (mut defaults, own) = (spec.default_env.clone(), NcclSettings::of(&env));
-    defaults.retain(|name, _| own.get(name).is_none());
+    let (mut defaults, nccl) = (spec.default_env.clone(), NcclSettings::of(&env));
+    defaults.retain(|name, _| nccl.get(name).is_none());
     defaults.append(&mut env);
     defaults
 }

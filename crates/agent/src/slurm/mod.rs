@@ -1,12 +1,12 @@
 //! A Slurm job needs no server: it may start, and end, while the laptop that submitted it sleeps.
 //!
-//! The batch script is the conductor. It starts a member on each node with `srun`, and they talk over
-//! that command's standard streams. Spools and statuses go to a folder that all the nodes share with the
-//! login node, where the server's desk reads them.
+//! The batch script is the gang coordinator. It starts a node task on each node with `srun`, and they talk
+//! over that command's standard streams. Spools and statuses go to a folder that the nodes share with the
+//! login node, where the login agent reads them for the server.
 
-pub mod conductor;
-pub mod desk;
-pub mod member;
+pub mod coordinator;
+pub mod login_agent;
+pub mod node_task;
 mod submit;
 mod wire;
 

@@ -11,7 +11,7 @@ use fabrun_protocol::login_agent::{Answer, is_for_sbatch};
 
 use super::CLAIM;
 
-/// `sbatch` prints into it, and holds its lock, so the answer outlives a desk that is killed meanwhile.
+/// `sbatch` prints into this file and holds its lock, so the job id survives a killed login agent.
 const RECEIPT: &str = "receipt";
 const TRIED: &str = "tried";
 const SLURM_PREFIXES: [&str; 7] = ["SLURM", "SBATCH_", "SRUN_", "SQUEUE_", "SINFO_", "SACCT_", "SCANCEL_"];
@@ -34,9 +34,9 @@ fn login_environment() -> Option<Variables> {
 
 impl Slurm {
     pub fn find() -> Self {
-        let own = std::env::vars_os()
+        let inherited = std::env::vars_os()
             .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
-        let mut slurm = Self { env: own.collect() };
+        let mut slurm = Self { env: inherited.collect() };
         if slurm.path_of("sbatch").is_none() {
             slurm.env.extend(login_environment().unwrap_or_default());
         }
@@ -70,8 +70,8 @@ impl Slurm {
         // A command that refuses its options reads nothing.
         let _ = child.stdin.take().map(|mut stdin| stdin.write_all(input));
         let finished = child.wait_with_output()?;
-        let said = String::from_utf8_lossy(&finished.stderr).trim().to_owned();
-        Ok((if finished.status.success() { Answer::Done } else { Answer::Refused(said) }, finished.stdout))
+        let stderr = String::from_utf8_lossy(&finished.stderr).trim().to_owned();
+        Ok((if finished.status.success() { Answer::Done } else { Answer::Refused(stderr) }, finished.stdout))
     }
 
     pub fn submit(
@@ -88,8 +88,8 @@ impl Slurm {
             return Ok((Answer::Done, job.into_bytes()));
         }
         File::create(folder.join(TRIED))?.sync_all()?;
-        let own = ["sbatch".into(), "--parsable".into(), format!("--job-name={job_name}")];
-        let (answer, _) = self.run(&[&own, options].concat(), env, script, receipt.try_clone()?.into())?;
+        let sbatch = ["sbatch".into(), "--parsable".into(), format!("--job-name={job_name}")];
+        let (answer, _) = self.run(&[&sbatch, options].concat(), env, script, receipt.try_clone()?.into())?;
         match (answer, number_in(&folder.join(RECEIPT))) {
             (Answer::Done, None) => Err(io::Error::other("sbatch gave no job number")),
             (answer, job) => Ok((answer, job.unwrap_or_default().into_bytes())),
@@ -97,7 +97,7 @@ impl Slurm {
     }
 
     pub fn find_job(&self, folder: &Path, job_name: &str) -> io::Result<Option<String>> {
-        let _turn = folder.exists().then(|| locked_receipt(folder)).transpose()?;
+        let _lock = folder.exists().then(|| locked_receipt(folder)).transpose()?;
         self.look_for_job(folder, job_name)
     }
 
@@ -119,7 +119,7 @@ impl Slurm {
         ];
         match self.run(&words.map(String::from), &Variables::new(), &[], Stdio::piped())? {
             (Answer::Done, listed) => Ok(last_number(&String::from_utf8_lossy(&listed))),
-            (Answer::Refused(said), _) => Err(io::Error::other(said)),
+            (Answer::Refused(stderr), _) => Err(io::Error::other(stderr)),
             _ => Err(io::Error::other("there is no squeue")),
         }
     }
@@ -127,7 +127,7 @@ impl Slurm {
 
 fn locked_receipt(folder: &Path) -> io::Result<File> {
     let receipt = File::options().create(true).append(true).open(folder.join(RECEIPT))?;
-    // Where the file system has no locks, the conductor's claim still keeps a second job from running.
+    // Where the file system has no locks, the coordinator's claim still keeps a second job from running.
     let _ = receipt.lock();
     Ok(receipt)
 }

@@ -1,4 +1,4 @@
-//! What a conductor and its members say. Both ends are the same binary, so this needs no version.
+//! Messages between the coordinator and its node tasks. Both are the same binary, so there is no version.
 
 use std::collections::HashMap;
 
@@ -14,9 +14,9 @@ const PREFIX: &str = "fabrun-member ";
 /// `srun` keeps a line whole only up to 1024 bytes.
 const PIECE_BYTES: usize = 690;
 
-/// As a frame on `srun`'s input, which every member gets.
+/// Sent as a frame on `srun`'s input, which every node task receives.
 #[derive(Serialize, Deserialize)]
-pub enum Cue {
+pub enum Broadcast {
     Placed(Box<Placement>),
     ForMaster(Order),
     ForWorkers(Order),
@@ -30,7 +30,7 @@ pub enum Report {
 }
 
 impl Report {
-    /// `srun` mixes these with other members' lines. An empty piece ends the report.
+    /// `srun` mixes these with other tasks' lines. An empty piece ends the report.
     pub fn lines(&self, rank: u32) -> String {
         let json = serde_json::to_vec(self).expect("reports have only text keys");
         json.chunks(PIECE_BYTES)
@@ -40,12 +40,12 @@ impl Report {
     }
 }
 
-/// Each member's unfinished report.
+/// Each node's unfinished report.
 #[derive(Default)]
 pub struct Reports(HashMap<usize, Vec<u8>>);
 
 impl Reports {
-    /// Gives the rank and the report that `line` completes, or back a line that is no member's.
+    /// Gives the node and the report that `line` completes. A line that is not part of a report is the error.
     pub fn read<'a>(&mut self, line: &'a str) -> Result<Option<(usize, Report)>, &'a str> {
         let parse = || {
             // A site's task prolog may have left part of a line before it.

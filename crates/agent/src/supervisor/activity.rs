@@ -9,10 +9,10 @@ use tokio::time::Instant;
 
 /// Each change of state costs the server some work, so steps are passed on only this often.
 const STEP_PAUSE: Duration = Duration::from_secs(5);
-/// With `progress`, silence counts only before the first step, when a job may load for far longer than a step takes.
+/// With `progress`, the least silence that counts as a hang. Loading can take far longer than a step.
 const START_UP: Duration = Duration::from_secs(300);
 
-pub struct Pulse {
+pub struct ProgressTracker {
     limit: Option<Duration>,
     steps: Option<StepReader>,
     output_at: Instant,
@@ -21,25 +21,25 @@ pub struct Pulse {
     latest_steps: [Option<u64>; 2],
     pub highest_step: Option<u64>,
     has_wrapped: bool,
-    told: Option<(u64, Instant)>,
+    reported: Option<(u64, Instant)>,
 }
 
-impl Pulse {
-    /// Counts from now.
-    pub fn new(vigil: &WatchdogConfig) -> Self {
+impl ProgressTracker {
+    /// Starts the silence and stall timers.
+    pub fn new(config: &WatchdogConfig) -> Self {
         Self {
-            limit: vigil.hang_seconds.map(Duration::from_secs),
-            steps: vigil.progress.as_deref().and_then(StepReader::new),
+            limit: config.hang_seconds.map(Duration::from_secs),
+            steps: config.progress.as_deref().and_then(StepReader::new),
             output_at: Instant::now(),
             stepped_at: Instant::now(),
             latest_steps: [None; 2],
             highest_step: None,
             has_wrapped: false,
-            told: None,
+            reported: None,
         }
     }
 
-    pub fn hear(&mut self, source: Source, output: &[u8]) {
+    pub fn observe(&mut self, source: Source, output: &[u8]) {
         self.output_at = Instant::now();
         let Some(steps) = &mut self.steps else { return };
         steps.read(source, output, |step| {
@@ -51,31 +51,33 @@ impl Pulse {
         });
     }
 
-    /// Leaves out a time in which the job was not allowed to run.
+    /// Keeps the time that the job was suspended from counting as silence.
     pub fn skip(&mut self, pause: Duration) {
         for time in [&mut self.output_at, &mut self.stepped_at] {
             *time = Instant::now().min(*time + pause);
         }
     }
 
-    /// What there is to say now, and when that will change if no more output comes.
+    /// The job's current activity, and when that will change if no more output comes.
     pub fn read(&mut self) -> (Activity, Option<Instant>) {
         let now = Instant::now();
         let least_silence = if self.steps.is_some() { START_UP } else { Duration::ZERO };
         let silent_at = self.limit.map(|limit| self.output_at + limit.max(least_silence));
         let stalled_at = self.limit.map(|limit| self.stepped_at + limit);
-        let tell_at =
-            self.told.filter(|(step, _)| Some(*step) != self.highest_step).map(|(_, time)| time + STEP_PAUSE);
+        let report_at = self
+            .reported
+            .filter(|(step, _)| Some(*step) != self.highest_step)
+            .map(|(_, time)| time + STEP_PAUSE);
         let has_come = |time: Option<Instant>| time.is_some_and(|time| time <= now);
-        if self.told.is_none() || has_come(tell_at) {
-            self.told = self.highest_step.map(|step| (step, now));
+        if self.reported.is_none() || has_come(report_at) {
+            self.reported = self.highest_step.map(|step| (step, now));
         }
         let activity = Activity {
             is_silent: has_come(silent_at),
             is_stalled: has_come(stalled_at) && self.steps.is_some(),
-            highest_step: self.told.map(|(step, _)| step),
+            highest_step: self.reported.map(|(step, _)| step),
             has_wrapped: self.has_wrapped,
         };
-        (activity, [silent_at, stalled_at, tell_at].into_iter().flatten().filter(|time| *time > now).min())
+        (activity, [silent_at, stalled_at, report_at].into_iter().flatten().filter(|time| *time > now).min())
     }
 }

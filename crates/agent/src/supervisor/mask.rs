@@ -29,9 +29,12 @@ fn traced(word: &str, is_utf8: bool) -> Vec<u8> {
 fn spellings(value: &str) -> Vec<Vec<u8>> {
     let json = serde_json::Value::from(value).to_string();
     // `set -x` quotes each word of a variable that was expanded without quotes.
-    let quoted = |word: &str| match word.contains(|own| "'\"\\|&;()<>!{}*[]?^$`".contains(own)) {
-        true => format!("'{}'", word.replace('\'', r"'\''")),
-        false => word.to_owned(),
+    let quoted = |word: &str| {
+        if word.contains(|letter| "'\"\\|&;()<>!{}*[]?^$`".contains(letter)) {
+            format!("'{}'", word.replace('\'', r"'\''"))
+        } else {
+            word.to_owned()
+        }
     };
     let encoded = utf8_percent_encode(value, URL_RESERVED).to_string();
     // Only whole groups of three bytes are written the same whatever is around them.
@@ -87,7 +90,7 @@ fn fields(secret: &str) -> Vec<String> {
 #[derive(Default)]
 struct Held {
     bytes: Vec<u8>,
-    /// How many of them a mask stands for already.
+    /// How many of these bytes are already covered by a mask that was written.
     masked: usize,
 }
 
@@ -104,7 +107,7 @@ pub struct Masker {
 }
 
 impl Patterns {
-    /// Where the longest end of `bytes` starts that may yet become a pattern.
+    /// The start of the longest suffix of `bytes` that is a prefix of a pattern.
     fn open_from(&self, bytes: &[u8]) -> usize {
         let is_open = |start: &usize| {
             let end = &bytes[*start..];
@@ -182,7 +185,7 @@ mod tests {
     use super::*;
 
     fn masked(secrets: &[&str], output: &[u8], size: usize) -> String {
-        let mut masker = Masker::new(&Vec::from_iter(secrets.iter().map(|own| (*own).to_owned())));
+        let mut masker = Masker::new(&Vec::from_iter(secrets.iter().map(|secret| (*secret).to_owned())));
         let mut all = Vec::new();
         for piece in output.chunks(size) {
             all.extend_from_slice(&masker.push(0, piece));

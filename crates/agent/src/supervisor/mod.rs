@@ -1,20 +1,21 @@
-//! Owns one job from its first order to its last byte of output. It needs nothing above it: the
-//! agent, the SSH connection and the server may all come and go.
+//! Owns one job from its first command to its last byte of output. It keeps running when the agent, the SSH
+//! connection or the server goes away.
 
 mod activity;
+mod cleanup;
 mod container;
+mod host_counters;
 mod lease;
 mod mask;
 mod notice;
-mod remains;
 mod spool;
-mod vigil;
-mod witness;
+mod watchdog;
 
 use std::os::unix::net::UnixListener;
 use std::time::Duration;
 
 use anyhow::Result;
+pub use cleanup::clean_up;
 pub use container::remove_orphans;
 use fabrun_host::{private, socket};
 use fabrun_protocol::agent::{SupervisorStatus, VERSION};
@@ -24,25 +25,24 @@ use fabrun_protocol::job::{Exit, JobSpec, JobState, Order, Phase, Start, Stop, S
 use fabrun_protocol::now;
 use fabrun_protocol::spool::INTERNAL;
 pub use lease::since_boot;
-pub use remains::clear_remains;
 pub use spool::fetch_backlog;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep_until};
 
-use self::activity::Pulse;
+use self::activity::ProgressTracker;
+use self::host_counters::HostCounters;
 use self::lease::Command;
 use self::mask::Masker;
 use self::spool::Spool;
-use self::vigil::{Alert, Watch};
-use self::witness::Witness;
+use self::watchdog::{Alert, Watchdog};
 use crate::folders::JobFolder;
 use crate::rented;
-use crate::runner::{self, Directive, Halt, Report, Reporter, Site};
+use crate::runner::{self, DesiredState, Halt, Report, Reporter, Site};
 
 const DISK_RETRY: Duration = Duration::from_secs(1);
-/// For how long a hung job is kept for the rest of its gang to be inspected.
-const INSPECTION_PATIENCE: Duration = Duration::from_secs(45);
+/// How long a hung job is kept alive, so that the rest of its gang can be inspected.
+const INSPECTION_TIMEOUT: Duration = Duration::from_secs(45);
 const QUEUED_REPORTS: usize = 16;
 
 pub async fn supervise(job: JobFolder) -> Result<()> {
@@ -59,15 +59,15 @@ pub async fn supervise(job: JobFolder) -> Result<()> {
 
     let mut supervisor = Supervisor {
         state: JobState::default(),
-        directive: watch::Sender::default(),
+        desired_state: watch::Sender::default(),
         status,
         terminations,
         deadline: None,
         max_duration: None,
-        guard: MonitorConfig::default(),
-        witness: None,
+        monitor_config: MonitorConfig::default(),
+        host_counters: None,
         next_reading: None,
-        watch: Watch::default(),
+        watchdog: Watchdog::default(),
         masker: Masker::default(),
     };
     let mut spool = None;
@@ -78,7 +78,7 @@ pub async fn supervise(job: JobFolder) -> Result<()> {
             supervisor.run(&job, *spec, orders, spool.insert(created)).await
         }
         (Some(Order::Prepare(_)), Err(error)) => {
-            supervisor.state.end_with_error(format!("cannot write in {}: {error}", job.host.root.display()));
+            supervisor.state.end_with_error(format!("cannot write in {}: {error}", job.host.root.display()), fabrun_protocol::now());
         }
         _ => supervisor.halt(Halt::Kill, StopCause::Ordered),
     }
@@ -122,16 +122,16 @@ async fn accept_agents(
 
 struct Supervisor {
     state: JobState,
-    directive: watch::Sender<Directive>,
+    desired_state: watch::Sender<DesiredState>,
     status: watch::Sender<SupervisorStatus>,
     terminations: Signal,
     max_duration: Option<Duration>,
     deadline: Option<Instant>,
-    guard: MonitorConfig,
+    monitor_config: MonitorConfig,
     /// Set when the job is told to start.
-    witness: Option<Witness>,
+    host_counters: Option<HostCounters>,
     next_reading: Option<Instant>,
-    watch: Watch,
+    watchdog: Watchdog,
     masker: Masker,
 }
 
@@ -145,38 +145,40 @@ impl Supervisor {
     ) {
         self.masker = Masker::new(&std::mem::take(&mut spec.secrets));
         self.state.run_name = Some(spec.run_name.clone());
-        rented::note_lasting_folders(&job.host, &spec);
+        rented::mark_persistent_folders(&job.host, &spec);
         self.max_duration = spec.max_duration_seconds.map(Duration::from_secs);
-        self.guard = spec.monitor.clone().unwrap_or_default();
-        match Watch::begin(&spec) {
-            Ok(watch) => self.watch = watch,
-            Err(error) => return self.state.end_with_error(format!("cannot join the roll call: {error}")),
+        self.monitor_config = spec.monitor.clone().unwrap_or_default();
+        match Watchdog::new(&spec) {
+            Ok(watchdog) => self.watchdog = watchdog,
+            Err(error) => {
+                return self.state.end_with_error(format!("cannot start heartbeats: {error}"), fabrun_protocol::now());
+            }
         }
         let (sender, mut reports) = mpsc::channel(QUEUED_REPORTS);
-        tokio::spawn(run_job(job.clone(), spec, self.directive.subscribe(), Reporter(sender)));
+        tokio::spawn(run_job(job.clone(), spec, self.desired_state.subscribe(), Reporter(sender)));
         let mut disk_retries = tokio::time::interval(DISK_RETRY);
         disk_retries.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         loop {
             tokio::select! {
                 report = reports.recv() => match report {
                     Some((report, output)) => self.record(report, &output, spool),
-                    None => return self.close_account(spool).await,
+                    None => return self.finish_output(spool).await,
                 },
-                Some(order) = orders.recv() => self.obey(order),
-                alert = self.watch.next() => match alert {
-                    Alert::Notice => self.obey(Order::Preempt),
-                    Alert::Overdue => self.obey(Order::Kill),
+                Some(order) = orders.recv() => self.handle(order),
+                alert = self.watchdog.next() => match alert {
+                    Alert::Notice => self.handle(Order::Preempt),
+                    Alert::Overdue => self.handle(Order::Kill),
                     Alert::Change => {}
                     Alert::Resumed(pause) => self.deadline = self.deadline.map(|time| time + pause),
                 },
-                _ = self.terminations.recv() => self.obey(Order::Evict),
-                () = sleep_until(self.deadline.unwrap_or_else(Instant::now)), if self.deadline.is_some() && !self.watch.is_suspended() => {
+                _ = self.terminations.recv() => self.handle(Order::Evict),
+                () = sleep_until(self.deadline.unwrap_or_else(Instant::now)), if self.deadline.is_some() && !self.watchdog.is_suspended() => {
                     self.halt(Halt::Interrupt, StopCause::MaxDuration);
                 }
                 () = sleep_until(self.next_reading.unwrap_or_else(Instant::now)), if self.next_reading.is_some() => self.read_counters(),
                 _ = disk_retries.tick(), if spool.has_backlog() => spool.flush(),
             }
-            self.keep_watch();
+            self.check_watchdog();
             if self.state.stop.is_some() {
                 self.state.stopped_at_offset.get_or_insert(spool.end());
             }
@@ -192,28 +194,28 @@ impl Supervisor {
         }
     }
 
-    fn obey(&mut self, order: Order) {
+    fn handle(&mut self, order: Order) {
         match order {
             Order::Prepare(_) => {}
-            Order::Start(start) => self.watch.hold(start),
+            Order::Start(start) => self.watchdog.start_when_leased(start),
             Order::Stop => self.halt(Halt::Interrupt, StopCause::Ordered),
             Order::Evict => self.halt(Halt::Interrupt, StopCause::Signalled),
             Order::Preempt => self.halt(Halt::Interrupt, StopCause::Preempted),
             Order::Warn => self.halt(Halt::Interrupt, StopCause::Warned),
             Order::Kill => self.halt(Halt::Kill, StopCause::Ordered),
-            Order::Renew(heartbeat) => self.watch.tell(Command::Renew(heartbeat)),
+            Order::Renew(heartbeat) => self.watchdog.send(Command::Renew(heartbeat)),
             Order::Inspect => {
                 self.note_stop(StopCause::Hung);
-                self.watch.kill_at.get_or_insert(Instant::now() + INSPECTION_PATIENCE);
-                self.directive.send_modify(|directive| directive.inspects = true);
+                self.watchdog.kill_at.get_or_insert(Instant::now() + INSPECTION_TIMEOUT);
+                self.desired_state.send_modify(|desired_state| desired_state.inspects = true);
             }
         }
     }
 
     fn start(&mut self, start: Start) {
-        self.witness.get_or_insert_with(|| Witness::new(self.guard.clone()));
-        self.directive.send_modify(|directive| {
-            directive.start.get_or_insert(start);
+        self.host_counters.get_or_insert_with(|| HostCounters::new(self.monitor_config.clone()));
+        self.desired_state.send_modify(|desired_state| {
+            desired_state.start.get_or_insert(start);
         });
     }
 
@@ -234,84 +236,84 @@ impl Supervisor {
         self.note_stop(cause);
         let is_warning = matches!(cause, StopCause::Signalled | StopCause::Preempted | StopCause::Warned);
         if halt == Halt::Interrupt {
-            self.watch.allow_grace(is_warning);
+            self.watchdog.allow_grace(is_warning);
         }
         if is_warning {
-            self.watch.tell(Command::Warn);
+            self.watchdog.send(Command::Warn);
         }
-        self.directive.send_modify(|directive| {
-            directive.is_warning |= is_warning && directive.halt.is_none();
-            directive.halt = directive.halt.max(Some(halt));
+        self.desired_state.send_modify(|desired_state| {
+            desired_state.is_warning |= is_warning && desired_state.halt.is_none();
+            desired_state.halt = desired_state.halt.max(Some(halt));
         });
     }
 
     fn read_counters(&mut self) {
-        let traffic = self.witness.as_ref().map(Witness::rdma_traffic).unwrap_or_default();
+        let traffic = self.host_counters.as_ref().map(HostCounters::rdma_traffic).unwrap_or_default();
         (self.state.evidence.rdma_bytes, self.state.evidence.rdma_packets) = (traffic.bytes, traffic.packets);
-        self.next_reading = Witness::pause(&self.state.evidence).map(|pause| Instant::now() + pause);
+        self.next_reading = HostCounters::pause(&self.state.evidence).map(|pause| Instant::now() + pause);
     }
 
-    fn weigh(&mut self, evidence: NodeEvidence, spool: &mut Spool) {
+    fn apply_evidence(&mut self, evidence: NodeEvidence, spool: &mut Spool) {
         if evidence.tcp.is_some() && self.state.evidence.tcp.is_none() {
-            self.note_ports(spool);
+            self.log_port_states(spool);
         }
         self.state.evidence = evidence;
         self.read_counters();
-        // A job falls back as it starts, so it has nothing to save.
-        if self.state.evidence.tcp.as_ref().is_some_and(|tcp| self.guard.stops(tcp)) {
+        // NCCL falls back to TCP at start-up, so there is no checkpoint to wait for.
+        if self.state.evidence.tcp.as_ref().is_some_and(|tcp| self.monitor_config.stops(tcp)) {
             self.halt(Halt::Kill, StopCause::Fallback);
         }
     }
 
-    fn note_ports(&self, spool: &mut Spool) {
-        self.witness.iter().for_each(|witness| spool.append(INTERNAL, witness.account_of_ports().as_bytes()));
+    fn log_port_states(&self, spool: &mut Spool) {
+        if let Some(host_counters) = &self.host_counters {
+            spool.append(INTERNAL, host_counters.describe_ports().as_bytes());
+        }
     }
 
-    async fn close_account(&mut self, spool: &mut Spool) {
+    async fn finish_output(&mut self, spool: &mut Spool) {
         self.masker.finish().into_iter().for_each(|(source, rest)| spool.append(source, &rest));
         self.read_counters();
         let was_signalled = self.state.stop.is_some_and(|stop| stop.cause == StopCause::Signalled);
         let has_failed = was_signalled || self.state.exit.as_ref().is_none_or(|exit| exit.code != Some(0));
-        let Some(witness) = self.witness.as_ref().filter(|_| has_failed) else { return };
-        // Dated back, since these came before the errors that they caused.
-        let account = witness.account_of_failure(was_signalled).await;
-        spool.append_at(witness.started_at_micros, INTERNAL, account.as_bytes());
+        let Some(host_counters) = self.host_counters.as_ref().filter(|_| has_failed) else { return };
+        // Backdated to the job's start, so that the diagnosis sees these causes before the errors that followed.
+        let description = host_counters.describe_failure(was_signalled).await;
+        spool.append_at(host_counters.started_at_micros, INTERNAL, description.as_bytes());
         if self.state.evidence.tcp.is_none() && self.state.stop.is_none() {
-            self.note_ports(spool);
+            self.log_port_states(spool);
         }
     }
 
     fn record(&mut self, report: Report, output: &[u8], spool: &mut Spool) {
         if let Report::Exited { .. } = report {
-            self.keep_watch();
+            self.check_watchdog();
         }
         let (state, mask) = (&mut self.state, |text| self.masker.text(text));
         let (phase, detail) = match report {
             Report::Output(source) => {
-                self.watch
-                    .pulse
-                    .iter_mut()
-                    .filter(|_| source < INTERNAL)
-                    .for_each(|pulse| pulse.hear(source, output));
+                if let Some(tracker) = self.watchdog.tracker.as_mut().filter(|_| source < INTERNAL) {
+                    tracker.observe(source, output);
+                }
                 return spool.append(source, &self.masker.push(source, output));
             }
             Report::Image(image) => return state.image = Some(image),
             Report::Inspected(inspection) => return state.inspection = Some(inspection),
-            Report::Evidence(evidence) => return self.weigh(*evidence, spool),
+            Report::Evidence(evidence) => return self.apply_evidence(*evidence, spool),
             Report::Warning(warning) => return state.warnings.push(mask(warning)),
             Report::Pulling(detail) => (Phase::Pulling, Some(mask(detail))),
             Report::Preparing(detail) => (Phase::Preparing, Some(detail)),
             Report::Ready { ports, working_dir } => {
-                if let Err(error) = self.watch.listen(ports) {
+                if let Err(error) = self.watchdog.listen(ports) {
                     self.record(Report::Failed(error), &[], spool);
-                    return self.obey(Order::Kill);
+                    return self.handle(Order::Kill);
                 }
                 (state.ports, state.working_dir) = (Some(ports), Some(working_dir));
                 (Phase::Ready, None)
             }
             Report::Started => {
                 state.started_at = Some(now());
-                self.watch.pulse = Some(Pulse::new(&self.watch.terms));
+                self.watchdog.tracker = Some(ProgressTracker::new(&self.watchdog.config));
                 self.deadline = self.max_duration.map(|limit| Instant::now() + limit);
                 (Phase::Running, None)
             }
@@ -337,9 +339,9 @@ impl Supervisor {
     }
 
     async fn finish(mut self, job: &JobFolder, mut spool: Option<Spool>, busy: Option<rented::Busy>) {
-        self.end_watch().await;
+        self.close_lease().await;
         if self.state.stop.is_none() {
-            self.state.end_with_error("the job's runner ended without a result");
+            self.state.end_with_error("the job's runner ended without a result", fabrun_protocol::now());
         }
         (self.state.phase, self.state.detail) = (Phase::Ended, None);
         job.retire_work();
@@ -350,8 +352,10 @@ impl Supervisor {
             spool_bytes: spool.map_or(0, Spool::len),
             backlog_bytes: 0,
         };
-        spool.iter_mut().for_each(Spool::close);
-        // Before the backlog takes the room, so that the end is known even if the host restarts.
+        if let Some(spool) = &mut spool {
+            spool.close();
+        }
+        // Store the status before the backlog fills the freed space, so that it survives a host restart.
         if spool.as_ref().is_some_and(|spool| spool.served_bytes() > 0) {
             let mut status = ended(spool.as_ref(), self.state.clone());
             status.state.warnings.extend(spool.as_ref().and_then(Spool::loss));
@@ -359,7 +363,9 @@ impl Supervisor {
         }
         // On a full disk this process has the only copy, so it stays until the server has that.
         while job.path.exists() {
-            spool.iter_mut().for_each(Spool::flush);
+            if let Some(spool) = &mut spool {
+                spool.flush();
+            }
             let mut status = ended(spool.as_ref(), self.state.clone());
             status.backlog_bytes = spool.as_ref().map_or(0, Spool::served_bytes);
             if status.backlog_bytes == 0 {
@@ -374,7 +380,7 @@ impl Supervisor {
     }
 }
 
-async fn run_job(job: JobFolder, spec: JobSpec, directives: watch::Receiver<Directive>, reporter: Reporter) {
+async fn run_job(job: JobFolder, spec: JobSpec, desired: watch::Receiver<DesiredState>, reporter: Reporter) {
     let run = async {
         let mounts = spec.required_mounts.clone();
         if !mounts.is_empty() {
@@ -382,14 +388,14 @@ async fn run_job(job: JobFolder, spec: JobSpec, directives: watch::Receiver<Dire
             tokio::task::spawn_blocking(move || rented::check_mounts(&mounts)).await??;
         }
         match spec.container.clone() {
-            Some(container) => container::run(&job, spec, container, directives, &reporter).await,
+            Some(container) => container::run(&job, spec, container, desired, &reporter).await,
             None => {
                 let site = if spec.in_image {
                     Site::in_image(&job, !spec.inputs.is_empty())
                 } else {
                     Site::on_host(&job)
                 }?;
-                runner::run(spec, site, directives, &reporter).await
+                runner::run(spec, site, desired, &reporter).await
             }
         }
     };

@@ -13,10 +13,10 @@ use hyper_util::rt::TokioIo;
 const ADDRESS: &str = "169.254.169.254";
 /// GCP gives 30 seconds in all.
 const PAUSE: Duration = Duration::from_secs(1);
-const PATIENCE: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(3);
 const MAX_BODY_BYTES: usize = 4096;
 
-/// For an end that is known ahead. It goes by the wall clock, which may be set meanwhile.
+/// Waits for a scheduled end. Polls the wall clock, since both it and the deadline may change.
 pub async fn wait_until(time: fabrun_protocol::Millis) {
     while fabrun_protocol::now() < crate::rented::warn_at().unwrap_or(time) {
         tokio::time::sleep(PAUSE).await;
@@ -26,10 +26,10 @@ pub async fn wait_until(time: fabrun_protocol::Millis) {
 pub async fn wait(cloud: Backend) {
     let mut token = None;
     loop {
-        match tokio::time::timeout(PATIENCE, has_notice(cloud, &mut token)).await {
+        match tokio::time::timeout(TIMEOUT, has_notice(cloud, &mut token)).await {
             Ok(Ok(true)) => return,
             Ok(Ok(false)) => {}
-            // As when the token has expired.
+            // The token may have expired.
             _ => token = None,
         }
         tokio::time::sleep(PAUSE).await;
@@ -38,20 +38,21 @@ pub async fn wait(cloud: Backend) {
 
 async fn has_notice(cloud: Backend, token: &mut Option<String>) -> Result<bool> {
     if cloud == Backend::Gcp {
-        let said =
-            ask(Method::GET, "/computeMetadata/v1/instance/preempted", ("Metadata-Flavor", "Google")).await?;
-        return Ok(said.is_some_and(|said| said.trim() == "TRUE"));
+        let body =
+            fetch(Method::GET, "/computeMetadata/v1/instance/preempted", ("Metadata-Flavor", "Google"))
+                .await?;
+        return Ok(body.is_some_and(|body| body.trim() == "TRUE"));
     }
     if token.is_none() {
-        *token =
-            ask(Method::PUT, "/latest/api/token", ("X-aws-ec2-metadata-token-ttl-seconds", "21600")).await?;
+        *token = fetch(Method::PUT, "/latest/api/token", ("X-aws-ec2-metadata-token-ttl-seconds", "21600"))
+            .await?;
     }
     let header = ("X-aws-ec2-metadata-token", token.as_deref().unwrap_or_default());
-    Ok(ask(Method::GET, "/latest/meta-data/spot/instance-action", header).await?.is_some())
+    Ok(fetch(Method::GET, "/latest/meta-data/spot/instance-action", header).await?.is_some())
 }
 
 /// `None` if there is no such item.
-async fn ask(method: Method, path: &str, (name, value): (&str, &str)) -> Result<Option<String>> {
+async fn fetch(method: Method, path: &str, (name, value): (&str, &str)) -> Result<Option<String>> {
     let stream = tokio::net::TcpStream::connect((ADDRESS, 80)).await?;
     let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
     tokio::spawn(connection);

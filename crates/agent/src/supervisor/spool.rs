@@ -16,7 +16,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::folders::JobFolder;
 
-/// For the start of what cannot be written, and again for its end.
+/// The limit for the backlog, and again for the tail.
 const MEMORY_BYTES: usize = 32 << 20;
 /// Disk space that is set aside until the end, for the last output and the final status.
 const RESERVE_BYTES: usize = 256 << 10;
@@ -180,14 +180,14 @@ impl Spool {
     pub fn close(&mut self) {
         self.flush();
         if !self.is_served {
-            // Only what fits in the reserve will ever be read, and the end says most.
+            // Only what fits in the reserve will ever be read, and the last output is the most useful.
             self.shorten_tail(RESERVE_BYTES / 2);
         }
         self.commit_tail();
         let _ = fs::remove_file(&self.reserve);
     }
 
-    /// The warning for a spool that stays as it is now.
+    /// The warning to give if the backlog is never written.
     pub fn loss(&self) -> Option<String> {
         let missing = self.end() - self.len();
         self.warning().map(|warning| format!("{warning}; about the last {missing} bytes are missing"))

@@ -97,7 +97,7 @@ pub fn read(mut reader: impl Read, size: u64, name: &str) -> io::Result<Elf> {
         ends.into_iter().map(|range| (range.clone(), Vec::with_capacity((range.end - range.start) as usize))),
     );
     // Only these hold a version worth the search.
-    let is_searched = ["nccl", "libtorch_cuda", "libfabric"].iter().any(|cue| name.contains(cue));
+    let is_searched = ["nccl", "libtorch_cuda", "libfabric"].iter().any(|keyword| name.contains(keyword));
     let (mut window, mut offset) = (Vec::new(), 0);
     loop {
         let carried = window.len();
@@ -141,7 +141,7 @@ fn search(elf: &mut Elf, window: &[u8], name: &str) {
     elf.mentions_cuda |= name.starts_with("libfabric") && memmem::find(window, b"libcuda").is_some();
 }
 
-/// A file whose tables cannot be found is left with no dependencies, so nothing is held against it.
+/// A file whose tables cannot be found gets no dependencies, so none is reported missing.
 fn read_dynamic(elf: &mut Elf, kept: &Kept) -> Option<()> {
     let range = kept.dynamic_range()?;
     let entries =

@@ -46,7 +46,7 @@ pub enum Change {
 /// What one image may still take in memory.
 pub struct Budget {
     listing: usize,
-    /// Apart, so that a tree of Python cannot crowd an entry point out.
+    /// A separate budget for shell scripts, so that many Python files cannot crowd out an entry point.
     shell: u64,
     python: u64,
     /// Over all layers so far.

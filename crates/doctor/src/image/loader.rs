@@ -89,8 +89,8 @@ impl<'a> Process<'a> {
         while let Some(elf) = self.objects.get(index).map(|object| object.elf).filter(|_| index < MAX_OBJECTS)
         {
             for name in &elf.needed {
-                let is_provided = DRIVER_LIBRARIES.iter().any(|prefix| name.starts_with(prefix))
-                    || name.starts_with("ld-linux");
+                let is_provided =
+                    DRIVER_LIBRARIES.iter().any(|lib| name.starts_with(lib)) || name.starts_with("ld-linux");
                 if self.map(name, Some(index), Some(index)).is_err()
                     && !is_provided
                     && !missing.contains(name)
@@ -103,7 +103,7 @@ impl<'a> Process<'a> {
         // An image with no C library is a part of one, to be copied into another.
         if missing.iter().any(|name| name == "libc.so.6") {
             missing.retain(|name| {
-                !["libc.", "libm.", "libdl.", "libpthread.", "librt."].iter().any(|own| name.starts_with(own))
+                !["libc.", "libm.", "libdl.", "libpthread.", "librt."].iter().any(|lib| name.starts_with(lib))
             });
         }
         missing
@@ -113,24 +113,24 @@ impl<'a> Process<'a> {
     fn map(
         &mut self,
         name: &str,
-        asker: Option<usize>,
+        requester: Option<usize>,
         parent: Option<usize>,
     ) -> Result<usize, Option<String>> {
         let is_named = |object: &Object<'_>| {
-            object.elf.soname.as_deref() == Some(name) || object.names.iter().any(|own| own == name)
+            object.elf.soname.as_deref() == Some(name) || object.names.iter().any(|known| known == name)
         };
         if let Some(index) = self.objects.iter().position(is_named) {
             return Ok(index);
         }
         let tree = &self.image.tree;
-        let candidates = self.candidates(name, asker);
+        let candidates = self.candidates(name, requester);
         let mut found = candidates.iter().filter_map(|(path, found_by)| match tree.find(path)? {
             (_, Node::Elf(elf)) if elf.machine != self.machine => None,
             (real_path, node) => Some((path, *found_by, real_path, node)),
         });
         let (path, found_by, real_path, node) = found.next().ok_or(None)?;
         let Node::Elf(elf) = node else { return Err(Some(path.clone())) };
-        // Hard links share their content.
+        // Hard links share one parsed file.
         let is_same = |other: &Elf| std::ptr::eq(other, &**elf);
         let mut shadows: Vec<_> = found
             .filter(|(.., node)| matches!(node, Node::Elf(other) if !is_same(other)))
@@ -155,9 +155,9 @@ impl<'a> Process<'a> {
     }
 
     /// Where `name` is looked for, in order, and what leads there.
-    fn candidates(&self, name: &str, asker: Option<usize>) -> Vec<(String, &'static str)> {
+    fn candidates(&self, name: &str, requester: Option<usize>) -> Vec<(String, &'static str)> {
         let (asking, program) =
-            (asker.map(|index| &self.objects[index]), self.objects.first().filter(|_| self.has_program));
+            (requester.map(|index| &self.objects[index]), self.objects.first().filter(|_| self.has_program));
         if name.contains('/') {
             return vec![(self.expand(name, asking), "its path")];
         }
@@ -179,7 +179,7 @@ impl<'a> Process<'a> {
         paths.extend(
             self.cache
                 .iter()
-                .filter(|(own, _)| *own == name)
+                .filter(|(cached, _)| *cached == name)
                 .map(|(_, path)| ((*path).to_owned(), "ld.so.cache")),
         );
         paths.extend(
@@ -197,9 +197,10 @@ impl<'a> Process<'a> {
     /// They are built into the loader, and differ between Debian's and Red Hat's.
     fn default_folders(&self) -> Vec<String> {
         let has = |path: &str| self.image.tree.find(path).is_some();
-        let endings = match has("/lib64/libc.so.6") || has("/usr/lib64/libc.so.6") {
-            true => vec!["64".to_owned()],
-            false => vec![format!("/{}-linux-gnu", self.architecture()), String::new()],
+        let endings = if has("/lib64/libc.so.6") || has("/usr/lib64/libc.so.6") {
+            vec!["64".to_owned()]
+        } else {
+            vec![format!("/{}-linux-gnu", self.architecture()), String::new()]
         };
         endings.iter().flat_map(|ending| [format!("/lib{ending}"), format!("/usr/lib{ending}")]).collect()
     }

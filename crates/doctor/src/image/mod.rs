@@ -77,7 +77,9 @@ impl Image {
         };
         let mut environment = Environment::default();
         for variable in strings("Env") {
-            variable.assignment().into_iter().for_each(|(name, value)| environment.export(name, value));
+            if let Some((name, value)) = variable.assignment() {
+                environment.export(name, value);
+            }
         }
         variables.iter().for_each(|(name, value)| environment.export(name, Text::new(value, &place)));
         // A folder does not say what its image set.
@@ -99,7 +101,7 @@ impl Image {
         }
         let searched = environment.get("LD_LIBRARY_PATH").map_or("", |list| list);
         let matters = |link: &&String| {
-            ["nccl", "libfabric", "/torch", "/nvidia"].iter().any(|cue| link.contains(cue))
+            ["nccl", "libfabric", "/torch", "/nvidia"].iter().any(|keyword| link.contains(keyword))
                 || searched.split(':').any(|folder| within(folder, link).is_some())
         };
         if let Some(link) = loops.iter().find(matters) {
@@ -164,10 +166,10 @@ impl Image {
     /// Adds what NCCL would read from its own files.
     pub(crate) fn add_nccl_conf(&self, environment: &mut Environment) {
         let home = environment.get("HOME").map_or(&*self.home, |home| home);
-        let own = environment
+        let user_file = environment
             .get("NCCL_CONF_FILE")
             .map_or(format!("{home}/.nccl.conf"), |path| String::from(&**path));
-        for file in [&*own, "/etc/nccl.conf"].into_iter().filter_map(|path| self.script(path)) {
+        for file in [&*user_file, "/etc/nccl.conf"].into_iter().filter_map(|path| self.script(path)) {
             environment.add_nccl_conf(&Text::of_file(&file));
         }
     }

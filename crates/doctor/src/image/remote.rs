@@ -70,9 +70,10 @@ pub fn from_registry(name: &str) -> Result<(Value, Tree)> {
     let host = reference.registry().split(':').next().unwrap_or_default();
     let is_local =
         host == "localhost" || host.parse::<std::net::Ipv4Addr>().is_ok_and(|address| address.is_loopback());
-    let (client, manifest, configuration) = match is_local {
-        true => fetch(ClientProtocol::Http).or_else(|plain| fetch(ClientProtocol::Https).map_err(|_| plain)),
-        false => fetch(ClientProtocol::Https),
+    let (client, manifest, configuration) = if is_local {
+        fetch(ClientProtocol::Http).or_else(|plain| fetch(ClientProtocol::Https).map_err(|_| plain))
+    } else {
+        fetch(ClientProtocol::Https)
     }?;
     let (mut tree, mut budget) = (Tree::default(), Budget::default());
     for (index, descriptor) in manifest.layers.iter().enumerate() {

@@ -19,7 +19,7 @@ const MAX_PROGRAMS: usize = 16;
 #[derive(Serialize)]
 pub struct Stack {
     pub image: String,
-    /// Each PyTorch, then nccl-tests. An image with neither has one that stands for any program.
+    /// One for each PyTorch, then nccl-tests. An image with neither gets one generic program.
     pub programs: Vec<Program>,
     /// Every NCCL in the image, and every network plugin, loaded or not.
     pub nccl_files: Vec<Library>,
@@ -33,7 +33,7 @@ pub struct Stack {
     pub may_have_more: bool,
     /// Set where a file that is not read may change the variables, as a shell's start-up file may.
     #[serde(skip)]
-    pub is_doubted: bool,
+    pub is_uncertain: bool,
     #[serde(skip)]
     pub tuner_files: Vec<Library>,
     #[serde(skip)]
@@ -194,7 +194,7 @@ impl Stack {
             tuner_files: libraries(image, |path, _| {
                 file_name(path).starts_with("libnccl") && file_name(path).contains("tuner")
             }),
-            is_doubted: environment.may_have_more || environment.get("BASH_ENV").is_some(),
+            is_uncertain: environment.may_have_more || environment.get("BASH_ENV").is_some(),
             plugin_files: libraries(image, is_plugin),
             place: image.place.clone(),
             environment: environment.clone(),
@@ -380,10 +380,10 @@ impl Start {
     }
 
     fn with_own_library_path(&self, image: &Image, environment: &Environment) -> Option<Library> {
-        let own = image.environment.get("LD_LIBRARY_PATH")?;
-        environment.get("LD_LIBRARY_PATH").filter(|given| ***given != **own)?;
+        let of_image = image.environment.get("LD_LIBRARY_PATH")?;
+        environment.get("LD_LIBRARY_PATH").filter(|given| ***given != **of_image)?;
         let mut restored = environment.clone();
-        restored.export("LD_LIBRARY_PATH", own.clone());
+        restored.export("LD_LIBRARY_PATH", of_image.clone());
         self.resolve(image, &restored).network.loaded
     }
 }

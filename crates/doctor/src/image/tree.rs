@@ -33,7 +33,7 @@ pub struct Tree {
 
 impl Tree {
     pub fn apply(&mut self, layer: Vec<Entry>) -> Result<()> {
-        // What this layer says of a folder that takes a link's place is not meant for the link's target.
+        // When a folder replaces a link, the folder's entries must not be applied to the link's target.
         for entry in layer.iter().filter(|entry| matches!(entry.change, Change::Put(Node::Folder))) {
             if let Some(node @ Node::Link(_)) = self.nodes.get_mut(&entry.path) {
                 *node = Node::Folder;

@@ -154,7 +154,7 @@ impl Reader<'_, '_> {
         if let Some((masked, _)) =
             template::mask(&Text::new(&text, &code.place)).filter(|_| error_in(&text).is_some())
         {
-            let first = text.bytes().zip(masked.bytes()).position(|(own, masked)| own != masked).unwrap_or(0);
+            let first = text.bytes().zip(masked.bytes()).position(|(old, new)| old != new).unwrap_or(0);
             self.tracer.gap(&self.place(first..first).line(), template::NOTE);
             text = String::from(&*masked);
         }
@@ -247,7 +247,7 @@ impl Reader<'_, '_> {
     fn stage_named(&self, name: &str) -> Option<usize> {
         self.stages
             .iter()
-            .position(|stage| stage.name.as_ref().is_some_and(|own| own.eq_ignore_ascii_case(name)))
+            .position(|stage| stage.name.as_ref().is_some_and(|known| known.eq_ignore_ascii_case(name)))
     }
 
     fn start_stage(&mut self, from: &FromInstruction<'_>) {
@@ -287,7 +287,9 @@ impl Reader<'_, '_> {
                 .export(name, self.tracer.expand(&written.part(value.trim())).placed(&written.place)),
             None => {
                 for word in self.tracer.split(written, Splitting::Words) {
-                    word.assignment().into_iter().for_each(|(name, value)| environment.export(name, value));
+                    if let Some((name, value)) = word.assignment() {
+                        environment.export(name, value);
+                    }
                 }
             }
         }

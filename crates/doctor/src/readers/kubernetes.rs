@@ -76,7 +76,9 @@ impl Pod {
 
     /// InfiniBand or RoCE devices, under the names that their device plugins use.
     pub fn rdma(&self) -> Option<&Text> {
-        self.resource(|name| ["rdma", "mlnx", "hostdev", "infiniband"].iter().any(|cue| name.contains(cue)))
+        self.resource(|name| {
+            ["rdma", "mlnx", "hostdev", "infiniband"].iter().any(|keyword| name.contains(keyword))
+        })
     }
 }
 
@@ -146,7 +148,7 @@ pub(super) fn read(
         reader.tracer.run_job(|tracer| driver.iter().for_each(|code| tracer.run_shell(code)));
     }
     let has_gpus = replicas.iter().any(|(has_gpus, _)| *has_gpus);
-    let mut counts = replicas.iter().filter(|(own, _)| *own == has_gpus).map(|(_, count)| *count);
+    let mut counts = replicas.iter().filter(|(with_gpus, _)| *with_gpus == has_gpus).map(|(_, count)| *count);
     let nodes = counts.try_fold(0_u32, |sum, count| sum.checked_add(count?));
     // The pods of a plain Job may each work alone, unless they can find each other.
     let is_gang = kind != "Job" || spec.get("template.spec.subdomain").is_some();
@@ -248,7 +250,7 @@ impl<'i> Reader<'i, '_> {
         let adds = |wanted: &str| {
             container
                 .list("securityContext.capabilities.add")
-                .any(|own| own.node.text().is_some_and(|own| own.ends_with(wanted)))
+                .any(|item| item.node.text().is_some_and(|item| item.ends_with(wanted)))
         };
         let annotations = template.entries("metadata.annotations");
         Some(Pod {

@@ -17,7 +17,7 @@ use crate::trace::disk::Disk;
 use crate::trace::{State, Trace, Tracer};
 
 /// What Python must mention to be worth parsing when no launch leads to it.
-const PYTHON_CUES: [&str; 9] = [
+const PYTHON_KEYWORDS: [&str; 9] = [
     "SLURM_NODEID",
     "NCCL_",
     "FI_EFA",
@@ -42,7 +42,8 @@ pub enum FileKind {
 /// By content first. `start` is the whole file, or its first few kilobytes.
 pub fn kind_of(name: &str, start: &str) -> Option<FileKind> {
     let name = name.rsplit('/').next().unwrap_or(name);
-    let has_extension = |wanted: &[&str]| name.split('.').skip(1).any(|own| wanted.contains(&own));
+    let has_extension =
+        |wanted: &[&str]| name.split('.').skip(1).any(|extension| wanted.contains(&extension));
     let mut lines = start.lines().map(str::trim).filter(|line| !line.is_empty());
     let interpreter = lines.clone().next().filter(|line| line.starts_with("#!"));
     let has_directive =
@@ -106,7 +107,8 @@ impl<'a> Input<'a> {
             FileKind::Dockerfile => return dockerfile::read(self),
             FileKind::Shell => vec![script::shell(self)],
             FileKind::Python
-                if self.is_named || PYTHON_CUES.iter().any(|cue| self.file.text.contains(cue)) =>
+                if self.is_named
+                    || PYTHON_KEYWORDS.iter().any(|keyword| self.file.text.contains(keyword)) =>
             {
                 vec![script::python(self)]
             }
@@ -131,7 +133,7 @@ impl<'a> Input<'a> {
     }
 }
 
-/// A job that stands only for the note that something was not understood.
+/// A placeholder job that carries the note that a file was not understood.
 pub fn unread(place: Place, why: &str) -> Job {
     let trace = Trace { gaps: vec![(place.clone(), why.to_owned())], ..Trace::default() };
     Job::new(Kind::Build, place, trace, &Target::default())

@@ -46,7 +46,7 @@ pub fn python(input: &Input<'_>) -> Job {
     tracer.state.folder = tracer.disk.mount_project();
     enter_script(&mut tracer, input);
     tracer.run_job(|tracer| tracer.run_python(&code, &[]));
-    let starts_training = ["import ray", "torch.distributed"].iter().any(|cue| code.contains(cue));
+    let starts_training = ["import ray", "torch.distributed"].iter().any(|keyword| code.contains(keyword));
     tracer.trace.is_entry_point |= starts_training || is_named_as_entry_point(input);
     // Where Python is started from, and so what a relative path means, is not known.
     tracer.trace.missing.clear();

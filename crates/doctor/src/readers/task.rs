@@ -140,9 +140,9 @@ fn run_commands(tracer: &mut Tracer<'_>, task: &Task, commands: &[Text], place: 
         if task.launch.is_some_and(Launch::adds_flags) && !tracer.gets_flags() {
             let (environment, mut path) = (&mut tracer.state.environment, Text::new("/fabrun-launch", place));
             environment.export(LAUNCH_PYTHONPATH, path.clone());
-            if let Some(own) = environment.get("PYTHONPATH") {
+            if let Some(inherited) = environment.get("PYTHONPATH") {
                 path.push_str(":");
-                path.push(own);
+                path.push(inherited);
             }
             environment.export("PYTHONPATH", path);
         }

@@ -35,7 +35,7 @@ impl Document {
     }
 
     /// What parses once the first few lines in error are left out, and then all from an error on.
-    fn salvage(file: &Arc<SourceFile>, text: &mut String, offset: usize) -> Option<Self> {
+    fn parse_partial(file: &Arc<SourceFile>, text: &mut String, offset: usize) -> Option<Self> {
         for attempt in 0..2 * MAX_SKIPPED_LINES {
             let at = match Self::parse(file, text, offset) {
                 Ok(document) => return Some(document),
@@ -155,7 +155,7 @@ pub fn read(input: &Input<'_>) -> Vec<Job> {
             _ => {}
         }
         let is_partial = masked.is_some() || parsed.is_err();
-        let document = parsed.ok().or_else(|| Document::salvage(&input.file, &mut text, offset));
+        let document = parsed.ok().or_else(|| Document::parse_partial(&input.file, &mut text, offset));
         documents.extend(document.map(|document| Document { is_partial, ..document }));
     }
     let objects = |document| {

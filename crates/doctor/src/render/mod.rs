@@ -1,4 +1,4 @@
-//! One audit, as each kind of reader wants it.
+//! An audit's output formats.
 
 mod github;
 mod manual;

@@ -107,8 +107,8 @@ pub fn stack(stack: &Stack) -> String {
 }
 
 fn library(library: &Library) -> Vec<String> {
-    let own = format!("{}, by {}", library.describe(), library.found_by.unwrap_or_default());
-    [own]
+    let description = format!("{}, by {}", library.describe(), library.found_by.unwrap_or_default());
+    [description]
         .into_iter()
         .chain(library.shadows.iter().map(|other| format!("shadows {}", other.describe())))
         .collect()

@@ -32,7 +32,7 @@ mod prelude {
 #[derive(Debug)]
 pub struct Rule {
     pub name: &'static str,
-    /// At its worst. An error is reported as a warning where part of its case is not known.
+    /// At its worst. An error is reported as a warning when part of the evidence is uncertain.
     pub severity: Severity,
     pub finds: &'static str,
     pub why: &'static str,

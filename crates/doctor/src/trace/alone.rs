@@ -14,9 +14,9 @@ const ACCELERATE_FLAGS: &str = "--num_machines, --machine_rank, --num_processes 
 
 pub struct Alone {
     pub place: Place,
-    /// Goes before "each node trains alone".
+    /// The reason, which the message puts before "each node trains alone".
     pub cause: String,
-    /// In a task, and elsewhere. `None` where it says nothing outside a task.
+    /// The fix for a task, and for other jobs. The second is `None` if only tasks are reported.
     pub fix: (String, Option<String>),
     pub evidence: Evidence,
     pub context: Context,
@@ -69,7 +69,7 @@ impl Tracer<'_> {
     pub fn gets_flags(&self) -> bool {
         let get = |name| self.state.environment.get(name);
         let paths = get(LAUNCH_PYTHONPATH).zip(get("PYTHONPATH"));
-        paths.is_some_and(|(own, all)| all == UNKNOWN || all.contains(&**own))
+        paths.is_some_and(|(folder, all)| all == UNKNOWN || all.contains(&**folder))
     }
 
     fn use_launch(&self, launcher: &str, by_hand: &str) -> (String, Option<String>) {
@@ -164,9 +164,9 @@ impl Tracer<'_> {
         let Some(path) = options.get("config-file") else {
             let names_default =
                 |text: &str| text.contains("default_config") || text.contains("huggingface/accelerate");
-            let sets_up = self.files.iter().chain([place]).any(|own| names_default(&own.file.text))
+            let sets_up = self.files.iter().chain([place]).any(|visited| names_default(&visited.file.text))
                 || self.trace.commands.first().is_some_and(|first| names_default(&first.place().file.text))
-                || self.trace.commands.iter().any(|own| own.program() == "accelerate" && own.has("config"));
+                || self.trace.commands.iter().any(|run| run.program() == "accelerate" && run.has("config"));
             return (!sets_up).then_some(AccelerateFile { machines: None, is_distributed: false });
         };
         let Lookup::Found(text) = self.disk.find(self.state.folder.as_deref(), path) else { return None };

@@ -158,7 +158,7 @@ impl Disk<'_> {
         let is_installed = |part: &str| {
             part.contains("env")
                 || matches!(part, "site-packages" | "etc")
-                || modules.split(['/', ' ', '\n']).any(|own| own == part)
+                || modules.split(['/', ' ', '\n']).any(|module| module == part)
         };
         let may_be_made = self.may_have_more
             || folders().any(is_installed)
@@ -171,7 +171,7 @@ impl Disk<'_> {
             meant if is_closed => {
                 Lookup::Missing(Absence { is_certain: is_exact || has_folder, meant, is_unsent })
             }
-            // A long name that is nearly a neighbour's is a slip, wherever the job looks for it.
+            // A long name that nearly matches a file beside it is a typo, whatever folder the job starts in.
             Some(meant) if name.len() >= 14 && folders().all(|part| part.contains(is_unknown)) => {
                 Lookup::Missing(Absence { is_certain: false, meant: Some(meant), is_unsent })
             }

@@ -49,7 +49,8 @@ impl Tracer<'_> {
         let (place, environment) = (&words[0].place, &self.state.environment);
         // argparse takes any prefix of a name, and torchrun takes a variable for each.
         let get = |name: &str| {
-            let given = options.given.iter().rfind(|(own, _)| own.len() >= 5 && name.starts_with(own));
+            let given =
+                options.given.iter().rfind(|(prefix, _)| prefix.len() >= 5 && name.starts_with(prefix));
             let variable = || environment.get(&format!("PET_{}", name.replace('-', "_").to_uppercase()));
             let value = given.map(|(_, value)| value).or_else(variable).cloned();
             value.or_else(|| options.get_or_unknown(name, place))
@@ -132,10 +133,10 @@ impl Tracer<'_> {
     /// mpirun, deepspeed or ray.
     pub(super) fn other_launcher(&mut self, words: &[Text]) {
         let start = wrapped(&words[1..]).map_or(words.len(), |start| start + 1);
-        let (own, command) = words.split_at(start);
+        let (flags, command) = words.split_at(start);
         self.become_rank(&words[0].place);
-        self.export_flagged(own, &["-x"]);
-        if own.iter().any(|word| word.contains("wdir") || word.contains("working-dir") || word == "job") {
+        self.export_flagged(flags, &["-x"]);
+        if flags.iter().any(|word| word.contains("wdir") || word.contains("working-dir") || word == "job") {
             self.state.folder = None;
         }
         if command.is_empty() { self.workload(words) } else { self.run_program(command) }
@@ -144,11 +145,11 @@ impl Tracer<'_> {
     /// `docker run`, `apptainer exec` and the like.
     pub(super) fn container(&mut self, words: &[Text]) {
         let start = wrapped(&words[1..]).map_or(words.len(), |start| start + 1);
-        let (own, command) = words.split_at(start);
+        let (flags, command) = words.split_at(start);
         let outer = self.state.environment.clone();
         if matches!(words[0].file_name(), "docker" | "podman") {
             self.state.environment = Default::default();
-            for name in values_of(own, &["-e", "--env"]) {
+            for name in values_of(flags, &["-e", "--env"]) {
                 self.state.environment.restore(&name, &outer);
             }
         }
@@ -156,14 +157,14 @@ impl Tracer<'_> {
             let inner = name.strip_prefix("APPTAINERENV_").or(name.strip_prefix("SINGULARITYENV_"));
             inner.into_iter().for_each(|name| self.state.environment.export(name, value.clone()));
         }
-        self.export_flagged(own, &["-e", "--env"]);
+        self.export_flagged(flags, &["-e", "--env"]);
         self.state.environment.may_have_more = true;
         let folder = self.state.folder.take();
-        values_of(own, &["-v", "--volume", "-B", "--bind"])
+        values_of(flags, &["-v", "--volume", "-B", "--bind"])
             .iter()
             .for_each(|mounts| self.bind(folder.as_deref(), mounts));
         self.state.folder =
-            values_of(own, &["-w", "--workdir", "--pwd"]).pop().and_then(|path| absolute(None, &path));
+            values_of(flags, &["-w", "--workdir", "--pwd"]).pop().and_then(|path| absolute(None, &path));
 
         if command.is_empty() { self.workload(words) } else { self.run_program(command) }
     }
@@ -183,11 +184,13 @@ impl Tracer<'_> {
             let source = paths.next().and_then(|source| absolute(folder, source));
             let target = paths.next().map_or(source.clone(), |target| absolute(None, target));
             let Some(target) = target else {
-                // It may cover any folder.
+                // An unknown mount may cover any folder.
                 self.trace.mounts.push("/".into());
                 continue;
             };
-            source.into_iter().for_each(|source| self.disk.bind(&source, &target));
+            if let Some(source) = source {
+                self.disk.bind(&source, &target);
+            }
             self.trace.mounts.push(target);
         }
     }

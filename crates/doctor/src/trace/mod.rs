@@ -1,5 +1,5 @@
 //! Follows a launch through shell, launchers and Python without running any of it, and records what
-//! it would do. What cannot be worked out is unknown, and where two ways are possible both are taken.
+//! it would do. What cannot be worked out is unknown, and both arms of an undecided branch are followed.
 
 pub mod alone;
 pub mod disk;
@@ -92,7 +92,7 @@ impl Command {
     }
 
     pub fn has(&self, word: &str) -> bool {
-        self.words[1..].iter().any(|own| own == word)
+        self.words[1..].iter().any(|given| given == word)
     }
 
     pub fn place(&self) -> Place {
@@ -224,11 +224,11 @@ impl State {
     fn merge(&mut self, other: State) {
         match (self.flow, other.flow) {
             (_, theirs) if theirs.has_exited() => {}
-            (own, _) if own.has_exited() => *self = other,
+            (ours, _) if ours.has_exited() => *self = other,
             _ => {
                 self.environment.merge(&other.environment);
                 self.folder.take_if(|folder| Some(&*folder) != other.folder.as_ref());
-                let is_same = |(own, theirs): (&Arc<[Text]>, &Arc<[Text]>)| Arc::ptr_eq(own, theirs);
+                let is_same = |(ours, theirs): (&Arc<[Text]>, &Arc<[Text]>)| Arc::ptr_eq(ours, theirs);
                 if !self.arguments.as_ref().zip(other.arguments.as_ref()).is_some_and(is_same) {
                     self.arguments = None;
                 }
@@ -247,7 +247,7 @@ enum Truth {
     False,
     /// A command that is expected to work.
     Presumed,
-    /// Either, with this certainty for the branch that it guards.
+    /// Undecided. The branch that depends on it runs with this certainty.
     Open(Certainty),
 }
 

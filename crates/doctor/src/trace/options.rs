@@ -66,7 +66,7 @@ impl Options {
     }
 
     pub fn all(&self, name: &str) -> impl Iterator<Item = &Text> {
-        self.given.iter().filter(move |(own, _)| own == name).map(|(_, value)| value)
+        self.given.iter().filter(move |(given, _)| given == name).map(|(_, value)| value)
     }
 
     pub fn has(&self, name: &str) -> bool {

@@ -25,7 +25,7 @@ const SHARED_HOMES: &str = "admin app appuser centos ec2-user jovyan kubernetes 
     sagemaker-user Shared shared ubuntu user vscode";
 
 pub fn is_among(names: &str, name: &str) -> bool {
-    names.split_whitespace().any(|own| own == name)
+    names.split_whitespace().any(|listed| listed == name)
 }
 
 pub fn is_python(name: &str) -> bool {
@@ -33,8 +33,8 @@ pub fn is_python(name: &str) -> bool {
         .is_some_and(|version| version.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.'))
 }
 
-/// Whether the command is run for its answer, and may well fail.
-pub fn is_question(words: &[Text]) -> bool {
+/// Whether the command is run as a test, so that it may well fail.
+pub fn is_test(words: &[Text]) -> bool {
     is_among("cmp command diff fi_info grep hash ibstat id ls nc pgrep ping type which", words[0].file_name())
 }
 

@@ -78,19 +78,19 @@ impl Allocation {
         Self::new(Options { given: Vec::new(), may_have_more: true }, place, None)
     }
 
-    fn new(own: Options, place: &Place, outer: Option<&Allocation>) -> Self {
+    fn new(flags: Options, place: &Place, outer: Option<&Allocation>) -> Self {
         let number = |name: &str| {
-            own.get_or_unknown(name, place).map(|value| value.number().filter(|count| *count > 0))
+            flags.get_or_unknown(name, place).map(|value| value.number().filter(|count| *count > 0))
         };
         let tasks = number("ntasks");
-        let nodes = match own.get_or_unknown("nodes", place) {
+        let nodes = match flags.get_or_unknown("nodes", place) {
             Some(range) => range
                 .split('-')
                 .next()
                 .and_then(|least| least.parse().ok())
                 .filter(|least| *least > 1 || !range.contains('-')),
             None if tasks == Some(Some(1)) => Some(1),
-            None if own.has("nodelist") => None,
+            None if flags.has("nodelist") => None,
             None => match outer {
                 Some(outer) => {
                     outer.nodes.zip(tasks.unwrap_or(Some(u32::MAX))).map(|(nodes, tasks)| nodes.min(tasks))
@@ -106,28 +106,29 @@ impl Allocation {
             (Some(tasks), _) if let Some((tasks, nodes)) = tasks.zip(nodes) => Some(tasks.div_ceil(nodes)),
             (_, Some(each)) => each,
             (Some(_), None) => None,
-            (None, None) if own.has("ntasks-per-gpu") => None,
+            (None, None) if flags.has("ntasks-per-gpu") => None,
             (None, None) => outer.map_or(Some(1), |outer| outer.tasks_per_node),
         };
         let generic = |name: &str| {
-            own.get(name)
+            flags
+                .get(name)
                 .and_then(|list| list.split(',').find(|item| item.contains("gpu") || item.contains(UNKNOWN)))
         };
         let gpus =
-            if let Some(each) = own.get("gpus-per-node").map(|each| &**each).or_else(|| generic("gres")) {
+            if let Some(each) = flags.get("gpus-per-node").map(|each| &**each).or_else(|| generic("gres")) {
                 Some(gpu_count(each))
-            } else if let Some(all) = own.get("gpus") {
+            } else if let Some(all) = flags.get("gpus") {
                 Some(gpu_count(all).zip(nodes).map(|(all, nodes)| all / nodes))
             } else if let Some(each) =
-                own.get("gpus-per-task").map(|each| &**each).or_else(|| generic("tres-per-task"))
+                flags.get("gpus-per-task").map(|each| &**each).or_else(|| generic("tres-per-task"))
             {
                 Some(gpu_count(each).zip(tasks_per_node).and_then(|(each, tasks)| each.checked_mul(tasks)))
             } else {
-                (own.may_have_more || own.has("gpus-per-socket")).then_some(None)
+                (flags.may_have_more || flags.has("gpus-per-socket")).then_some(None)
             };
         let mut options = outer.map(|outer| outer.options.clone()).unwrap_or_default();
-        options.may_have_more |= own.may_have_more;
-        options.given.extend(own.given);
+        options.may_have_more |= flags.may_have_more;
+        options.given.extend(flags.given);
         Self {
             place: place.clone(),
             options,
@@ -138,7 +139,7 @@ impl Allocation {
         }
     }
 
-    /// `rank` is what the node's rank is to whoever gets these variables.
+    /// `rank` is the node rank as the process that gets these variables sees it.
     pub fn describe(&self, environment: &mut Environment, rank: &str) {
         let in_step = rank == NODE_RANK;
         let count = |count: Option<u32>| count.map_or(UNKNOWN.to_owned(), |count| count.to_string());
@@ -233,13 +234,15 @@ impl Tracer<'_> {
         self.disk.image = Some(image);
         let is_listed = |name: &str| {
             let mut listed = options.all("container-env").flat_map(|list| list.split(','));
-            options.may_have_more || listed.any(|own| own == name || own.contains(UNKNOWN))
+            options.may_have_more || listed.any(|item| item == name || item.contains(UNKNOWN))
         };
         let mut hidden = Vec::new();
         for (name, theirs) in image.environment.exported() {
             match self.state.environment.get(name) {
                 Some(_) if is_listed(name) => continue,
-                Some(own) if **own != **theirs => hidden.push((name.to_owned(), own.clone(), theirs.clone())),
+                Some(ours) if **ours != **theirs => {
+                    hidden.push((name.to_owned(), ours.clone(), theirs.clone()))
+                }
                 _ => {}
             }
             self.state.environment.export(name, theirs.clone());

@@ -32,9 +32,12 @@ impl Tracer<'_> {
     pub(super) fn parse(&mut self, language: Language, code: &[u8], place: &Place) -> Option<Tree> {
         self.parsed_bytes += code.len();
         let deadline = Instant::now() + TIME_LIMIT;
-        let mut progress = |_: &_| match Instant::now() < deadline {
-            true => std::ops::ControlFlow::Continue(()),
-            false => std::ops::ControlFlow::Break(()),
+        let mut progress = |_: &_| {
+            if Instant::now() < deadline {
+                std::ops::ControlFlow::Continue(())
+            } else {
+                std::ops::ControlFlow::Break(())
+            }
         };
         let tree = PARSERS.with_borrow_mut(|parsers| {
             let parser = &mut parsers[language as usize];

@@ -26,11 +26,11 @@ pub fn slowest_of_repeats(results: &[BenchResult]) -> Vec<BenchResult> {
     let mut merged: Vec<BenchResult> = Vec::new();
     for result in results {
         let is_repeated =
-            |own: &&mut BenchResult| (&own.collective, own.ranks) == (&result.collective, result.ranks);
+            |known: &&mut BenchResult| (&known.collective, known.ranks) == (&result.collective, result.ranks);
         match merged.iter_mut().find(is_repeated) {
-            Some(own) => {
-                own.rows.extend(&result.rows);
-                own.wrong = own.wrong.max(result.wrong);
+            Some(known) => {
+                known.rows.extend(&result.rows);
+                known.wrong = known.wrong.max(result.wrong);
             }
             None => merged.push(result.clone()),
         }

@@ -23,7 +23,7 @@ pub struct TableReader {
     sweep: Sweep,
     layout: Option<Layout>,
     /// A row that a log message has cut in two, waiting for its second part.
-    torn: String,
+    partial_row: String,
 }
 
 impl TableReader {
@@ -56,7 +56,7 @@ impl TableReader {
             }
             self.close();
         } else {
-            return self.read_row(&words) || self.mend(&words);
+            return self.read_row(&words) || self.rejoin_row(&words);
         }
         false
     }
@@ -92,22 +92,22 @@ impl TableReader {
     }
 
     /// nccl-tests prints a row in three parts, and NCCL may log between them.
-    fn mend(&mut self, words: &[&str]) -> bool {
+    fn rejoin_row(&mut self, words: &[&str]) -> bool {
         let is_figure = |word: &&&str| **word == "N/A" || word.parse::<f64>().is_ok();
         if let Some(start) = row_start(words) {
             let figures = words[start + 4..].iter().take_while(is_figure).count();
-            self.torn = words[start..start + 4 + figures].join(" ");
+            self.partial_row = words[start..start + 4 + figures].join(" ");
             return false;
         }
         let label = usize::from(words.first().is_some_and(|word| word.ends_with(':')));
         let figures: Vec<_> = words[label..].iter().take_while(is_figure).copied().collect();
-        if self.torn.is_empty() || figures.len() < 4 {
+        if self.partial_row.is_empty() || figures.len() < 4 {
             return false;
         }
-        let row = format!("{} {}", std::mem::take(&mut self.torn), figures.join(" "));
+        let row = format!("{} {}", std::mem::take(&mut self.partial_row), figures.join(" "));
         let is_whole = self.read_row(&row.split(' ').collect::<Vec<_>>());
         if !is_whole && row.len() < MAX_LINE_BYTES {
-            self.torn = row;
+            self.partial_row = row;
         }
         is_whole
     }

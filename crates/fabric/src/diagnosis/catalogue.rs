@@ -6,12 +6,12 @@ use std::sync::{LazyLock, OnceLock};
 use regex::bytes::{Regex, RegexSet, RegexSetBuilder};
 use serde::Deserialize;
 
-use super::cues::Cues;
+use super::keywords::KeywordSearch;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct File {
-    cues: Vec<String>,
+    keywords: Vec<String>,
     marks: BTreeMap<String, Mark>,
     causes: Vec<Cause>,
 }
@@ -84,7 +84,7 @@ static FILE: LazyLock<File> = LazyLock::new(|| {
     toml::from_str(include_str!("../../data/causes.toml")).expect("a test reads the causes")
 });
 
-/// The signs' first, in the file's order.
+/// The signs' rules come first, in the file's order, and then the marks'.
 pub static RULES: LazyLock<Vec<Rule>> = LazyLock::new(|| {
     let of_signs = signs().filter_map(|(_, sign)| Some((sign.pattern.as_deref()?, Role::Sign(sign))));
     let of_marks = FILE
@@ -108,7 +108,7 @@ pub static RAISED: LazyLock<Option<usize>> =
     LazyLock::new(|| RULES.iter().position(|rule| matches!(rule.role, Role::Sign(sign) if sign.is_raised)));
 
 /// Finds the next line that is worth a look.
-pub static CUES: LazyLock<Cues> = LazyLock::new(|| Cues::new(&FILE.cues));
+pub static KEYWORDS: LazyLock<KeywordSearch> = LazyLock::new(|| KeywordSearch::new(&FILE.keywords));
 
 pub fn causes() -> &'static [Cause] {
     &FILE.causes
@@ -152,9 +152,9 @@ mod tests {
 
     #[test]
     fn every_name_in_the_file_stands_for_something() {
-        for (own, sign) in signs() {
-            assert!(sign.pattern.is_some() != sign.mark.is_some(), "{}", own.name);
-            assert!(sign.example.is_some() || sign.mark.is_some(), "{} has a sign with no example", own.name);
+        for (Cause { name, .. }, sign) in signs() {
+            assert!(sign.pattern.is_some() != sign.mark.is_some(), "{name}");
+            assert!(sign.example.is_some() || sign.mark.is_some(), "{name} has a sign with no example");
             for mark in sign.needs.iter().chain(&sign.unless).chain(&sign.cleared_by).chain(&sign.mark) {
                 assert!(FILE.marks.contains_key(mark) || WORKED_OUT.contains(&mark.as_str()), "{mark}");
             }

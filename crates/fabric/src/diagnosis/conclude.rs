@@ -1,4 +1,4 @@
-//! Weighs the signs that were found, and names one cause.
+//! Ranks the signs that were found, and names one cause.
 
 use std::cmp::Ordering;
 
@@ -23,9 +23,9 @@ struct Candidate<'a> {
 }
 
 impl Candidate<'_> {
-    /// Whether this is the earlier cause of the two, or failing that the weightier.
+    /// Whether this cause came first, or if that is unknown, has the higher weight.
     fn precedes(&self, other: &Self) -> bool {
-        let (own, theirs) = (&self.quotes[0], &other.quotes[0]);
+        let (ours, theirs) = (&self.quotes[0], &other.quotes[0]);
         let wraps = |outer: &Self, inner: &Self| {
             let (first, second) = (&outer.quotes[0], &inner.quotes[0]);
             (outer.sign.weight, inner.sign.weight) == (Weight::Exception, Weight::Fault)
@@ -39,13 +39,13 @@ impl Candidate<'_> {
         let trails = |late: &Self, other: &Self| {
             late.sign.is_late && (other.sign.weight == Weight::Fault || other.quotes[0].is_uncaught())
         };
-        let by_time = match (own.log, own.line) == (theirs.log, theirs.line) && own.text == theirs.text {
+        let by_time = match (ours.log, ours.line) == (theirs.log, theirs.line) && ours.text == theirs.text {
             _ if wraps(self, other) || wraps(other, self) => None,
-            _ if trails(self, other) || trails(other, self) => own.order_in_time(theirs),
+            _ if trails(self, other) || trails(other, self) => ours.order_in_time(theirs),
             true => None,
-            false => own.order(theirs),
+            false => ours.order(theirs),
         };
-        by_time.unwrap_or(self.sign.weight.cmp(&other.sign.weight)).then(own.log.cmp(&theirs.log))
+        by_time.unwrap_or(self.sign.weight.cmp(&other.sign.weight)).then(ours.log.cmp(&theirs.log))
             == Ordering::Less
     }
 }
@@ -82,7 +82,7 @@ impl Scanner {
             .filter(|one| !one.sign.unless.iter().any(has))
             .partition(|one| one.sign.needs.iter().all(has));
         if self.marks.contains_key("succeeded") {
-            // It got over whatever else it logged, but it may have been slow.
+            // The job recovered from whatever else it logged, but it may have been slow.
             let least = if fabric == Verdict::Failed { Weight::Setting } else { Weight::Slowdown };
             shown.retain(|one| one.sign.weight >= least && one.sign.weight != Weight::Symptom);
         }
@@ -139,7 +139,8 @@ impl Scanner {
     /// In the order of the file.
     fn candidates(&self) -> Vec<Candidate<'_>> {
         let candidate = |(cause, sign): (&'static Cause, &'static Sign)| {
-            let is_own = |rule: usize| matches!(RULES[rule].role, Role::Sign(own) if std::ptr::eq(own, sign));
+            let is_own =
+                |rule: usize| matches!(RULES[rule].role, Role::Sign(other) if std::ptr::eq(other, sign));
             let quotes = match &sign.mark {
                 Some(mark) => self.marks.get(mark.as_str())?,
                 None => std::slice::from_ref(self.hits.iter().find(|(rule, _)| is_own(**rule))?.1),
@@ -152,7 +153,8 @@ impl Scanner {
     fn culprit(&self, chosen: &Candidate<'_>) -> (Option<String>, Option<u32>) {
         let failures = &self.summaries.failures;
         let host_of = |rank| {
-            let is_its = |process: &&nccl::Process<Quote>| process.rank.is_some_and(|(own, _)| own == rank);
+            let is_its =
+                |process: &&nccl::Process<Quote>| process.rank.is_some_and(|(known, _)| known == rank);
             let of_nccl = self.account.processes.iter().find(is_its).map(|process| process.host.clone());
             let of_torchrun = || failures.iter().find(|failure| failure.rank == Some(rank))?.host.clone();
             let of_origin = || self.origins.iter().find(|origin| origin.rank == Some(rank))?.host.clone();
@@ -163,7 +165,7 @@ impl Scanner {
                 let rank = self.watchdog.silent_rank(self.world_size());
                 return (rank.and_then(host_of), rank);
             }
-            // Of two that differ, either may be wrong.
+            // When two hosts differ, either may be the wrong one.
             Some("collectives-differ") => return (None, None),
             _ => {}
         }
@@ -184,10 +186,10 @@ impl Scanner {
             .or(origin.rank);
         // Under mpirun, one node's output holds every node's lines.
         let host = match (&origin.host, quote.labelled_host()) {
-            (Some(own), Some(labelled)) if process.is_none() || own.starts_with(&labelled) => {
-                Some(own.clone())
+            (Some(full), Some(labelled)) if process.is_none() || full.starts_with(&labelled) => {
+                Some(full.clone())
             }
-            (own, labelled) => labelled.or_else(|| own.clone()).or_else(|| host_of(rank?)),
+            (full, labelled) => labelled.or_else(|| full.clone()).or_else(|| host_of(rank?)),
         };
         (host, rank)
     }

@@ -68,16 +68,16 @@ impl Rank<'_> {
 /// A job whose launcher numbers no process has one rank on each node.
 fn ranks(nodes: &[InspectedNode]) -> Vec<Rank<'_>> {
     let processes = || {
-        nodes
-            .iter()
-            .enumerate()
-            .flat_map(|(node, own)| own.inspection.processes.iter().map(move |process| (node, process)))
+        nodes.iter().enumerate().flat_map(|(node, inspected)| {
+            inspected.inspection.processes.iter().map(move |process| (node, process))
+        })
     };
     let is_numbered = processes().any(|(_, process)| process.rank.is_some());
     let (mut by_rank, mut latest) = (BTreeMap::<_, Vec<_>>::new(), None);
     for (node, process) in processes() {
         // One that is blocked cannot be asked for its rank.
-        let blocked = latest.filter(|(own, _)| *own == node && process.state == 'D').map(|(_, rank)| rank);
+        let blocked =
+            latest.filter(|(last_node, _)| *last_node == node && process.state == 'D').map(|(_, rank)| rank);
         if let Some(number) = process.rank.or(blocked).or((!is_numbered).then_some(node as u32)) {
             latest = Some((node, number));
             by_rank.entry((number, node)).or_default().push(process);
@@ -107,12 +107,12 @@ fn minority<'a, 'b, K: Ord>(ranks: &'a [Rank<'b>], key: impl Fn(&'a Rank<'b>) ->
 /// Whether two RAS reports name one process as behind, at the same operation. Between the ranks of a job
 /// that is at work, the counts differ all the time.
 pub fn is_ras_steady(earlier: &str, later: &str) -> bool {
-    laggard(later).is_some() && laggard(earlier) == laggard(later)
+    lagging_process(later).is_some() && lagging_process(earlier) == lagging_process(later)
 }
 
 /// The process that a RAS report names as behind or missing: its count of operations, the line that names
 /// it, its id and its address.
-fn laggard(report: &str) -> Option<(Option<u64>, &str, i32, &str)> {
+fn lagging_process(report: &str) -> Option<(Option<u64>, &str, i32, &str)> {
     static PROCESS: LazyLock<Regex> =
         LazyLock::new(|| Regex::new("[Pp]rocess ([0-9]+) on node ([^ ]+)").unwrap());
     static COUNT: LazyLock<Regex> =
@@ -130,7 +130,7 @@ fn laggard(report: &str) -> Option<(Option<u64>, &str, i32, &str)> {
                 named.push((operations, line, pid.parse().ok()?, address));
             }
         }
-        let behind = named.into_iter().filter(|(own, ..)| own.is_none() || *own < most);
+        let behind = named.into_iter().filter(|(operations, ..)| operations.is_none() || *operations < most);
         behind.min_by_key(|(operations, ..)| *operations)
     })
 }
@@ -140,12 +140,12 @@ pub fn outlier(nodes: &[InspectedNode], addresses: &[String]) -> Option<Outlier>
     let ranks = ranks(nodes);
     let named = |rank: &Rank<'_>, why| Outlier { node: rank.node, rank: rank.number, why };
     let by_ras = || {
-        let mut steady = nodes.iter().map(|node| &node.inspection).filter(|own| own.is_ras_steady);
-        let (_, line, pid, address) = steady.find_map(|own| laggard(own.ras.as_deref()?))?;
+        let mut steady = nodes.iter().map(|node| &node.inspection).filter(|found| found.is_ras_steady);
+        let (_, line, pid, address) = steady.find_map(|found| lagging_process(found.ras.as_deref()?))?;
         let with_pid: Vec<_> =
             ranks.iter().filter(|rank| rank.all.iter().any(|process| process.pid == pid)).collect();
         // Containers reuse process ids. RAS may name a node by an address that is not the gang's.
-        let is_there = |rank: &&&Rank<'_>| match addresses.iter().position(|own| own == address) {
+        let is_there = |rank: &&&Rank<'_>| match addresses.iter().position(|known| known == address) {
             Some(node) => node == rank.node,
             None => with_pid.len() == 1 && nodes.iter().all(|node| node.error.is_none()),
         };

@@ -1,4 +1,4 @@
-//! The marks that no single line shows.
+//! Marks, or facts about a whole log, that no single line shows.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,7 +9,7 @@ use super::quote::Quote;
 use super::scanner::Scanner;
 use crate::nccl::{Carrier, Link, Process};
 
-/// The marks that have no pattern. From `exited` on, they are the caller's to note.
+/// The marks that have no pattern. The caller supplies `exited` and those after it.
 #[cfg(test)]
 pub const WORKED_OUT: [&str; 27] = [
     "collectives-differ",

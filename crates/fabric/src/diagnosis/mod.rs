@@ -5,8 +5,8 @@
 
 mod catalogue;
 mod conclude;
-mod cues;
 pub mod hang;
+mod keywords;
 mod marks;
 mod quote;
 mod scanner;

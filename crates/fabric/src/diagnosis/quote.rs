@@ -11,7 +11,7 @@ use crate::{leading_number, nccl, pattern};
 const HEAD_BYTES: usize = 160;
 const MAX_BYTES: usize = 420;
 /// Clocks of different hosts, and times that are cut to the second, differ by up to this.
-const CLOCK_DOUBT_MILLIS: i64 = 1000;
+const CLOCK_SKEW_MILLIS: i64 = 1000;
 
 /// What is known of a log before it is read.
 #[derive(Debug, Clone, Default)]
@@ -96,8 +96,8 @@ impl Quote {
     }
 
     pub fn order_in_time(&self, other: &Self) -> Option<Ordering> {
-        let (own, other) = self.time().zip(other.time())?;
-        ((own - other).abs() > CLOCK_DOUBT_MILLIS).then(|| own.cmp(&other))
+        let (time, other) = self.time().zip(other.time())?;
+        ((time - other).abs() > CLOCK_SKEW_MILLIS).then(|| time.cmp(&other))
     }
 
     /// PyTorch's hook puts this label on the exception that ends a rank, and on no other.

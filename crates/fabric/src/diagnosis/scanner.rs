@@ -1,11 +1,11 @@
-//! Reads logs. Only lines that hold a cue are looked at, which is what makes a gigabyte take a second.
+//! Reads logs. Only lines that hold a keyword are parsed, so a gigabyte takes about a second.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use fabrun_protocol::bench::BenchResult;
 use memchr::{memchr, memchr_iter, memmem, memrchr};
 
-use super::catalogue::{CUES, PATTERNS, RAISED, RULES, Role, Weight};
+use super::catalogue::{KEYWORDS, PATTERNS, RAISED, RULES, Role, Weight};
 use super::quote::{Origin, Quote, excerpt};
 use super::summary::Summaries;
 use super::traceback::{Part, Tracebacks};
@@ -17,13 +17,13 @@ use crate::tools::{self, xid};
 
 /// A file up to this size may be a tool's saved output.
 const MAX_TOOL_OUTPUT_BYTES: usize = 2 << 20;
-/// A table's rows hold no cue, so every line is read for this many after its last one.
+/// A table's rows hold no keyword, so every line is read for this many after its last one.
 const TABLE_REACH_LINES: u32 = 5000;
 /// An error's own message often stands on the lines after it.
 const ERROR_REACH_LINES: u32 = 20;
 const MAX_VERSIONS: usize = 8;
 const MAX_RESULTS: usize = 16;
-const CHANNEL_CUE: &[u8] = b"via NET/";
+const CHANNEL_KEYWORD: &[u8] = b"via NET/";
 /// The longest that the rest of a channel's line can be, unless something else has run into it.
 const MAX_ROUTE_BYTES: usize = 48;
 
@@ -32,8 +32,8 @@ pub struct Scanner {
     pub(super) origins: Vec<Origin>,
     /// By the index of the sign's rule.
     pub(super) hits: BTreeMap<usize, Quote>,
-    /// Exceptions that ended a rank, and that more steps followed all the same: another rank's, those of a
-    /// buffer that was written late, or those after a restart.
+    /// Fatal exceptions after which more steps were logged: by another rank, from a late buffer, or after a
+    /// restart.
     pub(super) outlived: BTreeMap<usize, Quote>,
     pub(super) summaries: Summaries,
     pub(super) marks: BTreeMap<&'static str, Vec<Quote>>,
@@ -60,7 +60,7 @@ struct LogState {
     index: usize,
     line: u64,
     millis: Option<i64>,
-    /// Each with how often it has since been contradicted.
+    /// The signs that were found, each with how often a later line has contradicted it.
     hits: BTreeMap<usize, (Quote, u32)>,
     tables: TableReader,
     tracebacks: Tracebacks,
@@ -95,7 +95,9 @@ impl Scanner {
     /// Takes the log's next bytes, with the time at which they were written if that is known.
     pub fn read(&mut self, log: &mut Log, bytes: &[u8], millis: Option<i64>) {
         log.whole = log.whole.take().filter(|whole| whole.len() + bytes.len() <= MAX_TOOL_OUTPUT_BYTES);
-        log.whole.iter_mut().for_each(|whole| whole.extend_from_slice(bytes));
+        if let Some(whole) = &mut log.whole {
+            whole.extend_from_slice(bytes);
+        }
         log.state.millis = millis;
         log.splitter.push(bytes, |block| self.scan(&mut log.state, block));
     }
@@ -163,18 +165,19 @@ impl Scanner {
     fn scan(&mut self, log: &mut LogState, block: &[u8]) {
         let mut at = 0;
         while at < block.len() {
-            let cue = match log.table_reach + log.error_reach > 0 || log.tracebacks.is_open() {
-                true => Some(at),
-                false => CUES.find(&block[at..]).map(|offset| at + offset),
+            let keyword = if log.table_reach + log.error_reach > 0 || log.tracebacks.is_open() {
+                Some(at)
+            } else {
+                KEYWORDS.find(&block[at..]).map(|offset| at + offset)
             };
-            let Some(cue) = cue else { break };
-            let start = memrchr(b'\n', &block[at..cue]).map_or(at, |end| at + end + 1);
-            let end = memchr(b'\n', &block[cue..]).map_or(block.len(), |end| cue + end);
+            let Some(keyword) = keyword else { break };
+            let start = memrchr(b'\n', &block[at..keyword]).map_or(at, |end| at + end + 1);
+            let end = memchr(b'\n', &block[keyword..]).map_or(block.len(), |end| keyword + end);
             log.line += memchr_iter(b'\n', &block[at..start]).count() as u64;
             log.error_reach = log.error_reach.saturating_sub(1);
-            let (line, rest) = (&block[start..end], &block[cue..end]);
-            let route = rest.strip_prefix(CHANNEL_CUE).filter(|route| route.len() <= MAX_ROUTE_BYTES);
-            // Most of a large log's lines that hold a cue are these, and no rule needs to see them.
+            let (line, rest) = (&block[start..end], &block[keyword..end]);
+            let route = rest.strip_prefix(CHANNEL_KEYWORD).filter(|route| route.len() <= MAX_ROUTE_BYTES);
+            // Most keyword matches in a large log are channel lines, which no rule needs.
             match route.and_then(|route| Some((nccl::Line::parse(line)?, route))) {
                 Some((message, route)) => {
                     self.account.observe_channel(&message, route, || log.quote(line, 0, 0))

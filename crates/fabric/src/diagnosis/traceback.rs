@@ -8,7 +8,7 @@ const START: &[u8] = b"Traceback (most recent call last)";
 const MAX_OPEN: usize = 16;
 const MAX_LABEL_BYTES: usize = 200;
 /// One that has not ended after this many lines of any process was cut short.
-const PATIENCE_LINES: u32 = 2000;
+const MAX_OPEN_LINES: u32 = 2000;
 
 static EXCEPTION: LazyLock<Regex> =
     LazyLock::new(|| crate::pattern(r"^(?:\w+\.)*[A-Z][a-z]\w*(?:: \S|:?\s*$)"));
@@ -31,34 +31,34 @@ struct Open {
 #[derive(Default)]
 pub struct Tracebacks {
     open: Vec<Open>,
-    patience: u32,
+    lines_left: u32,
     ignores_next: bool,
 }
 
 impl Tracebacks {
     /// While it is, every line must be given.
     pub fn is_open(&self) -> bool {
-        self.patience > 0 && !self.open.is_empty()
+        self.lines_left > 0 && !self.open.is_empty()
     }
 
     pub fn read(&mut self, line: &[u8]) -> Part {
         let is_ignored =
             std::mem::replace(&mut self.ignores_next, crate::position(line, b"Exception ignored").is_some());
         if let Some(at) = crate::position(line, START).filter(|at| *at <= MAX_LABEL_BYTES) {
-            let keeps_others = self.patience > 0 && self.open.len() < MAX_OPEN;
+            let keeps_others = self.lines_left > 0 && self.open.len() < MAX_OPEN;
             self.open.retain(|open| keeps_others && open.label != line[..at]);
             self.open.push(Open { label: line[..at].to_vec(), is_ignored });
-            self.patience = PATIENCE_LINES;
+            self.lines_left = MAX_OPEN_LINES;
             return if is_ignored { Part::Ignored } else { Part::Other };
         }
-        let own = self
+        let matching = self
             .open
             .iter()
             .enumerate()
-            .filter(|(_, open)| self.patience > 0 && line.starts_with(&open.label));
-        let own = own.max_by_key(|(_, open)| open.label.len());
-        self.patience = self.patience.saturating_sub(1);
-        match own.map(|(index, open)| (index, &line[open.label.len()..])) {
+            .filter(|(_, open)| self.lines_left > 0 && line.starts_with(&open.label));
+        let matching = matching.max_by_key(|(_, open)| open.label.len());
+        self.lines_left = self.lines_left.saturating_sub(1);
+        match matching.map(|(index, open)| (index, &line[open.label.len()..])) {
             Some((_, rest)) if rest.starts_with(b"  ") => Part::Frame,
             Some((index, rest)) if EXCEPTION.is_match(rest) || names_error(rest) => {
                 if self.open.remove(index).is_ignored { Part::Ignored } else { Part::Raised }

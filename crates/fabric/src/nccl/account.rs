@@ -1,4 +1,4 @@
-//! What NCCL says of its own transport, process by process.
+//! The transport that NCCL's log shows for each process.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -116,7 +116,7 @@ fn is_libfabric(lowercase_name: &str) -> bool {
 
 pub struct Account<Q> {
     indexes: HashMap<Box<[u8]>, usize>,
-    /// In the order in which they first spoke.
+    /// In the order of their first log line.
     pub processes: Vec<Process<Q>>,
     pub gpudirect: Option<bool>,
     nics: Option<u32>,
@@ -246,11 +246,11 @@ impl<Q> Account<Q> {
 
     /// What the processes show, taken as those of one node.
     pub fn evidence(&self, text_of: impl Fn(&Q) -> String) -> NodeEvidence {
-        let own = || self.processes.iter();
+        let all = || self.processes.iter();
         let used = |carriers: &[Carrier]| {
             let chosen = |process: &Process<Q>| settings::turning_rdma_off(|name| process.setting(name));
             // One process that asked for TCP does not excuse another that fell back.
-            let (process, link) = own()
+            let (process, link) = all()
                 .flat_map(|process| process.links.iter().map(move |link| (process, link)))
                 .filter(|(process, link)| link.used_in.is_some() && carriers.contains(&process.carrier(link)))
                 .min_by_key(|(process, _)| chosen(process).len())?;
@@ -258,12 +258,12 @@ impl<Q> Account<Q> {
             let mut lines: Vec<_> = lines.into_iter().map(&text_of).collect();
             lines.dedup();
             // Each rank may be given its own NIC.
-            let devices: BTreeSet<_> = own().flat_map(|process| process.nics.clone()).collect();
+            let devices: BTreeSet<_> = all().flat_map(|process| process.nics.clone()).collect();
             let (devices, nodes, settings) = (devices.into_iter().collect(), process.nodes, chosen(process));
             Some(Transport { network, lines, devices, nodes, settings })
         };
         // By bus, since a process that sees only its own GPU calls it device 0.
-        let buses: BTreeSet<_> = own().flat_map(|process| &process.devices).collect();
+        let buses: BTreeSet<_> = all().flat_map(|process| &process.devices).collect();
         NodeEvidence {
             rdma: used(&[Carrier::Rdma, Carrier::Either, Carrier::GpuDirect]),
             tcp: used(&[Carrier::Tcp]),
@@ -271,7 +271,7 @@ impl<Q> Account<Q> {
             gpudirect: self.gpudirect,
             nics: self.nics,
             nvls_channels: self.nvls_channels,
-            gpus_in_use: own().map(|process| process.local_ranks).max().unwrap_or(0).max(buses.len() as u32),
+            gpus_in_use: all().map(|process| process.local_ranks).max().unwrap_or(0).max(buses.len() as u32),
             ..NodeEvidence::default()
         }
     }

@@ -70,7 +70,7 @@ fn process_before(prefix: &[u8]) -> Option<(usize, usize)> {
     Some((without(&prefix[..host_end], is_in_name)?, end))
 }
 
-/// Parts a line in which several messages have run together.
+/// Splits a line in which several messages have run together.
 pub fn messages(line: &[u8]) -> impl Iterator<Item = &[u8]> {
     let mut rest = Some(line);
     std::iter::from_fn(move || {

@@ -14,7 +14,7 @@ pub(super) const NOTED: [&str; 6] =
 pub fn turning_rdma_off<'a>(value_of: impl Fn(&str) -> Option<&'a str>) -> Vec<String> {
     let is_set = |setting: &&str| {
         let (name, value) = setting.split_once('=').expect("each has a value");
-        value_of(name).is_some_and(|own| own.trim().eq_ignore_ascii_case(value))
+        value_of(name).is_some_and(|set| set.trim().eq_ignore_ascii_case(value))
     };
     [SOCKET, NO_IB].into_iter().filter(is_set).map(str::to_owned).collect()
 }
@@ -45,12 +45,12 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
         #[test]
-        fn a_list_takes_prefixes_unless_it_is_exact(listed in prop::collection::vec(0..12u8, 1..5), own in 0..12u8) {
+        fn a_list_takes_prefixes_unless_it_is_exact(listed in prop::collection::vec(0..12u8, 1..5), device in 0..12u8) {
             let list: Vec<_> = listed.iter().map(|number| format!("mlx5_{number}:1")).collect();
-            let allows = |lead: &str| hca_allows(&format!("{lead}{}", list.join(",")), &format!("mlx5_{own}"));
-            let is_listed = listed.contains(&own);
+            let allows = |lead: &str| hca_allows(&format!("{lead}{}", list.join(",")), &format!("mlx5_{device}"));
+            let is_listed = listed.contains(&device);
             prop_assert_eq!((allows("="), allows("^=")), (is_listed, !is_listed));
-            prop_assert_eq!(allows(""), is_listed || (own >= 10 && listed.contains(&1)));
+            prop_assert_eq!(allows(""), is_listed || (device >= 10 && listed.contains(&1)));
         }
     }
 }

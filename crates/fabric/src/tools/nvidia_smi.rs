@@ -113,7 +113,7 @@ pub fn from_csv(text: &str) -> Option<Hardware> {
     for cells in
         lines.map(|line| line.split(", ").collect::<Vec<_>>()).filter(|cells| cells.len() == titles.len())
     {
-        let value = |title: &str| known(cells[titles.iter().position(|own| *own == title)?]);
+        let value = |title: &str| known(cells[titles.iter().position(|known| *known == title)?]);
         hardware.driver = value("driver_version");
         hardware.gpus.push(GpuHealth {
             index: number(value("index")).unwrap_or(hardware.gpus.len() as u32),

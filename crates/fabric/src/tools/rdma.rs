@@ -46,9 +46,9 @@ pub fn from_sysfs(device: &str, port: u32, read: impl Fn(&str) -> Option<String>
         _ => return None,
     };
     // The standard counters are in words of four bytes. EFA has only its own, in bytes.
-    let bytes = |standard: &str, own: &str| match kind {
-        Fabric::Efa => count(own),
-        _ => count(standard).map(|words| words.saturating_mul(4)).or_else(|| count(own)),
+    let bytes = |standard: &str, hardware: &str| match kind {
+        Fabric::Efa => count(hardware),
+        _ => count(standard).map(|words| words.saturating_mul(4)).or_else(|| count(hardware)),
     };
     let error =
         |path: &str| Some((path.rsplit('/').next()?.to_owned(), count(path).filter(|count| *count > 0)?));

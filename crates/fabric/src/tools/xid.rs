@@ -21,7 +21,7 @@ pub fn parse(line: &str) -> Option<Xid> {
 pub fn in_log(text: &str) -> Vec<Xid> {
     let mut xids: Vec<Xid> = Vec::new();
     for xid in text.lines().filter_map(parse) {
-        xids.retain(|own| (own.code, &own.bus_id, remedy(own)) != (xid.code, &xid.bus_id, remedy(&xid)));
+        xids.retain(|old| (old.code, &old.bus_id, remedy(old)) != (xid.code, &xid.bus_id, remedy(&xid)));
         xids.push(xid);
     }
     xids

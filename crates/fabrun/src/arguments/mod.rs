@@ -174,8 +174,8 @@ pub struct Ps {
 pub struct OutputChoice {
     /// The run's name or id
     pub run: String,
-    /// Only this rank, with no labels
-    #[arg(long, value_name = "RANK")]
+    /// Only this node, counted from 0, with no labels
+    #[arg(long, value_name = "NODE")]
     pub job: Option<u32>,
     /// Only output since an age such as `10m`, or a time
     #[arg(long, value_name = "WHEN", value_parser = time_or_age)]
@@ -198,7 +198,7 @@ pub struct Logs {
     /// Print what fabrun knows about each job, in place of its output
     #[arg(short, long)]
     pub diagnose: bool,
-    /// Print NCCL's whole INFO log, which the guard has kept, in place of the output
+    /// Print NCCL's whole INFO log, which fabrun has kept, in place of the output
     #[arg(long, conflicts_with = "diagnose")]
     pub nccl: bool,
     #[command(flatten)]
@@ -228,8 +228,8 @@ pub struct Attach {
 pub struct Ssh {
     /// The run's name or id
     pub run: String,
-    /// The rank to enter
-    #[arg(long, value_name = "RANK", default_value_t = 0)]
+    /// The node to enter, counted from 0
+    #[arg(long, value_name = "NODE", default_value_t = 0)]
     pub job: u32,
     /// Give the command a terminal, as a shell has
     #[arg(short, long)]
@@ -248,8 +248,8 @@ pub struct Cp {
     pub source: String,
     /// A local path, or `RUN:PATH`
     pub target: String,
-    /// The rank to copy to or from
-    #[arg(long, value_name = "RANK", default_value_t = 0)]
+    /// The node to copy to or from, counted from 0
+    #[arg(long, value_name = "NODE", default_value_t = 0)]
     pub job: u32,
     /// Accepted out of habit; folders are always copied whole
     #[arg(short, long, hide = true)]

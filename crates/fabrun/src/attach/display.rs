@@ -27,11 +27,11 @@ pub struct Display {
 }
 
 impl Display {
-    /// `only_rank` is the one rank being shown, if not all are.
-    pub fn new(output: impl AsFd, run: &RunView, only_rank: Option<u32>) -> Result<Self> {
+    /// `only_node` is set if only one node's output is shown.
+    pub fn new(output: impl AsFd, run: &RunView, only_node: Option<u32>) -> Result<Self> {
         let output = File::from(output.as_fd().try_clone_to_owned()?);
         let on_terminal = output.is_terminal() && std::env::var_os("TERM").is_none_or(|kind| kind != "dumb");
-        let has_labels = only_rank.is_none() && run.jobs.len() > 1;
+        let has_labels = only_node.is_none() && run.jobs.len() > 1;
         let (width, has_colour) =
             ((run.jobs.len() - 1).to_string().len(), on_terminal && style::stdout_has_colour());
         let label = move |rank: u32| match format!("[{rank:>width$}]") {
@@ -52,8 +52,8 @@ impl Display {
 
     pub fn show(&mut self, rank: u32, source: Source, bytes: &[u8]) -> Result<()> {
         if source == NOTICE {
-            self.make_room()?;
-            terminal::warn(format_args!("rank {rank}: {}", String::from_utf8_lossy(bytes)));
+            self.clear_live_output()?;
+            terminal::warn(format_args!("node {rank}: {}", String::from_utf8_lossy(bytes)));
             return Ok(());
         }
         let tail = self.tails.entry((rank, source)).or_default();
@@ -68,9 +68,9 @@ impl Display {
     }
 
     /// Call before printing anything else.
-    pub fn make_room(&mut self) -> Result<()> {
+    pub fn clear_live_output(&mut self) -> Result<()> {
         match &mut self.merger {
-            Some(merger) if self.on_terminal => merger.make_room(&mut self.buffer),
+            Some(merger) if self.on_terminal => merger.clear_live_output(&mut self.buffer),
             None if self.on_terminal && std::mem::take(&mut self.is_mid_line) => self.buffer.push(b'\n'),
             _ => {}
         }
@@ -81,7 +81,7 @@ impl Display {
         if let Some(merger) = &mut self.merger {
             merger.finish(&mut self.buffer);
         }
-        self.make_room()
+        self.clear_live_output()
     }
 
     /// Ends one attempt's output, and says why there is another.
@@ -102,7 +102,7 @@ impl Display {
                 terminal::say(format_args!("  {line}"));
             }
         }
-        let nodes = of(number).map(|own| format!(" on {}", fabrun_fabric::some_of(&own.nodes)));
+        let nodes = of(number).map(|attempt| format!(" on {}", fabrun_fabric::some_of(&attempt.nodes)));
         terminal::say(style::notable(format!("Attempt {number} starts{}", nodes.unwrap_or_default())));
         Ok(())
     }

@@ -56,7 +56,7 @@ impl RunEvents {
     async fn read(&mut self) -> Result<Option<RunEvent>> {
         if self.stream.is_none() {
             if self.failures > 0 {
-                // Gives a newer binary that is replacing the server the first turn.
+                // Waits, so that a newer binary that is replacing the server can start its own first.
                 tokio::time::sleep(RECONNECT_PAUSE * self.failures).await;
                 self.client.ensure_server().await?;
             }

@@ -15,7 +15,7 @@ const ERASE_ROW_ABOVE: &[u8] = b"\x1b[A\x1b[2K";
 const WRAP_OFF: &[u8] = b"\x1b[?7l";
 const WRAP_ON: &[u8] = b"\x1b[?7h";
 
-/// A node's rank, and a process on it.
+/// A node's index, and a process on it.
 pub type StreamId = (u32, Source);
 
 struct Stream {
@@ -72,7 +72,7 @@ impl Merger {
     }
 
     /// Leaves the cursor at the start of an empty line, where something else may be printed.
-    pub fn make_room(&mut self, output: &mut Vec<u8>) {
+    pub fn clear_live_output(&mut self, output: &mut Vec<u8>) {
         self.hide_live_rows(output);
         output.extend(self.open_line.take().map(|_| b'\n'));
     }
@@ -83,7 +83,7 @@ impl Merger {
 
     /// Ends every unfinished line.
     pub fn finish(&mut self, output: &mut Vec<u8>) {
-        self.make_room(output);
+        self.clear_live_output(output);
         for (id, stream) in self.streams.iter_mut().filter(|(_, stream)| !stream.unfinished.is_empty()) {
             stream.write_piece(*id, b"\n", self.on_terminal, &mut self.open_line, output);
         }
@@ -104,7 +104,7 @@ impl Stream {
         let ends_in_return = piece.ends_with(b"\r");
         let ends_a_drawing = is_bare && self.after_return;
         if is_bare && (ends_in_return || ends_a_drawing) && *open_line != Some(id) {
-            // It has no line of its own on show to return to or to end.
+            // This stream has no visible line for `\r` or `\n` to act on.
             self.after_return &= ends_in_return;
             return;
         }
@@ -183,8 +183,8 @@ mod tests {
             let output = merge(false, pieces.into_iter().map(|(_, rank, piece)| (rank, piece)));
             for (rank, text) in texts.iter().enumerate() {
                 let label = format!("[{rank}] ");
-                let own: String = output.split_inclusive('\n').filter_map(|line| line.strip_prefix(&label)).collect();
-                prop_assert_eq!(&own, text);
+                let written: String = output.split_inclusive('\n').filter_map(|line| line.strip_prefix(&label)).collect();
+                prop_assert_eq!(&written, text);
             }
         }
     }

@@ -25,7 +25,7 @@ const DETACHED_BY_CLOSED_PIPE: i32 = 141;
 
 #[derive(Default)]
 pub struct Options {
-    pub only_rank: Option<u32>,
+    pub only_node: Option<u32>,
     pub since: Option<Timestamp>,
     /// Whether Ctrl-C may ask to stop the run. Otherwise it only detaches.
     pub may_ask: bool,
@@ -35,13 +35,13 @@ pub struct Options {
 
 pub fn log_request(
     run: &RunView,
-    only_rank: Option<u32>,
+    only_node: Option<u32>,
     since: Option<Timestamp>,
     follow: bool,
 ) -> LogRequest {
-    let ranks = only_rank.map_or(0..run.jobs.len() as u32, |rank| rank..rank.saturating_add(1));
+    let ranks = only_node.map_or(0..run.jobs.len() as u32, |rank| rank..rank.saturating_add(1));
     LogRequest {
-        offsets: ranks.chain(only_rank).map(|rank| (rank, 0)).collect(),
+        offsets: ranks.chain(only_node).map(|rank| (rank, 0)).collect(),
         follow,
         since,
         backstage: false,
@@ -53,18 +53,19 @@ pub fn log_request(
 /// Gives the exit code for the command.
 pub async fn attach(client: &Client, run: RunView, options: Options) -> Result<i32> {
     let name = run.name.clone();
-    let display = match options.json {
-        true => Display::new(std::io::stderr(), &run, options.only_rank)?,
-        false => Display::new(std::io::stdout(), &run, options.only_rank)?,
+    let display = if options.json {
+        Display::new(std::io::stderr(), &run, options.only_node)?
+    } else {
+        Display::new(std::io::stdout(), &run, options.only_node)?
     };
-    let request = log_request(&run, options.only_rank, options.since, true);
+    let request = log_request(&run, options.only_node, options.since, true);
     let mut session = Session {
         client,
         events: RunEvents::new(client, run, request),
         display,
         progress: Progress::default(),
         interrupts: signal(SignalKind::interrupt())?,
-        said: HashSet::new(),
+        shown_warnings: HashSet::new(),
         is_stopping: false,
         options,
     };
@@ -93,8 +94,8 @@ struct Session<'a> {
     display: Display,
     progress: Progress,
     interrupts: Signal,
-    /// The warnings that are on show already.
-    said: HashSet<String>,
+    /// The warnings that have been printed.
+    shown_warnings: HashSet<String>,
     is_stopping: bool,
 }
 
@@ -104,10 +105,12 @@ impl Session<'_> {
         loop {
             let event = tokio::select! {
                 biased;
-                _ = self.interrupts.recv() => match self.on_interrupt().await? {
-                    true => continue,
-                    false => return Ok(None),
-                },
+                _ = self.interrupts.recv() => {
+                    if !self.on_interrupt().await? {
+                        return Ok(None);
+                    }
+                    continue;
+                }
                 event = self.events.next() => event?,
             };
             match event {
@@ -142,19 +145,19 @@ impl Session<'_> {
             None => self.progress.hide(),
         }
         let current = warnings(run);
-        for warning in current.iter().filter(|warning| !self.said.contains(*warning)) {
+        for warning in current.iter().filter(|warning| !self.shown_warnings.contains(*warning)) {
             self.progress.hide();
-            self.display.make_room()?;
+            self.display.clear_live_output()?;
             terminal::warn(warning);
         }
-        self.said = current.into_iter().collect();
+        self.shown_warnings = current.into_iter().collect();
         Ok(())
     }
 
     /// Says whether to stay attached.
     async fn on_interrupt(&mut self) -> Result<bool> {
         self.progress.hide();
-        self.display.make_room()?;
+        self.display.clear_live_output()?;
         terminal::say("");
         let run = &self.events.run;
         if !self.is_stopping {

@@ -1,5 +1,5 @@
 //! Only `fabrun agent`, at a small part of the size. Every host and pod needs a copy of the agent, and a server
-//! that finds this beside itself sends it in its own place.
+//! that finds this beside itself sends this one instead.
 
 #[cfg(target_os = "linux")]
 #[path = "../static_libc.rs"]

@@ -3,13 +3,13 @@
 mod launch;
 mod team;
 
+use std::convert::identity;
 use std::fmt;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
-use bytes::Bytes;
 use fabrun_host::job_shell::JobShell;
-use fabrun_host::socket;
+use fabrun_host::socket::ShortPath;
 use fabrun_protocol::api::{
     ErrorBody, LogEvent, LogRequest, PREFIX, RunView, SSH_AGENT_HEADER, STANDBY_HEADER, ServerInfo, Upload,
 };
@@ -17,24 +17,18 @@ use fabrun_protocol::frame;
 use fabrun_server::Home;
 use fabrun_spec::{Problem, ServerConfig};
 use futures_util::TryStreamExt;
-use http_body_util::combinators::BoxBody;
-use http_body_util::{BodyExt, Full, StreamBody};
-use hyper::body::{Frame, Incoming};
-use hyper::header::{AUTHORIZATION, CONNECTION, CONTENT_TYPE, HOST, HeaderValue, UPGRADE};
-use hyper::upgrade::Upgraded;
-use hyper::{Method, Request, Response, StatusCode};
-use hyper_util::rt::TokioIo;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use reqwest::header::{AUTHORIZATION, CONNECTION, CONTENT_TYPE, HeaderValue, UPGRADE};
+use reqwest::{Body, ClientBuilder, Method, RequestBuilder, Response, StatusCode, Upgraded};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncSeekExt};
 use tokio_util::io::{ReaderStream, StreamReader};
 
-use self::team::{Stream, Team};
+use self::team::Team;
 
 const TRIES: usize = 4;
 
-type Body = BoxBody<Bytes, std::io::Error>;
 pub type LogStream = frame::Reader<Box<dyn AsyncRead + Unpin>, LogEvent>;
 
 /// The server could not be reached, or went away in the middle of an answer.
@@ -49,7 +43,7 @@ impl fmt::Display for Disconnected {
 
 impl std::error::Error for Disconnected {}
 
-/// Why a server that answers counts as [`Disconnected`].
+/// The server answered, but is a standby. This counts as [`Disconnected`].
 #[derive(Debug)]
 struct Standby;
 
@@ -61,9 +55,24 @@ impl fmt::Display for Standby {
 
 impl std::error::Error for Standby {}
 
-/// A name as one part of a path.
-pub fn segment(name: &str) -> impl fmt::Display {
-    utf8_percent_encode(if name.is_empty() { " " } else { name }, NON_ALPHANUMERIC)
+/// Encodes a name as one path segment. URLs drop empty, `.` and `..` segments, so those get a space.
+pub fn segment(name: &str) -> String {
+    let padding = if matches!(name, "" | "." | "..") { "%20" } else { "" };
+    format!("{}{padding}", utf8_percent_encode(name, NON_ALPHANUMERIC))
+}
+
+/// One direct connection for each request. It trusts no certificate, so building it reads none.
+fn http_builder() -> ClientBuilder {
+    let builder = reqwest::Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
+    // By default, 30 s without the network would end a shell or a log stream.
+    #[cfg(target_os = "linux")]
+    let builder = builder.tcp_user_timeout(None);
+    builder.tcp_keepalive(None).http1_only().pool_max_idle_per_host(0).tls_certs_only([])
+}
+
+/// Keeps only the root cause: the layers above it repeat the URL and name libraries.
+fn disconnected(error: reqwest::Error) -> anyhow::Error {
+    anyhow!("{}", anyhow!(error).root_cause()).context(Disconnected)
 }
 
 #[derive(Clone)]
@@ -76,19 +85,21 @@ pub struct Client {
 impl Client {
     /// For a server that may not be running.
     pub fn from_env() -> Result<Self> {
-        Ok(Self { team: Team::from_env()?.map(Arc::new), ..Self::own()? })
+        Ok(Self { team: Team::from_env()?.map(Arc::new), ..Self::per_user()? })
     }
 
     /// For the server in `FABRUN_HOME`, whatever `FABRUN_SERVER` says.
-    pub fn own() -> Result<Self> {
+    pub fn per_user() -> Result<Self> {
         Ok(Self { home: Home::from_env()?, team: None })
     }
 
     pub async fn connect(project: Option<&str>) -> Result<Self> {
         let client = Self::from_env()?;
         if let Some(team) = &client.team {
-            let own = client.find_active(team).await?.project;
-            project.zip(own).map_or(Ok(()), |(name, own)| ServerConfig::check_project_is(&own, name))?;
+            let served = client.find_active(team).await?.project;
+            project
+                .zip(served)
+                .map_or(Ok(()), |(name, served)| ServerConfig::check_project_is(&served, name))?;
             return Ok(client);
         }
         if let Some(project) = project {
@@ -111,7 +122,7 @@ impl Client {
     }
 
     async fn ask_server_info(&self) -> Result<ServerInfo> {
-        read_json(self.send(Method::GET, "/server", Body::default(), &[]).await?).await
+        read_json(self.send(Method::GET, "/server", identity).await?).await
     }
 
     /// Starts no server.
@@ -120,7 +131,7 @@ impl Client {
     }
 
     /// Every request can be repeated safely, so one whose server went away is sent to a new one.
-    async fn persist<T>(&self, request: impl AsyncFn() -> Result<T>) -> Result<T> {
+    async fn with_reconnect<T>(&self, request: impl AsyncFn() -> Result<T>) -> Result<T> {
         for _ in 1..TRIES {
             match request().await {
                 Err(error) if error.is::<Disconnected>() => self.ensure_server().await?,
@@ -131,8 +142,7 @@ impl Client {
     }
 
     pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
-        self.persist(async || read_json(self.send(Method::GET, path, Body::default(), &[]).await?).await)
-            .await
+        self.with_reconnect(async || read_json(self.send(Method::GET, path, identity).await?).await).await
     }
 
     pub async fn call<T: DeserializeOwned>(
@@ -141,7 +151,7 @@ impl Client {
         path: &str,
         body: &impl Serialize,
     ) -> Result<T> {
-        self.persist(async || read_json(self.send_json(method.clone(), path, body).await?).await).await
+        self.with_reconnect(async || read_json(self.send_json(method.clone(), path, body).await?).await).await
     }
 
     pub async fn post<T: DeserializeOwned>(&self, path: &str, body: &impl Serialize) -> Result<T> {
@@ -153,78 +163,62 @@ impl Client {
     }
 
     pub async fn upload(&self, file: std::fs::File) -> Result<Upload> {
-        self.persist(async || {
+        self.with_reconnect(async || {
             let mut file = tokio::fs::File::from_std(file.try_clone()?);
             file.rewind().await?;
-            let body = BodyExt::boxed(StreamBody::new(
-                ReaderStream::with_capacity(file, frame::CHUNK_BYTES).map_ok(Frame::data),
-            ));
-            read_json(
-                self.send(Method::POST, "/uploads", body, &[(CONTENT_TYPE, "application/octet-stream")])
-                    .await?,
-            )
-            .await
+            let body = Body::wrap_stream(ReaderStream::with_capacity(file, frame::CHUNK_BYTES));
+            read_json(self.send_body(Method::POST, "/uploads", "application/octet-stream", body).await?).await
         })
         .await
     }
 
     pub async fn logs(&self, run: &RunView, request: &LogRequest) -> Result<LogStream> {
         let response = self.send_json(Method::POST, &format!("/runs/{}/logs", run.id), request).await?;
-        let chunks = response.into_body().into_data_stream().map_err(std::io::Error::other);
+        let chunks = response.bytes_stream().map_err(std::io::Error::other);
         Ok(frame::Reader::new(Box::new(StreamReader::new(chunks))))
     }
 
     /// A stream to the job's own SSH server.
-    pub async fn shell_stream(&self, run: &str, rank: u32) -> Result<TokioIo<Upgraded>> {
+    pub async fn shell_stream(&self, run: &str, rank: u32) -> Result<Upgraded> {
         let path = format!("/runs/{}/jobs/{rank}/shell", segment(run));
-        let response = self
-            .send(Method::GET, &path, Body::default(), &[(CONNECTION, "upgrade"), (UPGRADE, "ssh")])
-            .await?;
-        Ok(TokioIo::new(hyper::upgrade::on(response).await.context(Disconnected)?))
+        let upgrade = |request: RequestBuilder| request.header(CONNECTION, "upgrade").header(UPGRADE, "ssh");
+        self.send(Method::GET, &path, upgrade).await?.upgrade().await.map_err(disconnected)
     }
 
     pub async fn shell(&self, run: &str, rank: u32) -> Result<JobShell> {
         JobShell::connect(self.shell_stream(run, rank).await?, None).await.context("cannot reach the job")
     }
 
-    async fn send_json(
-        &self,
-        method: Method,
-        path: &str,
-        body: &impl Serialize,
-    ) -> Result<Response<Incoming>> {
-        let body = Full::new(serde_json::to_vec(body)?.into()).map_err(|never| match never {}).boxed();
-        self.send(method, path, body, &[(CONTENT_TYPE, "application/json")]).await
+    async fn send_json(&self, method: Method, path: &str, body: &impl Serialize) -> Result<Response> {
+        self.send_body(method, path, "application/json", serde_json::to_vec(body)?.into()).await
+    }
+
+    async fn send_body(&self, method: Method, path: &str, media_type: &str, body: Body) -> Result<Response> {
+        self.send(method, path, |request| request.header(CONTENT_TYPE, media_type).body(body)).await
     }
 
     async fn send(
         &self,
         method: Method,
         path: &str,
-        body: Body,
-        headers: &[(hyper::header::HeaderName, &str)],
-    ) -> Result<Response<Incoming>> {
-        let mut request = Request::builder().method(method).uri(format!("{PREFIX}{path}"));
-        for (name, value) in headers {
-            request = request.header(name, *value);
-        }
-        let stream: Box<dyn Stream> = if let Some(team) = &self.team {
-            request =
-                request.header(HOST, &team.address().authority).header(AUTHORIZATION, &team.authorization);
-            team.connect().await?
+        complete: impl FnOnce(RequestBuilder) -> RequestBuilder,
+    ) -> Result<Response> {
+        let response = if let Some(team) = &self.team {
+            let address = team.address();
+            let request = address.http()?.request(method, format!("{}{PREFIX}{path}", address.url));
+            let request = complete(request.header(AUTHORIZATION, &team.authorization));
+            request.send().await.map_err(|error| address.explain(error))?
         } else {
+            let socket = ShortPath::new(&self.home.socket()).context(Disconnected)?;
+            let http = http_builder().unix_socket(socket.path.as_path()).build()?;
+            let mut request = http.request(method, format!("http://localhost{PREFIX}{path}"));
             let agent = std::env::var_os("SSH_AUTH_SOCK").filter(|path| std::path::Path::new(path).exists());
             if let Some(value) = agent.and_then(|path| HeaderValue::from_bytes(path.as_encoded_bytes()).ok())
             {
                 request = request.header(SSH_AGENT_HEADER, value);
             }
-            request = request.header(HOST, "localhost");
-            Box::new(socket::connect(&self.home.socket()).context(Disconnected)?)
+            complete(request).send().await.map_err(disconnected)?
         };
-        let (mut sender, connection) =
-            hyper::client::conn::http1::handshake(TokioIo::new(stream)).await.context(Disconnected)?;
-        tokio::spawn(connection.with_upgrades());
-        let response = sender.send_request(request.body(body)?).await.context(Disconnected)?;
         let status = response.status();
         if status.is_success() || status.is_informational() {
             return Ok(response);
@@ -232,7 +226,7 @@ impl Client {
         if response.headers().contains_key(STANDBY_HEADER) {
             return Err(Standby).context(Disconnected);
         }
-        let body = response.into_body().collect().await.context(Disconnected)?.to_bytes();
+        let body = response.bytes().await.map_err(disconnected)?;
         Err(match serde_json::from_slice(&body) {
             Ok(ErrorBody { error, fix: Some(fix), .. }) if status.is_server_error() => {
                 anyhow!("{error}; {fix}")
@@ -247,8 +241,8 @@ impl Client {
     }
 }
 
-async fn read_json<T: DeserializeOwned>(response: Response<Incoming>) -> Result<T> {
-    let body = response.into_body().collect().await.context(Disconnected)?.to_bytes();
+async fn read_json<T: DeserializeOwned>(response: Response) -> Result<T> {
+    let body = response.bytes().await.map_err(disconnected)?;
     serde_json::from_slice(&body)
         .context("the server's answer is not understood; it may be of another version, or not fabrun's")
 }

@@ -1,36 +1,28 @@
 //! Reaches a team's server over TCP, as `FABRUN_SERVER` and `FABRUN_TOKEN` say.
 
+use std::io;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Result, anyhow};
 use fabrun_protocol::api::ServerInfo;
 use fabrun_spec::Problem;
-use hyper::Uri;
-use hyper::header::HeaderValue;
-use rustls::pki_types::ServerName;
-use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::TcpStream;
-use tokio_rustls::TlsConnector;
+use reqwest::header::HeaderValue;
+use reqwest::{Certificate, Url};
 
-use super::{Client, Disconnected, Standby};
+use super::{Client, Disconnected, Standby, disconnected, http_builder};
 
-/// A server that has frozen still takes connections.
-const PROBE_PATIENCE: Duration = Duration::from_secs(5);
+/// A frozen server still accepts connections, so the probe needs a timeout.
+const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
 /// For a standby to take over, or a server to start again.
-const TAKEOVER_PATIENCE: Duration = Duration::from_secs(60);
+const TAKEOVER_TIMEOUT: Duration = Duration::from_secs(60);
 const PAUSE: Duration = Duration::from_millis(250);
-
-pub trait Stream: AsyncRead + AsyncWrite + Unpin + Send {}
-impl<T: AsyncRead + AsyncWrite + Unpin + Send> Stream for T {}
 
 pub struct Address {
     pub url: String,
-    pub authority: String,
-    host: String,
-    port: u16,
     has_tls: bool,
+    http: OnceLock<reqwest::Client>,
 }
 
 pub struct Team {
@@ -39,31 +31,53 @@ pub struct Team {
     current: AtomicUsize,
     has_answered: AtomicBool,
     pub authorization: HeaderValue,
-    tls: OnceLock<TlsConnector>,
 }
 
 impl Address {
     fn parse(text: &str) -> Option<Self> {
-        let uri: Uri = text.parse().ok()?;
-        let has_tls = ["http", "https"].iter().position(|scheme| uri.scheme_str() == Some(scheme))? == 1;
-        let authority =
-            uri.authority().filter(|own| !own.as_str().contains('@') && !own.host().is_empty())?;
-        let has_bad_port = authority.port().is_none() && authority.as_str() != authority.host();
-        (uri.path() == "/" && uri.query().is_none() && !has_bad_port).then(|| Self {
+        let url = Url::parse(text).ok().filter(|url| ["http", "https"].contains(&url.scheme()))?;
+        let is_origin = text.contains("://") && url.as_str() == url.origin().ascii_serialization() + "/";
+        is_origin.then(|| Self {
             url: text.trim_end_matches('/').to_owned(),
-            authority: authority.to_string(),
-            host: authority.host().trim_matches(['[', ']']).to_owned(),
-            port: authority.port_u16().unwrap_or(if has_tls { 443 } else { 80 }),
-            has_tls,
+            has_tls: url.scheme() == "https",
+            http: OnceLock::new(),
         })
+    }
+
+    pub fn http(&self) -> Result<&reqwest::Client> {
+        if let Some(http) = self.http.get() {
+            return Ok(http);
+        }
+        // reqwest's default verifier fails if no authority is installed, and ignores SSL_CERT_FILE on macOS.
+        let mut roots = if self.has_tls { rustls_native_certs::load_native_certs().certs } else { vec![] };
+        roots.retain(|root| rustls::RootCertStore::empty().add(root.clone()).is_ok());
+        let roots = roots.iter().filter_map(|root| Certificate::from_der(root).ok());
+        let http = http_builder().tls_certs_only(roots).build()?;
+        Ok(self.http.get_or_init(|| http))
+    }
+
+    /// Tells a failed TLS handshake, which no retry fixes, from a lost connection.
+    pub fn explain(&self, error: reqwest::Error) -> anyhow::Error {
+        let cause = anyhow::Chain::new(&error).find_map(|cause| cause.downcast_ref::<io::Error>());
+        // `source()` skips an I/O error that another one wraps.
+        let tls = std::iter::successors(cause, |cause| cause.get_ref()?.downcast_ref())
+            .find(|cause| error.is_connect() && cause.kind() == io::ErrorKind::InvalidData);
+        let Some(why) = tls.map(io::Error::to_string) else { return disconnected(error) };
+        let fix = if why.contains("CaUsedAsEndEntity") {
+            "make the server's certificate again with `-addext basicConstraints=CA:FALSE`"
+        } else {
+            "check the URL; for a private authority, set SSL_CERT_FILE to its certificate"
+        };
+        Problem::new(format!("there is no trusted TLS at {}: {why}", self.url), fix).into()
     }
 }
 
 impl Team {
     /// `None` if no server is named.
     pub fn from_env() -> Result<Option<Self>, Problem> {
-        let variable =
-            |name| std::env::var(name).ok().map(|own| own.trim().to_owned()).filter(|own| !own.is_empty());
+        let variable = |name| {
+            std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
+        };
         let Some(servers) = variable("FABRUN_SERVER") else { return Ok(None) };
         let addresses = servers.split(',').map(|text| Address::parse(text.trim())).collect::<Option<_>>();
         let addresses = addresses.ok_or_else(|| {
@@ -77,59 +91,29 @@ impl Team {
         let authorization = format!("Bearer {token}")
             .parse()
             .map_err(|_| Problem::new("FABRUN_TOKEN is not a token", fix))?;
-        let (current, has_answered, tls) = Default::default();
-        Ok(Some(Self { addresses, current, has_answered, authorization, tls }))
+        Ok(Some(Self { addresses, current: 0.into(), has_answered: false.into(), authorization }))
     }
 
     pub fn address(&self) -> &Address {
         &self.addresses[self.current.load(Ordering::Relaxed) % self.addresses.len()]
-    }
-
-    pub async fn connect(&self) -> Result<Box<dyn Stream>> {
-        let Address { host, port, has_tls, url, .. } = self.address();
-        let stream = TcpStream::connect((host.as_str(), *port)).await.context(Disconnected)?;
-        stream.set_nodelay(true)?;
-        if !has_tls {
-            return Ok(Box::new(stream));
-        }
-        let tls = self.tls.get_or_init(|| {
-            let mut roots = rustls::RootCertStore::empty();
-            roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-            let config = rustls::ClientConfig::builder_with_provider(
-                rustls::crypto::aws_lc_rs::default_provider().into(),
-            );
-            let config = config.with_safe_default_protocol_versions().expect("the default provider has them");
-            Arc::new(config.with_root_certificates(roots).with_no_client_auth()).into()
-        });
-        match tls.connect(ServerName::try_from(host.clone())?, stream).await {
-            Ok(stream) => Ok(Box::new(stream)),
-            Err(error) if error.kind() == std::io::ErrorKind::InvalidData => {
-                let fix = match error.to_string().contains("CaUsedAsEndEntity") {
-                    true => "make the server's certificate again with `-addext basicConstraints=CA:FALSE`",
-                    false => "check the URL; for a private authority, set SSL_CERT_FILE to its certificate",
-                };
-                Err(Problem::new(format!("there is no trusted TLS at {url}: {error}"), fix).into())
-            }
-            Err(error) => Err(error).context(Disconnected),
-        }
     }
 }
 
 impl Client {
     /// Waits for a takeover if a server stands by, or if one has answered this command before.
     pub(super) async fn find_active(&self, team: &Team) -> Result<ServerInfo> {
-        let (started, mut may_come) = (Instant::now(), team.has_answered.load(Ordering::Relaxed));
-        let mut has_told = false;
+        let (started, mut expects_takeover) = (Instant::now(), team.has_answered.load(Ordering::Relaxed));
+        let mut has_announced = false;
         loop {
             let mut failures = Vec::new();
             for _ in &team.addresses {
-                let why = match tokio::time::timeout(PROBE_PATIENCE, self.ask_server_info()).await {
+                let why = match tokio::time::timeout(PROBE_TIMEOUT, self.ask_server_info()).await {
                     Ok(Ok(info)) => {
                         team.has_answered.store(true, Ordering::Relaxed);
                         return Ok(info);
                     }
                     Ok(Err(error)) if error.is::<Disconnected>() => {
-                        may_come |= error.is::<Standby>();
+                        expects_takeover |= error.is::<Standby>();
                         error.root_cause().to_string()
                     }
                     Ok(Err(error)) => return Err(error),
@@ -139,14 +123,15 @@ impl Client {
                 team.current.fetch_add(1, Ordering::Relaxed);
             }
             let failures = failures.join("; ");
-            if !may_come || started.elapsed() > TAKEOVER_PATIENCE {
-                let fix = match may_come {
-                    true => "list the active server in FABRUN_SERVER too, after a comma",
-                    false => "check FABRUN_SERVER, and whether it starts with https",
+            if !expects_takeover || started.elapsed() > TAKEOVER_TIMEOUT {
+                let fix = if expects_takeover {
+                    "list the active server in FABRUN_SERVER too, after a comma"
+                } else {
+                    "check FABRUN_SERVER, and whether it starts with https"
                 };
                 return Err(anyhow!("no server can be reached ({failures}); {fix}"));
             }
-            if !std::mem::replace(&mut has_told, true) {
+            if !std::mem::replace(&mut has_announced, true) {
                 crate::terminal::say(format_args!("Waiting for an active server ({failures})."));
             }
             tokio::time::sleep(PAUSE).await;
@@ -160,9 +145,9 @@ mod tests {
 
     #[test]
     fn only_a_plain_url_is_an_address() {
-        let parts = |text| Address::parse(text).map(|own| (own.host, own.port, own.has_tls));
-        assert_eq!(parts("https://a.example/"), Some(("a.example".into(), 443, true)));
-        assert_eq!(parts("http://[::1]:3000"), Some(("::1".into(), 3000, false)));
+        let parts = |text| Address::parse(text).map(|address| (address.url, address.has_tls));
+        assert_eq!(parts("https://a.example/"), Some(("https://a.example".into(), true)));
+        assert_eq!(parts("http://[::1]:3000"), Some(("http://[::1]:3000".into(), false)));
         for text in
             ["a.example:3000", "ftp://a", "http://a/path", "http://u:p@a", "http://a:99999", "http://", ""]
         {

@@ -63,7 +63,7 @@ async fn download(shell: JobShell, source: &str, target: PathBuf, bar: ProgressB
     };
     let received = receiving.await?;
     match sent {
-        // The job has said why.
+        // The job has already printed the error.
         Ok(code @ 1..) => Ok(code),
         _ => received.context("the copy failed").and(sent),
     }

@@ -62,7 +62,9 @@ fn files_in(path: &Path) -> Result<Vec<PathBuf>, Problem> {
     let mut paths: Vec<_> = entries
         .flatten()
         .map(|entry| entry.path())
-        .filter(|path| !path.extension().is_some_and(|own| NOT_LOGS.iter().any(|other| own == *other)))
+        .filter(|path| {
+            !path.extension().is_some_and(|extension| NOT_LOGS.iter().any(|other| extension == *other))
+        })
         .filter(|path| path.is_file() || (path.is_dir() && !path.is_symlink()))
         .collect();
     paths.sort();

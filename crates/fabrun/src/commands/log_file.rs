@@ -46,7 +46,7 @@ pub fn read(path: &Path, mut take: impl FnMut(&[u8])) -> Result<bool, Problem> {
     };
     let opened = opened.map_err(unreadable)?;
     let (size, file) =
-        (opened.metadata().map_or(0, |own| own.len()), Box::new(opened.try_clone().map_err(unreadable)?));
+        (opened.metadata().map_or(0, |file| file.len()), Box::new(opened.try_clone().map_err(unreadable)?));
     let (start, file) = peek(file);
     let file = file.map_err(unreadable)?;
     if let Some((_, program)) = OTHER_COMPRESSION.iter().find(|(magic, _)| start.starts_with(magic)) {

@@ -14,12 +14,13 @@ const TITLES: [&str; 9] = ["NODE", "CPU", "MEMORY", "DEVICE", "USE", "GPU MEMORY
 pub async fn run(client: &Client, Metrics { run, listing }: Metrics) -> Result<i32> {
     super::show(listing.watch, async || {
         let metrics: RunMetrics = client.get(&format!("/runs/{}/metrics", segment(&run))).await?;
-        Ok(match listing.format.is_json() {
-            true => serde_json::to_string_pretty(&metrics)?,
-            false => table::render(
+        Ok(if listing.format.is_json() {
+            serde_json::to_string_pretty(&metrics)?
+        } else {
+            table::render(
                 &TITLES,
                 metrics.nodes.iter().flat_map(|node| rows(node, listing.verbose)).collect(),
-            ),
+            )
         })
     })
     .await
@@ -76,7 +77,7 @@ fn rows(node: &NodeMetrics, verbose: bool) -> Vec<Vec<String>> {
             ],
         )
     };
-    let mut own = row(
+    let mut summary = row(
         0,
         vec![
             format!("{} {}", node.rank, style::strong(&node.node)),
@@ -84,7 +85,7 @@ fn rows(node: &NodeMetrics, verbose: bool) -> Vec<Vec<String>> {
             metrics.memory_used_bytes.map(size).unwrap_or_default(),
         ],
     );
-    own[TITLES.len() - 1] =
+    summary[TITLES.len() - 1] =
         node.error.as_ref().or(metrics.gpu_problem.as_ref()).map(style::bad).unwrap_or_default();
     let groups =
         metrics.nics.chunk_by(|first, second| !verbose && first.kind.is_some() && first.kind == second.kind);
@@ -93,5 +94,5 @@ fn rows(node: &NodeMetrics, verbose: bool) -> Vec<Vec<String>> {
         row(3, vec![format!("{} ({})", port.name, port.kind), rates])
     };
     let devices = metrics.gpus.iter().map(gpu).chain(metrics.packet_rates.iter().map(packets));
-    [own].into_iter().chain(devices).chain(groups.map(nics)).collect()
+    [summary].into_iter().chain(devices).chain(groups.map(nics)).collect()
 }

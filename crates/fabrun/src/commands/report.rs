@@ -89,12 +89,12 @@ fn render(report: &RunReport) -> String {
         ("Steps redone", report.steps_redone.map(|steps| steps.to_string())),
         (
             "Step time",
-            report.step_seconds.map(|own| {
+            report.step_seconds.map(|times| {
                 format!(
                     "{} (median; 80% within {} to {})",
-                    duration(own.median),
-                    duration(own.p10),
-                    duration(own.p90)
+                    duration(times.median),
+                    duration(times.p10),
+                    duration(times.p90)
                 )
             }),
         ),

@@ -5,7 +5,7 @@ use std::io::{IsTerminal, stdin};
 use anyhow::Result;
 use fabrun_protocol::api::{SecretList, SecretValue, SecretView};
 use fabrun_spec::Problem;
-use hyper::Method;
+use reqwest::Method;
 use rustix::termios::{self, LocalModes, OptionalActions};
 
 use crate::arguments::{Secret, SecretAction};

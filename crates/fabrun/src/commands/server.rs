@@ -10,7 +10,7 @@ use crate::arguments::{Server, ServerAction};
 use crate::client::Client;
 use crate::terminal;
 
-const ANSWER_PATIENCE: std::time::Duration = std::time::Duration::from_secs(5);
+const ANSWER_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(5);
 const LEAST_TOKEN_LENGTH: usize = 20;
 /// What an on-demand server prints once it listens. Any other line is why it could not start.
 pub const READY: &str = "ready";
@@ -29,19 +29,18 @@ pub fn serve(arguments: Server) -> Result<i32> {
 fn serve_until_stopped(
     Server { host, port, tls_cert, tls_key, public_url, token, .. }: Server,
 ) -> Result<()> {
-    if token
-        .as_ref()
-        .is_some_and(|own| own.len() < LEAST_TOKEN_LENGTH || !own.bytes().all(|byte| byte.is_ascii_graphic()))
-    {
+    if token.as_ref().is_some_and(|token| {
+        token.len() < LEAST_TOKEN_LENGTH || !token.bytes().all(|byte| byte.is_ascii_graphic())
+    }) {
         let fix = "give 20 or more characters with no space, as `openssl rand -hex 32` makes";
         return Err(Problem::new("this is too weak for an administrator's token", fix).into());
     }
-    let client = Client::own()?;
+    let client = Client::per_user()?;
     client.home.config()?;
-    let mut turn = Some(client.take_starting_turn()?);
-    // One that a command has started gives way.
+    let mut turn = Some(client.lock_start_up()?);
+    // An on-demand server is stopped, so that this one can take its place.
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-        match tokio::time::timeout(ANSWER_PATIENCE, client.server_info()).await {
+        match tokio::time::timeout(ANSWER_TIMEOUT, client.server_info()).await {
             Ok(Some(server)) if !server.is_lasting => client.stop_server().await,
             _ => Ok(()),
         }
@@ -90,9 +89,10 @@ pub async fn control(arguments: Server) -> Result<i32> {
         }
         (_, Some(_)) => {
             client.stop_server().await?;
-            terminal::say(match client.home.postgres_marker().exists() {
-                true => "Stopped the active server. Running jobs go on, and any standby takes over.",
-                false => "Stopped the server. Running jobs go on; the next command starts a new one.",
+            terminal::say(if client.home.postgres_marker().exists() {
+                "Stopped the active server. Running jobs go on, and any standby takes over."
+            } else {
+                "Stopped the server. Running jobs go on; the next command starts a new one."
             });
         }
         (_, None) => terminal::say("No server is running."),

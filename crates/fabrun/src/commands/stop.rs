@@ -15,7 +15,7 @@ pub async fn run(client: &Client, Stop { run, abort, yes, format }: Stop) -> Res
     if run.status.is_finished() {
         terminal::say(format_args!("{} has already finished: {}", run.name, style::status(run.status)));
     } else {
-        // Naming the run says enough where nobody can be asked.
+        // With no terminal to ask on, naming the run counts as consent.
         if !yes && terminal::ask(&format!("Stop {}?", run.name)).await? == Some(false) {
             terminal::say("Nothing was changed.");
             return Ok(crate::FAILURE);

@@ -26,11 +26,11 @@ pub async fn run(client: &Client, Ui { run, no_browser, port }: Ui) -> Result<i3
     terminal::print(&link)?;
     if client.team_url().is_none() && std::env::var_os("SSH_CONNECTION").is_some() {
         let port = server.strip_prefix("http://127.0.0.1:");
-        port.into_iter().for_each(|port| {
+        if let Some(port) = port {
             terminal::say(format_args!(
                 "From your own machine, first: ssh -L {port}:127.0.0.1:{port} THIS_HOST"
-            ))
-        });
+            ));
+        }
     }
     Ok(0)
 }
@@ -38,9 +38,10 @@ pub async fn run(client: &Client, Ui { run, no_browser, port }: Ui) -> Result<i3
 /// With no display, `xdg-open` would start a browser in the terminal, and use the link up.
 fn open(link: &str) -> bool {
     let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty());
-    let of_system = match cfg!(target_os = "macos") {
-        true => Some("open".into()),
-        false => variable("DISPLAY").or(variable("WAYLAND_DISPLAY")).map(|_| "xdg-open".into()),
+    let of_system = if cfg!(target_os = "macos") {
+        Some("open".into())
+    } else {
+        variable("DISPLAY").or(variable("WAYLAND_DISPLAY")).map(|_| "xdg-open".into())
     };
     variable("BROWSER").or(of_system).is_some_and(|program| {
         Command::new(program)

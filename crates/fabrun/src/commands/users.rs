@@ -3,7 +3,7 @@
 use anyhow::Result;
 use fabrun_protocol::team::{NewToken, TokenList, TokenRequest, TokenView, UserList, UserSettings, UserView};
 use fabrun_spec::Problem;
-use hyper::Method;
+use reqwest::Method;
 
 use crate::arguments::{Format, Token, TokenAction, User, UserAction};
 use crate::client::{Client, segment};

@@ -10,7 +10,7 @@ use std::io::{self, IsTerminal, Write};
 use anyhow::Result;
 use fabrun_spec::Problem;
 
-/// Whoever was reading standard output, such as `head`, has had enough.
+/// The reader of standard output, such as `head`, has closed it.
 #[derive(Debug)]
 pub struct OutputClosed;
 
@@ -38,7 +38,7 @@ pub fn print_json(value: &impl serde::Serialize) -> Result<()> {
     written(writeln!(io::stdout(), "{}", serde_json::to_string_pretty(value)?))
 }
 
-/// Says something on standard error. Nobody listening is no reason to stop.
+/// Prints to standard error, and ignores a closed pipe.
 pub fn say(text: impl Display) {
     let _ = anstream::stderr().write_all(format!("{text}\n").as_bytes());
 }

@@ -27,9 +27,9 @@ pub fn render(titles: &[&str], rows: Vec<Vec<String>>) -> String {
     let widths: Vec<_> = (0..used.len()).map(widest).collect();
     let align = |line: &Vec<(&str, usize)>| {
         let mut text = String::new();
-        for ((piece, own), widest) in line.iter().zip(&widths) {
+        for ((piece, cell_width), widest) in line.iter().zip(&widths) {
             text.push_str(piece);
-            text.extend(std::iter::repeat_n(' ', widest - own + GAP));
+            text.extend(std::iter::repeat_n(' ', widest - cell_width + GAP));
         }
         text.truncate(text.trim_end().len());
         text
@@ -39,9 +39,10 @@ pub fn render(titles: &[&str], rows: Vec<Vec<String>>) -> String {
 
 /// Most cells are plain, and `ps` may have ten thousand.
 fn width(text: &str) -> usize {
-    match text.bytes().all(|byte| (b' '..=b'~').contains(&byte)) {
-        true => text.len(),
-        false => console::measure_text_width(text),
+    if text.bytes().all(|byte| (b' '..=b'~').contains(&byte)) {
+        text.len()
+    } else {
+        console::measure_text_width(text)
     }
 }
 

@@ -50,7 +50,7 @@ fn a_log_is_read_however_it_was_saved_and_with_no_server() {
 #[test]
 fn a_failed_run_names_its_first_cause_unasked() {
     let user = user();
-    // Rank 0 fails first, and only for the lack of rank 1.
+    // Node 0 fails first, but only because node 1 is gone.
     let task = format!(
         r#"
         name: train

@@ -204,7 +204,7 @@ fn cp_copies_both_ways_and_results_outlive_the_run() {
     assert_eq!(user.read("back/a b/$file"), "sent");
     let large = "x".repeat(30_000_000);
     assert!(user.run_with_input(&["ssh", "box", "cat"], &large).exits(0).stdout == large);
-    user.run(&["cp", "box:missing", "."]).exits(1).says("in job 0 of box: cannot read missing");
+    user.run(&["cp", "box:missing", "."]).exits(1).says("on node 0 of box: cannot read missing");
     std::os::unix::fs::symlink(user.write("linked", ""), user.path("link")).unwrap();
     user.run(&["cp", "box:in/data/a b/$file", "link"]).exits(0);
     assert_eq!(user.read("linked"), "sent");

@@ -88,8 +88,8 @@ fn a_token_that_has_been_revoked_since_stays_so() {
     back_up(&operator);
     let id_of = |name: &str| {
         let all = operator.run(&["token", "--json"]).exits(0).json();
-        let own = all["tokens"].as_array().unwrap().iter().find(|token| token["user"] == name).unwrap();
-        own["id"].as_str().unwrap().to_owned()
+        let token = all["tokens"].as_array().unwrap().iter().find(|token| token["user"] == name).unwrap();
+        token["id"].as_str().unwrap().to_owned()
     };
     let statuses =
         |server: &Server| [&ada, &bo, &cy].map(|token| server.client(token).get("/api/v1/runs").status);

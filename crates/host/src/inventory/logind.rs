@@ -32,7 +32,7 @@ fn kills(settings: &str, user: &str) -> bool {
         let value = settings.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix('='));
         value.filter(|value| !value.is_empty())
     };
-    let is_listed = |list: &str| list.split(' ').any(|own| own == user);
+    let is_listed = |list: &str| list.split(' ').any(|listed| listed == user);
     !is_listed(value("KillExcludeUsers").unwrap_or("root"))
         && value("KillOnlyUsers").map_or(value("KillUserProcesses") == Some("yes"), is_listed)
 }
@@ -45,8 +45,8 @@ async fn doomed_session() -> Option<(String, String)> {
     kills(&settings, &user).then_some((session, user))
 }
 
-/// The words to put before a command so that it outlives this login: none where it would anyway. That has the
-/// account linger if need be. `None` if the account may not.
+/// A command prefix that makes a command outlive this login, empty if it would anyway. Enables lingering if
+/// needed, and gives `None` if the account may not linger.
 pub async fn outliving_logout() -> Option<Vec<String>> {
     let Some((_, user)) = doomed_session().await else { return Some(Vec::new()) };
     let linger = ["-n", "loginctl", "--no-ask-password", "enable-linger", &user];

@@ -72,7 +72,7 @@ pub async fn measure() -> Metrics {
     let Ok((before, after)) = twice.await else { return metrics };
     let seconds = (after.at - before.at).as_secs_f64();
     for Counters { name, kind, counts, are_packets } in after.nics {
-        let Some(earlier) = before.nics.iter().find(|own| own.name == name) else { continue };
+        let Some(earlier) = before.nics.iter().find(|nic| nic.name == name) else { continue };
         let [sent, received] =
             [0, 1].map(|way| counts[way].saturating_sub(earlier.counts[way]) as f64 / seconds);
         match kind.filter(|_| are_packets) {

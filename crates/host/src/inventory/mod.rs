@@ -90,7 +90,7 @@ async fn hardware() -> (Result<Vec<GpuInfo>, String>, Hardware) {
     (gpus, hardware)
 }
 
-/// Knocks on a port that a job might use. A refusal comes from the peer too, so it counts as an answer.
+/// Connects to a port that a job might use. A refusal also proves that the peer is reachable.
 async fn unreachable(peers: &[IpAddr]) -> Vec<IpAddr> {
     let knock = async |peer: IpAddr| {
         let answer =
@@ -107,7 +107,7 @@ async fn unreachable(peers: &[IpAddr]) -> Vec<IpAddr> {
 fn address_towards(peer: IpAddr) -> Option<IpAddr> {
     let socket = std::net::UdpSocket::bind(if peer.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" }).ok()?;
     socket.connect((peer, PORTS.start)).ok()?;
-    Some(socket.local_addr().ok()?.ip()).filter(|own| !own.is_loopback())
+    Some(socket.local_addr().ok()?.ip()).filter(|local| !local.is_loopback())
 }
 
 /// Containers that stand for separate hosts share a kernel, but not a network namespace.

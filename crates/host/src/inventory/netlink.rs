@@ -85,7 +85,7 @@ fn attributes(bytes: &[u8]) -> impl Iterator<Item = NlaBuffer<'_>> {
 }
 
 fn attribute(bytes: &[u8], kind: u16) -> Option<&[u8]> {
-    Some(attributes(bytes).find(|own| own.kind_bare() == kind)?.value())
+    Some(attributes(bytes).find(|attribute| attribute.kind_bare() == kind)?.value())
 }
 
 fn number(bytes: &[u8], kind: u16) -> Option<u32> {
@@ -164,7 +164,7 @@ mod tests {
             };
             let table: Vec<_> = entries.iter().flat_map(entry).collect();
             let payload = [encoded(DEV_NAME, b"rxe0\0"), encoded(RES_QP, &table)].concat();
-            let found = queue_pairs_in(&payload).into_iter().map(|own| (own.id.device, own.thread, own.sequence_numbers[0]));
+            let found = queue_pairs_in(&payload).into_iter().map(|pair| (pair.id.device, pair.thread, pair.sequence_numbers[0]));
             let connected = entries.iter().filter(|(_, state, _)| CONNECTED.contains(state));
             prop_assert!(found.eq(connected.filter_map(|(thread, _, sent)| Some(("rxe0".into(), (*thread)?, *sent)))));
             prop_assert_eq!(queue_pairs_in(&payload[..cut.index(payload.len())]), []);

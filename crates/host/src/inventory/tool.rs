@@ -10,7 +10,7 @@ pub const TIMEOUT: Duration = Duration::from_secs(20);
 pub enum Refusal {
     Absent,
     Hung,
-    /// With all that it said.
+    /// It failed, with this output.
     Failed(String),
 }
 
@@ -24,8 +24,9 @@ pub async fn output(program: &str, arguments: &[&str]) -> Result<String, Refusal
         Err(_) => return Err(Refusal::Hung),
     };
     let text = String::from_utf8_lossy(&output.stdout).into_owned();
-    match output.status.success() {
-        true => Ok(text),
-        false => Err(Refusal::Failed(format!("{text}\n{}", String::from_utf8_lossy(&output.stderr)))),
+    if output.status.success() {
+        Ok(text)
+    } else {
+        Err(Refusal::Failed(format!("{text}\n{}", String::from_utf8_lossy(&output.stderr))))
     }
 }

@@ -2,101 +2,57 @@
 
 use std::sync::Arc;
 
+use aide::axum::ApiRouter;
+use aide::axum::routing::ApiMethodDocs;
+use aide::generate::{GenContext, in_context, reset_context};
+use aide::openapi::{OpenApi, Operation, ReferenceOr, SecurityScheme, StatusCode};
+use aide::operation::{OperationHandler, ParamLocation, add_parameters, parameters_from_schema};
+use aide::{OperationInput, OperationOutput};
 use axum::extract::Request;
 use axum::handler::Handler;
-use axum::http::{HeaderMap, Method};
+use axum::http::Method;
 use axum::middleware::{self, Next};
 use axum::routing::{MethodFilter, on};
 use axum::{Json, Router};
 use fabrun_protocol::api::ErrorBody;
 use fabrun_protocol::team::Role;
 use schemars::generate::SchemaSettings;
-use schemars::{JsonSchema, SchemaGenerator};
+use schemars::{JsonSchema, json_schema};
 use serde_json::{Value, json};
 
 use super::extract::{Path, Payload, Query};
-use super::{ApiError, Server, Shared};
+use super::{ApiError, Server};
 use crate::access::Caller;
 
-pub struct Operation<'a> {
-    pub json: Value,
-    /// Unset where only the parameters are wanted.
-    schemas: Option<&'a mut SchemaGenerator>,
-}
+impl OperationInput for Caller {}
+/// Its parameters are named only in the route, so `describe` takes them from there.
+impl<T> OperationInput for Path<T> {}
 
-impl Operation<'_> {
-    fn add_parameter(&mut self, parameter: Value) {
-        self.json["parameters"].as_array_mut().expect("it starts as a list").push(parameter);
-    }
-
-    pub fn answers(&mut self, media_type: &str, description: &str) {
-        self.json["responses"]["200"] = json!({"description": description, "content": {media_type: {}}});
-    }
-
-    /// Puts a type that only a description names among the document's schemas.
-    pub fn mentions<T: JsonSchema>(&mut self) {
-        self.schema_of::<T>();
-    }
-
-    fn schema_of<T: JsonSchema>(&mut self) -> Option<schemars::Schema> {
-        Some(self.schemas.as_mut()?.subschema_for::<T>())
+impl<T: JsonSchema> OperationInput for Query<T> {
+    fn operation_input(context: &mut GenContext, operation: &mut Operation) {
+        let schema = T::json_schema(&mut context.schema);
+        let parameters = parameters_from_schema(context, schema, ParamLocation::Query);
+        add_parameters(context, operation, parameters);
     }
 }
 
-/// What an argument of a handler, or its result, adds to its operation.
-pub trait Describe {
-    fn describe(_: &mut Operation<'_>) {}
-}
-
-impl Describe for Shared {}
-impl Describe for Caller {}
-impl Describe for HeaderMap {}
-impl Describe for Request {}
-/// Its parameters are taken from the route.
-impl<T> Describe for Path<T> {}
-
-impl<T: JsonSchema> Describe for Query<T> {
-    fn describe(operation: &mut Operation<'_>) {
-        let schema =
-            T::json_schema(operation.schemas.as_deref_mut().unwrap_or(&mut SchemaGenerator::default()))
-                .to_value();
-        for (name, mut field) in schema["properties"].as_object().cloned().unwrap_or_default() {
-            let description = field.as_object_mut().and_then(|field| field.remove("description"));
-            // A parameter is left out, and is never null.
-            field["type"] = field["type"].get(0).unwrap_or(&field["type"]).clone();
-            let description = description.unwrap_or("".into());
-            operation.add_parameter(
-                json!({"name": name, "in": "query", "description": description, "schema": field}),
-            );
+impl<T: JsonSchema> OperationInput for Payload<T> {
+    fn operation_input(context: &mut GenContext, operation: &mut Operation) {
+        Json::<T>::operation_input(context, operation);
+        if let Some(ReferenceOr::Item(body)) = &mut operation.request_body {
+            body.required = T::json_schema(&mut context.schema).get("required").is_some();
         }
     }
 }
 
-impl<T: JsonSchema> Describe for Payload<T> {
-    fn describe(operation: &mut Operation<'_>) {
-        let is_required =
-            operation.schemas.as_mut().is_some_and(|all| T::json_schema(all).get("required").is_some());
-        let content = json!({"application/json": {"schema": operation.schema_of::<T>()}});
-        operation.json["requestBody"] = json!({"required": is_required, "content": content});
-    }
+impl OperationOutput for ApiError {
+    type Inner = ErrorBody;
 }
 
-impl<T: JsonSchema> Describe for Json<T> {
-    fn describe(operation: &mut Operation<'_>) {
-        let content = json!({"application/json": {"schema": operation.schema_of::<T>()}});
-        operation.json["responses"]["200"] = json!({"description": "Done", "content": content});
-    }
-}
-
-impl<T: Describe> Describe for Result<T, ApiError> {
-    fn describe(operation: &mut Operation<'_>) {
-        T::describe(operation);
-    }
-}
-
-/// Declares a response that is not JSON, with how it is described.
+/// Declares a response that is not JSON: its status, its description, and any media type. A last
+/// argument adds a type that only the description names to the document's schemas.
 macro_rules! answer {
-    ($name:ident, |$operation:ident| $description:block) => {
+    ($name:ident, $status:literal, $description:literal $(, $media_type:literal $(, $schema:ty)?)?) => {
         pub struct $name(axum::response::Response);
 
         impl axum::response::IntoResponse for $name {
@@ -105,43 +61,33 @@ macro_rules! answer {
             }
         }
 
-        impl super::document::Describe for $name {
-            fn describe($operation: &mut super::document::Operation<'_>) $description
+        impl aide::OperationOutput for $name {
+            type Inner = ();
+
+            fn inferred_responses(
+                _context: &mut aide::generate::GenContext,
+                _: &mut aide::openapi::Operation,
+            ) -> Vec<(Option<aide::openapi::StatusCode>, aide::openapi::Response)> {
+                $($(_context.schema.subschema_for::<$schema>();)?)?
+                let (description, content) = ($description.into(), [$(($media_type.into(), Default::default()))?].into());
+                let response = aide::openapi::Response { description, content, ..Default::default() };
+                vec![(Some(aide::openapi::StatusCode::Code($status)), response)]
+            }
         }
     };
 }
 pub(super) use answer;
 
-pub trait DescribedHandler<Arguments> {
-    fn describe(operation: &mut Operation<'_>);
-}
-
-macro_rules! described_handlers {
-    ($(($($argument:ident),*))*) => {$(
-        impl<F, Answer, $($argument: Describe),*> DescribedHandler<($($argument,)*)> for F
-        where
-            F: FnOnce($($argument),*) -> Answer,
-            Answer: Future<Output: Describe>,
-        {
-            fn describe(operation: &mut Operation<'_>) {
-                $($argument::describe(operation);)*
-                Answer::Output::describe(operation);
-            }
-        }
-    )*};
-}
-described_handlers!(()(A)(A, B)(A, B, C)(A, B, C, D));
-
 /// An operation's id, and what it does.
 pub type About = (&'static str, &'static str);
 
-/// Kept as a function, since most servers are never asked for the document.
+/// `describe` runs only when the document is asked for, which on most servers is never.
 struct Entry {
     method: Method,
     path: String,
     role: Role,
     about: About,
-    describe: fn(&mut Operation<'_>),
+    describe: fn(&mut GenContext, &str) -> Operation,
 }
 
 #[derive(Default)]
@@ -150,16 +96,43 @@ pub struct Routes {
     entries: Vec<Entry>,
 }
 
+fn describe<I: OperationInput, O: OperationOutput>(context: &mut GenContext, path: &str) -> Operation {
+    let mut operation = Operation::default();
+    for name in path.split('/').filter_map(|part| part.strip_prefix('{')?.strip_suffix('}')) {
+        let schema = match name {
+            "rank" => json!({"type": "integer", "minimum": 0}),
+            "id" => json!({"type": "string", "format": "uuid"}),
+            _ => json!({"type": "string"}),
+        };
+        let schema = json_schema!({"properties": {name: schema}, "required": [name]});
+        let parameters = parameters_from_schema(context, schema, ParamLocation::Path);
+        add_parameters(context, &mut operation, parameters);
+    }
+    I::operation_input(context, &mut operation);
+    let successes = O::inferred_responses(context, &mut operation);
+    let responses = &mut operation.responses.get_or_insert_default().responses;
+    for (status, mut response) in successes {
+        if response.content.contains_key("application/json") {
+            response.description = "Done".into();
+        }
+        responses.insert(status.unwrap_or(StatusCode::Code(200)), ReferenceOr::Item(response));
+    }
+    responses.insert(StatusCode::Range(4), ReferenceOr::ref_("#/components/responses/Refused"));
+    responses.insert(StatusCode::Range(5), ReferenceOr::ref_("#/components/responses/Failed"));
+    operation
+}
+
 /// A mistyped filter that was passed over would give a wrong answer with no sign of it.
-fn check_query(query: &str, describe: fn(&mut Operation<'_>)) -> anyhow::Result<()> {
+fn check_query(query: &str, describe: fn(&mut GenContext, &mut Operation)) -> anyhow::Result<()> {
     let given: Vec<(String, String)> = serde_urlencoded::from_str(query).unwrap_or_default();
     if given.is_empty() {
         return Ok(());
     }
-    let mut operation = Operation { json: json!({"parameters": []}), schemas: None };
-    describe(&mut operation);
-    let parameters = operation.json["parameters"].as_array().into_iter().flatten();
-    let known: Vec<_> = parameters.filter_map(|parameter| parameter["name"].as_str()).collect();
+    let mut operation = Operation::default();
+    in_context(|context| describe(context, &mut operation));
+    reset_context();
+    let parameters = operation.parameters.iter().filter_map(ReferenceOr::as_item);
+    let known: Vec<_> = parameters.map(|parameter| parameter.parameter_data_ref().name.as_str()).collect();
     let Some((name, _)) = given.iter().find(|(name, _)| !known.contains(&name.as_str())) else {
         return Ok(());
     };
@@ -174,7 +147,7 @@ fn check_query(query: &str, describe: fn(&mut Operation<'_>)) -> anyhow::Result<
 
 impl Routes {
     /// `role` is the least that may call it.
-    pub fn add<H, T: 'static, Arguments>(
+    pub fn add<H, T: 'static, I: OperationInput, O: OperationOutput>(
         &mut self,
         method: Method,
         path: String,
@@ -182,16 +155,16 @@ impl Routes {
         about: About,
         handler: H,
     ) where
-        H: Handler<T, Arc<Server>> + DescribedHandler<Arguments>,
+        H: Handler<T, Arc<Server>> + OperationHandler<I, O>,
     {
         let guard = middleware::from_fn(move |caller: Caller, request: Request, next: Next| async move {
             caller.check_role(role)?;
-            check_query(request.uri().query().unwrap_or_default(), H::describe)?;
+            check_query(request.uri().query().unwrap_or_default(), I::operation_input)?;
             Ok::<_, ApiError>(next.run(request).await)
         });
         let filter = MethodFilter::try_from(method.clone()).expect("only standard methods are routed");
         self.router = std::mem::take(&mut self.router).route(&path, on(filter, handler).route_layer(guard));
-        self.entries.push(Entry { method, path, role, about, describe: H::describe });
+        self.entries.push(Entry { method, path, role, about, describe: describe::<I, O> });
     }
 
     pub fn into_router(self) -> Router<Arc<Server>> {
@@ -199,48 +172,41 @@ impl Routes {
     }
 
     pub fn into_document(self) -> Value {
-        let settings =
-            SchemaSettings::draft2020_12().with(|own| own.definitions_path = "/components/schemas".into());
-        let (mut schemas, mut paths) = (settings.into_generator(), json!({}));
-        let error = json!({"application/json": {"schema": schemas.subschema_for::<ErrorBody>()}});
+        let mut settings = SchemaSettings::draft2020_12();
+        settings.definitions_path = "/components/schemas".into();
+        let error = in_context(|context| {
+            context.schema = settings.into_generator();
+            json!({"application/json": {"schema": context.schema.subschema_for::<ErrorBody>()}})
+        });
+        let mut router = ApiRouter::<()>::new();
         for Entry { method, path, role, about: (id, summary), describe } in self.entries {
-            let json = json!({
-                "operationId": id,
-                "summary": summary,
-                "x-fabrun-role": role,
-                "parameters": [],
-                "responses": {"4XX": {"$ref": "#/components/responses/Refused"}, "5XX": {"$ref": "#/components/responses/Failed"}},
-            });
-            let mut operation = Operation { json, schemas: Some(&mut schemas) };
-            for name in path.split('/').filter_map(|part| part.strip_prefix('{')?.strip_suffix('}')) {
-                let schema = match name {
-                    "rank" => json!({"type": "integer", "minimum": 0}),
-                    "id" => json!({"type": "string", "format": "uuid"}),
-                    _ => json!({"type": "string"}),
-                };
-                operation
-                    .add_parameter(json!({"name": name, "in": "path", "required": true, "schema": schema}));
-            }
-            describe(&mut operation);
-            paths[&path][method.as_str().to_lowercase()] = operation.json;
+            let mut operation = in_context(|context| describe(context, &path));
+            operation.operation_id = Some(id.into());
+            operation.summary = Some(summary.into());
+            operation.extensions.insert("x-fabrun-role".into(), json!(role));
+            let method =
+                ["get", "put", "post", "delete"].into_iter().find(|name| method == *name.to_uppercase());
+            router = router
+                .api_route_docs(&path, ApiMethodDocs::new(method.expect("no other is routed"), operation));
         }
-        json!({
-            "openapi": "3.1.0",
-            "info": {
-                "title": "fabrun",
-                "version": env!("CARGO_PKG_VERSION"),
-                "description": "Fields, routes and the values of enumerations may be added; none is renamed or removed.",
-            },
-            "security": [{"token": []}],
-            "paths": paths,
-            "components": {
-                "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
-                "responses": {
-                    "Refused": {"description": "The caller can correct it, and nothing was changed", "content": error},
-                    "Failed": {"description": "503 from a standby, or while the database or the disk cannot be used", "content": error},
-                },
-                "schemas": schemas.take_definitions(true),
-            },
-        })
+        let token = SecurityScheme::Http {
+            scheme: "bearer".into(),
+            bearer_format: None,
+            description: None,
+            extensions: Default::default(),
+        };
+        let mut api = OpenApi::default();
+        let _ = router.finish_api_with(&mut api, |api| {
+            let promise =
+                "Fields, routes and the values of enumerations may be added; none is renamed or removed.";
+            let api = api.title("fabrun").version(env!("CARGO_PKG_VERSION")).description(promise);
+            api.security_scheme("token", token).security_requirement("token")
+        });
+        let mut document = json!(api);
+        document["components"]["responses"] = json!({
+            "Refused": {"description": "The caller can correct it, and nothing was changed", "content": error},
+            "Failed": {"description": "503 from a standby, or while the database or the disk cannot be used", "content": error},
+        });
+        document
     }
 }

@@ -56,9 +56,7 @@ pub struct StreamQuery {
     follow: Option<bool>,
 }
 
-answer!(Events, |operation| {
-    operation.answers("text/event-stream", "Each event's `id`, with an `EventView` as its data");
-});
+answer!(Events, 200, "Each event's `id`, with an `EventView` as its data", "text/event-stream");
 
 pub async fn stream(
     State(server): Shared,

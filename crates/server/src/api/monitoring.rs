@@ -100,9 +100,7 @@ fn of_fleets(registry: &mut Registry, fleets: &[FleetView]) {
     gauge(registry, "fleet_price_dollars_per_hour", "What a cloud fleet costs now", prices);
 }
 
-answer!(Metrics, |operation| {
-    operation.answers("application/openmetrics-text", "Metrics whose names start with `fabrun_`");
-});
+answer!(Metrics, 200, "Metrics whose names start with `fabrun_`", "application/openmetrics-text");
 
 pub async fn metrics(State(server): Shared) -> Result<Metrics, ApiError> {
     let mut registry = Registry::with_prefix("fabrun");

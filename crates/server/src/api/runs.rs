@@ -188,20 +188,15 @@ pub async fn stop(
     Ok(Json(server.stop_run(&run, request.abort, caller).await?))
 }
 
-answer!(Frames, |operation| {
-    let layout = "Frames of two big-endian u32 lengths, a `LogEvent` as JSON, and the output's bytes";
-    operation.answers("application/octet-stream", layout);
-    operation.mentions::<fabrun_protocol::api::LogEvent>();
-});
-answer!(Lines, |operation| {
-    let events = "`run` (a `RunView`), `line` and `partial` (a `LogLine`), and last `end` or `failure`";
-    operation.answers("text/event-stream", events);
-    operation.mentions::<LogLine>();
-});
-answer!(Upgrade, |operation| {
-    operation.json["responses"]["101"] =
-        serde_json::json!({"description": "SSH follows, given `Upgrade: ssh`"});
-});
+answer! {
+    Frames, 200, "Frames of two big-endian u32 lengths, a `LogEvent` as JSON, and the output's bytes",
+    "application/octet-stream", fabrun_protocol::api::LogEvent
+}
+answer! {
+    Lines, 200, "`run` (a `RunView`), `line` and `partial` (a `LogLine`), and last `end` or `failure`",
+    "text/event-stream", LogLine
+}
+answer!(Upgrade, 101, "SSH follows, given `Upgrade: ssh`");
 
 pub async fn stream(
     State(server): Shared,

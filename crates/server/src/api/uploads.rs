@@ -5,7 +5,6 @@ use fabrun_protocol::api::{MAX_UPLOAD_BYTES, Upload};
 use tokio::io::AsyncWriteExt;
 use uuid::Uuid;
 
-use super::document::{Describe, Operation};
 use super::error::Reply;
 use super::extract::Bounded;
 use super::{ApiError, Shared};
@@ -22,12 +21,13 @@ impl<S: Sync> FromRequest<S> for Archive {
     }
 }
 
-impl Describe for Archive {
-    fn describe(operation: &mut Operation<'_>) {
-        operation.json["requestBody"] = serde_json::json!({
+impl aide::OperationInput for Archive {
+    fn operation_input(_: &mut aide::generate::GenContext, operation: &mut aide::openapi::Operation) {
+        let body = serde_json::json!({
             "description": "Up to 1 GiB, with one file or folder named `content`",
             "content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}},
         });
+        operation.request_body = Some(serde_json::from_value(body).expect("it is a request body"));
     }
 }
 

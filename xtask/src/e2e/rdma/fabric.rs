@@ -1,11 +1,11 @@
-//! The inventory, the guard and the verdict, on real queue pairs.
+//! The inventory, the transport monitor and the verdict, on real queue pairs.
 
 use serde_json::json;
 use xtask::user::User;
 use xtask::wait_until;
 
 use super::{NCCL, user};
-use crate::e2e::guard::{assert_verdict, gang};
+use crate::e2e::monitor::{assert_verdict, gang};
 use crate::lab::vm::{Change, Vm};
 use crate::lab::{Lab, cached};
 
@@ -38,7 +38,7 @@ fn wait_for_verdict(user: &User, name: &str, evidence: &str) {
     wait_until(evidence, || {
         let run = user.describe(name);
         assert!(run["finished_at"].is_null(), "{run:#}\n{}", user.run(&["logs", name]).stdout);
-        run["fabric_evidence"][0].as_str().is_some_and(|own| own.contains(evidence))
+        run["fabric_evidence"][0].as_str().is_some_and(|text| text.contains(evidence))
     });
 }
 
@@ -149,7 +149,7 @@ fn a_job_with_its_own_nccl_log_is_proven_only_on_rdma(lab: &Lab) {
     assert_verdict(&user, "silent", "proven", "the job uses queue pairs in nccl_exchange");
     user.run(&["stop", "-y", "silent"]).exits(0);
 
-    // As under mpirun, a little goes over RDMA while NCCL, unheard, has fallen back.
+    // As under mpirun, a little goes over RDMA while NCCL has silently fallen back.
     let little = ping_pong("-s 64 -n 1000");
     user.submit("beside", &gang("beside", "", &format!("({little}) & NCCL_IB_DISABLE=1 {silent}")));
     wait_for_verdict(&user, "beside", "over TCP, and its queue pairs show no more");

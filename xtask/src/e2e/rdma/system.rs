@@ -3,7 +3,7 @@
 use xtask::wait_until;
 
 use super::{NCCL, user};
-use crate::e2e::guard::{assert_verdict, gang};
+use crate::e2e::monitor::{assert_verdict, gang};
 use crate::lab::vm::{Change, Vm};
 use crate::lab::{Lab, fleet_of};
 use crate::repository;

@@ -33,7 +33,7 @@ fn train(lab: &Lab, model: &str, settings: &[&str], kill_after: u32) {
         ["apply", "-y", "--gpu", "0", "-f", "train.dstack.yml"].into_iter().chain(env),
     ));
 
-    // Each wait is for one step, so that none is longer than a test's patience.
+    // Each wait is for one step, so that none is longer than the tests' timeout.
     let wait_for_steps = |run: &mut xtask::user::Running, steps: std::ops::RangeInclusive<u32>| {
         steps.for_each(|step| run.wait_for_text(&format!("step {step}/")))
     };

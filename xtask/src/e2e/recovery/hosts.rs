@@ -28,7 +28,7 @@ fn wait_for_hosts(user: &User) {
     wait_until("every host to be back", || !user.run(&["fleet"]).stdout.contains("unreachable"));
 }
 
-fn impatient_user(lab: &Lab, hosts: &str) -> User {
+fn user_with_short_timeout(lab: &Lab, hosts: &str) -> User {
     let user = lab.user();
     user.write("home/server/config.yml", "node_timeout: 5s");
     user.fleet(&fleet_of(hosts), &[]).exits(0);
@@ -123,7 +123,8 @@ fn losing_the_server_or_the_cpu_restarts_nothing(lab: &Lab) {
         user.submit(name, &format!("nodes: {nodes}\nmax_restarts: 3\ncommands: [echo started, '{command}']"));
         user.wait_for_log(name, "started");
     }
-    // The lengths are the input here. One host of `pair` stays cut off for longer, with its peer as a witness.
+    // These durations are what is tested. One host of `pair` stays cut off for longer, while its peer still
+    // reaches it.
     let cut_at = Instant::now();
     hosts.iter().for_each(|host| host.set_link_to_head(false));
     let spinners: Vec<_> = (0..16)
@@ -180,7 +181,7 @@ fn a_broken_node_is_cordoned_and_the_run_waits_for_another(lab: &Lab) {
 
 fn ddp_rides_out_a_partition_and_a_frozen_host(lab: &Lab) {
     let hosts = lab.own_hosts(2, None);
-    ride_out(lab, &impatient_user(lab, "gpu1, gpu2"), &hosts[1], Duration::from_secs(10));
+    ride_out(lab, &user_with_short_timeout(lab, "gpu1, gpu2"), &hosts[1], Duration::from_secs(10));
 }
 
 fn ddp_rides_out_a_minute_of_each(lab: &Lab) {
@@ -212,7 +213,7 @@ fn ride_out(lab: &Lab, user: &User, host: &Host, outage: Duration) {
         let since = Instant::now();
         set_fault(true);
         wait_until("`ps` to say so", || user.run(&["ps"]).stdout.contains("gpu2 is out of reach"));
-        // The length is the input here.
+        // This duration is what is tested.
         std::thread::sleep(outage.saturating_sub(since.elapsed()));
         assert_eq!(user.describe("patient")["status"], "running");
         let steps = run.stdout().matches("step").count();

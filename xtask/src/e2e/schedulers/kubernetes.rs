@@ -6,7 +6,7 @@ use xtask::{processes, wait_for, wait_until};
 
 use super::exported::install_ray_job_definition;
 use super::one_file::{add_fixture, assert_actors_on_two_nodes};
-use super::slurm::{assert_ends, assert_numbered_lines, start_patient_gang};
+use super::slurm::{assert_ends, assert_numbered_lines, start_waiting_gang};
 use crate::lab::kubernetes::Cluster;
 use crate::lab::{Lab, cached};
 
@@ -15,7 +15,7 @@ crate::e2e::tests![
     every_ending_has_its_status_and_its_whole_log,
     logs_outlive_pods_that_end_with_no_server,
     pods_that_cannot_start_are_explained,
-    the_guard_and_check_work_in_pods,
+    the_monitor_and_check_work_in_pods,
     kuberay_gets_a_ray_job,
     a_run_outlives_the_api_server_but_not_its_node,
 ];
@@ -85,8 +85,8 @@ commands:
     );
     assert!(!job.to_string().contains("hunter2") && !job.to_string().contains("privileged"));
     let others = cluster.items("pods,services,secrets");
-    let is_owned = |own: &Value| {
-        let metadata = &own["metadata"];
+    let is_owned = |object: &Value| {
+        let metadata = &object["metadata"];
         metadata["ownerReferences"][0]["uid"] == job["metadata"]["uid"]
             && metadata["labels"]["fabrun/run"] == "shape"
             && metadata["labels"]["team"] == "vision"
@@ -105,20 +105,20 @@ fn every_ending_has_its_status_and_its_whole_log(lab: &Lab) {
         (0..2).for_each(|rank| assert_eq!(assert_numbered_lines(&user, name, rank, "farewell"), ""))
     };
 
-    start_patient_gang(&user, "stopped", BUSYBOX);
+    start_waiting_gang(&user, "stopped", BUSYBOX);
     processes::kill_and_wait(user.server_pid());
     user.run(&["stop", "-y", "stopped"]).exits(0);
     assert_ends(&user, "stopped", "terminated", "stopped by the user", None);
     whole("stopped");
     assert_nothing_left(cluster);
 
-    start_patient_gang(&user, "deleted", BUSYBOX);
+    start_waiting_gang(&user, "deleted", BUSYBOX);
     cluster.kubectl("delete pods --wait=false --selector batch.kubernetes.io/job-completion-index=1");
     assert_eq!(assert_ends(&user, "deleted", "failed", "was deleted", Some("node-lost"))["failed_rank"], 1);
     whole("deleted");
     assert_nothing_left(cluster);
 
-    cluster.kubectl(&format!("delete {}", start_patient_gang(&user, "cancelled", BUSYBOX)));
+    cluster.kubectl(&format!("delete {}", start_waiting_gang(&user, "cancelled", BUSYBOX)));
     assert_ends(&user, "cancelled", "terminated", "was deleted", None);
     whole("cancelled");
     assert_nothing_left(cluster);
@@ -183,7 +183,7 @@ fn pods_that_cannot_start_are_explained(lab: &Lab) {
     assert_nothing_left(cluster);
 }
 
-fn the_guard_and_check_work_in_pods(lab: &Lab) {
+fn the_monitor_and_check_work_in_pods(lab: &Lab) {
     let (cluster, user) = (lab.kubernetes(), lab.kubernetes_user());
     // The pods are shown their hosts' stand-ins, where a device plugin and a toolkit would put the real ones.
     cluster.on_each_node(|host| host.present_rdma(&lab.folder, "efa", 4));
@@ -255,7 +255,7 @@ fn kuberay_gets_a_ray_job(lab: &Lab) {
 
 fn a_run_outlives_the_api_server_but_not_its_node(lab: &Lab) {
     let (cluster, user) = (lab.kubernetes(), lab.kubernetes_user());
-    start_patient_gang(&user, "downed", BUSYBOX);
+    start_waiting_gang(&user, "downed", BUSYBOX);
     cluster.without_api_server(|| wait_for_reason(&user, "downed", "kubernetes is out of reach"));
     let run = wait_for("contact", || Some(user.describe("downed")).filter(|run| run["reason"].is_null()));
     assert_eq!(run["status"], "running");

@@ -29,7 +29,7 @@ fn slurm_resubmits_after_a_warning_a_preemption_and_a_lost_node(lab: &Lab) {
     ask(&format!("scontrol update job={} TimeLimit=2", job()));
     wait_for_attempt(&user, "lasting", 2);
     ask("sbatch --nodes=2 --partition=urgent --exclusive --output=/dev/null --chdir=/ --wrap true");
-    // The first is cut off. The second has the conductor, and dies, since the shared folder cannot be cut off here.
+    // The first is cut off. The second has the coordinator, and dies, since the shared folder cannot be cut off here.
     for (attempt, host) in [(3, 1), (4, 0)] {
         wait_for_attempt(&user, "lasting", attempt);
         let lost = &lab.plain_hosts()[host];
@@ -77,7 +77,7 @@ fn kubernetes_resubmits_after_a_deleted_pod_a_hang_and_a_lost_node(lab: &Lab) {
     user.submit("lasting", &format!("{BUSYBOX}resources: {{gpu: 8}}\nhang_timeout: 4{task}"));
     wait_for_attempt(&user, "lasting", 1);
     let second_pod = "-l batch.kubernetes.io/job-completion-index=1";
-    // A job can be ahead of its pod's holder, which cannot catch a signal while it is being loaded.
+    // A job can start before its pod's keep-alive, which cannot catch a signal while it is being loaded.
     wait_until("the holder", || cluster.kubectl(&format!("logs {second_pod}")).contains("runs a job"));
     cluster.kubectl(&format!("delete pod --wait=false {second_pod}"));
     wait_for_attempt(&user, "lasting", 3);

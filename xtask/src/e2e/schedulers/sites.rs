@@ -32,7 +32,9 @@ pub fn install_definitions(lab: &Lab) {
     cluster.kubectl(&format!("apply -f {}/fixtures/definitions.yaml", lab.folder.display()));
     let may_list = "auth can-i list workloads.kueue.x-k8s.io --as trainer";
     wait_until("the definitions", || {
-        ["get workloads,computedomains", may_list].iter().all(|own| cluster.try_kubectl(own).code == Some(0))
+        ["get workloads,computedomains", may_list]
+            .iter()
+            .all(|command| cluster.try_kubectl(command).code == Some(0))
     });
 }
 
@@ -44,7 +46,7 @@ fn judge_as_kueue(cluster: &Cluster, job: &Value, covered: &[&str], has_room: bo
         (metadata["name"].as_str().unwrap(), &metadata["labels"]["kueue.x-k8s.io/queue-name"]);
     let asked = ["limits", "requests"].map(|key| pod["containers"][0]["resources"][key].as_object());
     let uncovered =
-        asked.into_iter().flatten().flat_map(|own| own.keys()).find(|name| !covered.contains(&name.as_str()));
+        asked.into_iter().flatten().flat_map(|map| map.keys()).find(|name| !covered.contains(&name.as_str()));
     let claimed = pod["resourceClaims"].as_array().into_iter().flatten().map(|claim| {
         let template = claim["resourceClaimTemplateName"].as_str().unwrap();
         let request =
@@ -116,7 +118,7 @@ fn a_queue_admits_a_job_or_says_why_not(lab: &Lab) {
 /// An autoscaler removes a node whose pods have ended, and Kubernetes then deletes those pods.
 fn a_finished_run_whose_pods_have_gone_is_not_run_again(lab: &Lab) {
     let (cluster, user, gate) = (lab.kubernetes(), lab.kubernetes_user(), lab.shared_folder("gate-"));
-    // Both ranks of `whole` end unseen. Rank 0 of `partly` is still at work when the server is back.
+    // Both nodes of `whole` end unseen. Node 0 of `partly` is still running when the server is back.
     for (name, waits_for) in [("whole", "open"), ("partly", "open$DSTACK_NODE_RANK")] {
         let commands = format!(
             "['echo waiting $DSTACK_NODE_RANK', 'until [ -e /gate/{waits_for} ]; do sleep 0.1; done', echo saved]"

@@ -20,11 +20,11 @@ crate::e2e::tests![
     one_query_serves_all_runs,
     an_image_runs_through_pyxis,
     gpus_that_slurm_does_not_count_are_used,
-    the_guard_and_check_work_in_a_job,
+    the_monitor_and_check_work_in_a_job,
 ];
 
 /// Prints a numbered line at its start, and one more as it is ended.
-pub const PATIENT_GANG: &str = r#"
+pub const WAITING_GANG: &str = r#"
 nodes: 2
 resources: {gpu: 8}
 commands:
@@ -32,8 +32,8 @@ commands:
   - while :; do sleep 1 & wait; done
 "#;
 
-pub fn start_patient_gang(user: &User, name: &str, lines: &str) -> String {
-    user.submit(name, &format!("{lines}{PATIENT_GANG}"));
+pub fn start_waiting_gang(user: &User, name: &str, lines: &str) -> String {
+    user.submit(name, &format!("{lines}{WAITING_GANG}"));
     (0..2).for_each(|rank| user.wait_for_log(name, &format!("waiting {rank}")));
     user.describe(name)["scheduler"]["id"].as_str().unwrap().to_owned()
 }
@@ -147,28 +147,28 @@ fn every_ending_has_its_status_and_its_whole_log(lab: &Lab) {
         (0..2).for_each(|rank| assert_eq!(assert_numbered_lines(&user, name, rank, "farewell"), ""))
     };
 
-    start_patient_gang(&user, "stopped", "");
+    start_waiting_gang(&user, "stopped", "");
     processes::kill_and_wait(user.server_pid());
     user.run(&["stop", "-y", "stopped"]).exits(0);
     assert_ends(&user, "stopped", "terminated", "stopped by the user", None);
     whole("stopped");
 
-    ask(&format!("scancel {}", start_patient_gang(&user, "cancelled", "")));
+    ask(&format!("scancel {}", start_waiting_gang(&user, "cancelled", "")));
     assert_ends(&user, "cancelled", "terminated", "(CANCELLED)", None);
     whole("cancelled");
 
-    start_patient_gang(&user, "preempted", "");
+    start_waiting_gang(&user, "preempted", "");
     ask("sbatch --nodes=2 --partition=urgent --exclusive --output=/dev/null --chdir=/ --wrap true");
     assert_ends(&user, "preempted", "failed", "(PREEMPTED)", Some("preempted"));
     whole("preempted");
 
-    start_patient_gang(&user, "downed", "");
+    start_waiting_gang(&user, "downed", "");
     ask("scontrol update nodename=node2 state=down reason=test");
     let run = assert_ends(&user, "downed", "failed", "(NODE_FAIL) lost a node: node2", Some("node-lost"));
     assert_eq!(run["failed_rank"], 1);
     (0..2).for_each(|rank| drop(assert_numbered_lines(&user, "downed", rank, "waiting")));
 
-    user.submit("queued", &format!("slurm: {{directives: [--hold]}}{PATIENT_GANG}"));
+    user.submit("queued", &format!("slurm: {{directives: [--hold]}}{WAITING_GANG}"));
     user.run(&["stop", "-y", "queued"]).exits(0);
     assert_ends(&user, "queued", "terminated", "stopped by the user", None);
     // It may have come back by itself.
@@ -178,12 +178,12 @@ fn every_ending_has_its_status_and_its_whole_log(lab: &Lab) {
 
 fn a_forgotten_job_is_still_explained(lab: &Lab) {
     let (user, folder) = lab.slurm_user(false);
-    let job = start_patient_gang(&user, "old", "");
+    let job = start_waiting_gang(&user, "old", "");
     // It leaves no output, so only the accounts know its end.
     user.submit("held", "slurm: {directives: [--hold]}\ncommands: [echo]");
     let held = wait_for("its number", || Some(user.describe("held")["scheduler"]["id"].as_str()?.to_owned()));
     processes::kill_and_wait(user.server_pid());
-    // As if rank 1's node had lost its power, and the job had then been cancelled long ago.
+    // As if node 1 had lost its power, and the job had then been cancelled long ago.
     ask(&format!("scancel --signal=STOP {job}"));
     lab.plain_hosts()[1].processes("agent ").into_iter().for_each(processes::kill_and_wait);
     lab.plain_hosts()[1].processes("echo farewell").into_iter().for_each(processes::kill_and_wait);
@@ -221,7 +221,7 @@ fn refusals_name_the_key(lab: &Lab) {
 
 fn a_crash_while_submitting_makes_no_second_job(lab: &Lab) {
     let (user, folder) = lab.slurm_user(false);
-    // Slurm takes the job, and then the server and its desk die before they hear of it.
+    // Slurm takes the job, and then the server and its login agent die before they hear of it.
     let sbatch = r#"#!/bin/sh
         case $* in *--test-only*) exec /usr/bin/sbatch "$@" ;; esac
         echo called >>"$HOME/calls"; /usr/bin/sbatch --hold "$@" >"$HOME/job"; touch "$HOME/taken"; exec sleep 600"#;
@@ -322,7 +322,7 @@ fn gpus_that_slurm_does_not_count_are_used(lab: &Lab) {
     assert_nothing_left(lab, &folder);
 }
 
-fn the_guard_and_check_work_in_a_job(lab: &Lab) {
+fn the_monitor_and_check_work_in_a_job(lab: &Lab) {
     let (user, folder) = lab.slurm_user(true);
     let hosts = lab.plain_hosts();
     hosts.iter().for_each(|host| host.present_rdma(&lab.folder, "efa", 4));
@@ -361,7 +361,7 @@ fn a_suspended_job_goes_on(lab: &Lab) {
     (0..2).for_each(|rank| user.wait_for_log("paused", &format!("[{rank}] started")));
     let job = user.describe("paused")["scheduler"]["id"].as_str().unwrap().to_owned();
     ask(&format!("scontrol suspend {job}"));
-    // The length is the input here: longer than both timeouts.
+    // This duration is what is tested: it is longer than both timeouts.
     std::thread::sleep(std::time::Duration::from_secs(16));
     ask(&format!("scontrol resume {job}"));
     wait_until("the job to go on", || ask("squeue --noheader -o %T").trim() == "RUNNING");

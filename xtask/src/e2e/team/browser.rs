@@ -55,7 +55,7 @@ impl Browser {
     fn wait_for(&self, selector: &str, text: &str) {
         let look = format!("document.querySelector({selector:?})?.textContent");
         wait_until(&format!("{text:?} in {selector}"), || {
-            self.evaluate(&look).as_str().is_some_and(|own| own.contains(text))
+            self.evaluate(&look).as_str().is_some_and(|shown| shown.contains(text))
         });
     }
 
@@ -121,7 +121,7 @@ fn a_member_signs_in_watches_a_run_opens_the_heat_map_and_stops_it(lab: &Lab) {
     ada.task("name: on-tcp\nnodes: 2\ncommands: [NCCL_NET= stand-in-nccl Socket 2, sleep infinity]")
         .exits(125);
     // The manual's picture is of a longer run.
-    let steps: u32 = std::env::var("FABRUN_PHOTO_STEPS").map_or(3, |own| own.parse().unwrap());
+    let steps: u32 = std::env::var("FABRUN_PHOTO_STEPS").map_or(3, |count| count.parse().unwrap());
     let script = format!(
         "LOCAL_WORLD_SIZE=8 stand-in-nccl IB 2; for n in $(seq $(((FABRUN_ATTEMPT - 1) * {steps} + 1)) 9999); do
   [ $FABRUN_ATTEMPT$DSTACK_NODE_RANK.$n != 11.{steps} ] || exit 1; [ ! -e /tmp/go ] || echo '{MARKUP}'

@@ -63,7 +63,7 @@ fn a_member_works_through_tls_and_through_the_documented_proxy(lab: &Lab) {
     ada.write("key", operator.read("key"));
     ada.fleet(&fleet_of("gpu1, gpu2"), &[]).exits(0);
     ada.task("name: slow\nnodes: 2\ncommands: [NCCL_NET= stand-in-nccl Socket 2, sleep infinity]").exits(125);
-    let actions = Vec::from_iter(receiver.wait_for(2).iter().map(|own| own["action"].clone()));
+    let actions = Vec::from_iter(receiver.wait_for(2).iter().map(|event| event["action"].clone()));
     assert_eq!(actions, ["run.left_fabric", "run.finished"]);
 
     drop(server);

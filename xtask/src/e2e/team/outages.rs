@@ -90,7 +90,7 @@ fn killing_the_active_server_loses_nothing(lab: &Lab) {
     assert_whole(&ada, &attached.finish().exits(0).stdout);
     ada.run(&["attach", "queued"]).exits(0).prints("sent before the crash");
     assert_eq!(
-        Vec::from_iter(receiver.wait_for(2).iter().map(|own| own["subject"].clone())),
+        Vec::from_iter(receiver.wait_for(2).iter().map(|event| event["subject"].clone())),
         ["train", "queued"]
     );
 
@@ -197,11 +197,12 @@ fn jobs_go_on_while_the_database_is_down(lab: &Lab) {
     ada.start_task("commands: [date]", &["-d", "-n", "refused"]).finish().exits(1).says("database");
     ada.run(&["ps"]).exits(0).prints("running");
     // Only the database could say whose this job is, and the host must reconnect all the same.
-    let own =
+    let job_folder =
         hosts[1].shell(&format!("find /home -type d -name {}.1.1 ! -path '*/work/*'", id.replace('-', "")));
-    let (own, leftover) = (own.trim(), own.trim().replace(&id.replace('-', ""), &"7".repeat(32)));
+    let (job_folder, leftover) =
+        (job_folder.trim(), job_folder.trim().replace(&id.replace('-', ""), &"7".repeat(32)));
     hosts[1].shell(&format!(
-        "mkdir {leftover}; cp {own}/*spool {leftover}; chown -R --reference {own} {leftover}"
+        "mkdir {leftover}; cp {job_folder}/*spool {leftover}; chown -R --reference {job_folder} {leftover}"
     ));
     hosts[1].processes("agent serve").into_iter().for_each(kill_and_wait);
     hosts.iter().for_each(|host| drop(host.shell(&format!("touch /tmp/{id}"))));

@@ -131,12 +131,13 @@ impl russh::server::Handler for Connection {
         reply: ChannelOpenHandle,
         _: &mut Session,
     ) -> Result<(), Self::Error> {
-        let own = [self.address, Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()];
-        let is_own = host == "localhost" || host.parse().is_ok_and(|address| own.contains(&address));
+        let node_addresses = [self.address, Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()];
+        let is_own =
+            host == "localhost" || host.parse().is_ok_and(|address| node_addresses.contains(&address));
         let Some(port) = u16::try_from(port).ok().filter(|_| is_own) else { return Ok(()) };
         tokio::spawn(async move {
             let Ok(mut stream) =
-                TcpStream::connect(&own.map(|address| SocketAddr::new(address, port))[..]).await
+                TcpStream::connect(&node_addresses.map(|address| SocketAddr::new(address, port))[..]).await
             else {
                 return reply.reject(ChannelOpenFailure::ConnectFailed).await;
             };

@@ -29,7 +29,7 @@ pub struct Definition<'a> {
     pub container: &'a Container,
     pub binary: &'a OwnBinary,
     pub has_rdma: bool,
-    /// Then no toolkit brings in the driver and the GPUs.
+    /// Container-Optimized OS has no container toolkit, so the driver and GPUs are mounted by hand.
     pub has_cos_driver: bool,
     /// For py-spy, when the job hangs.
     pub may_trace: bool,
@@ -81,7 +81,7 @@ impl Definition<'_> {
         let is_by_hand = self.has_cos_driver && !container.gpus.is_empty();
         let driver = [COS_DRIVER, CONTAINER_DRIVER]
             .into_iter()
-            .filter(|path| is_by_hand && container.mounts.iter().all(|(_, own)| own != path));
+            .filter(|path| is_by_hand && container.mounts.iter().all(|(_, target)| target != path));
         let read_only = self.binary.mounts().chain(driver.map(|path| (COS_DRIVER.into(), path.into())));
         let nodes = container.gpus.iter().map(u32::to_string).chain(["ctl".into(), "-uvm".into()]);
         let nodes: Vec<_> = nodes.filter(|_| is_by_hand).map(|end| format!("/dev/nvidia{end}")).collect();
@@ -102,7 +102,7 @@ impl Definition<'_> {
         };
         // Docker refuses a folder that has no device in it.
         let is_there = |path: &&str| {
-            std::fs::read_dir(path).map_or(Path::new(path).exists(), |mut own| own.next().is_some())
+            std::fs::read_dir(path).map_or(Path::new(path).exists(), |mut entries| entries.next().is_some())
         };
         let of_gpus = GPU_DEVICES.into_iter().filter(|_| !container.gpus.is_empty()).filter(is_there);
         let memlock = ResourcesUlimits { name: Some("memlock".into()), soft: Some(-1), hard: Some(-1) };
@@ -110,10 +110,10 @@ impl Definition<'_> {
             // Without it Docker blocks the NUMA calls, with which NCCL allocates host memory.
             Some("SYS_NICE"),
             (self.has_rdma || is_by_hand).then_some("IPC_LOCK"),
-            // The guard reads the sockets and variables of processes that are another user's.
+            // The transport monitor reads the sockets and variables of another user's processes.
             (self.may_trace || self.has_rdma).then_some("SYS_PTRACE"),
         ];
-        // As much as the host's own has by default. It takes memory only as it is filled.
+        // The default matches the host's /dev/shm. It takes memory only as it is filled.
         let shm_bytes = container.shm_bytes.or_else(|| Some(kernel::memory_bytes()? / 2));
         HostConfig {
             network_mode: Some("host".into()),
@@ -144,15 +144,15 @@ impl Definition<'_> {
 mod tests {
     use fabrun_protocol::job::JobId;
     use serde_json::json;
-    use uuid::Uuid;
+    use fabrun_protocol::{HostId, RunId};
 
     use super::*;
     use crate::folders::HostFolder;
 
     #[test]
     fn devices_limits_and_privileges_are_asked_for() {
-        let job = HostFolder::new("/agent".into(), Uuid::nil()).job(JobId {
-            run: Uuid::nil(),
+        let job = HostFolder::new("/agent".into(), HostId::default()).job(JobId {
+            run: RunId::default(),
             attempt: 1,
             rank: 0,
         });

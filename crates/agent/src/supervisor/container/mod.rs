@@ -22,13 +22,13 @@ use tokio::sync::watch;
 
 use self::definition::{Definition, HOST_LABEL, JOB_LABEL};
 use crate::folders::{HostFolder, JobFolder, RUNNER_SOCKET};
-use crate::runner::{Directive, Halt, Report, Reporter, Site, ToRunner, halted};
+use crate::runner::{DesiredState, Halt, Report, Reporter, Site, ToRunner, halted};
 
 pub async fn run(
     job: &JobFolder,
     mut spec: JobSpec,
     container: Container,
-    mut directives: watch::Receiver<Directive>,
+    mut desired: watch::Receiver<DesiredState>,
     reporter: &Reporter,
 ) -> Result<()> {
     let docker =
@@ -36,7 +36,7 @@ pub async fn run(
     let progress = |detail| reporter.send_if_room(Report::Pulling(detail));
     let image = tokio::select! {
         image = docker::ensure_image(&docker, &container.image, container.registry_login.as_ref(), job.id.attempt % fabrun_protocol::job::CHECK_ATTEMPTS > 1, progress) => image?,
-        () = halted(&mut directives, Halt::Interrupt) => return Ok(()),
+        () = halted(&mut desired, Halt::Interrupt) => return Ok(()),
     };
     if let Some(warning) = image.warning.clone() {
         reporter.send(Report::Warning(warning)).await;
@@ -85,11 +85,11 @@ pub async fn run(
         let mut exits = docker.wait_container(&job.container_name(), None::<WaitContainerOptions>);
         let finished = tokio::select! {
             biased;
-            accepted = listener.accept() => relay(accepted?.0, ToRunner::Job(Box::new((spec, site))), directives, reporter).await,
+            accepted = listener.accept() => relay(accepted?.0, ToRunner::Job(Box::new((spec, site))), desired, reporter).await,
             _ = exits.next() => false,
         };
         if !finished {
-            bail!("the container ended before its job did{}", last_words(&docker, job).await);
+            bail!("the container ended before its job did{}", exit_reason(&docker, job).await);
         }
         Ok(())
     }
@@ -119,29 +119,30 @@ async fn start(docker: &Docker, definition: &Definition<'_>, reporter: &Reporter
         }
     }
     result
-        .map_err(|why| match why.contains("could not select device driver") {
-            true => {
+        .map_err(|why| {
+            if why.contains("could not select device driver") {
                 anyhow!("{why}; install the NVIDIA Container Toolkit, or set `runtime: process` in the fleet")
+            } else {
+                anyhow!(why)
             }
-            false => anyhow!(why),
         })
         .context("cannot start the container")
 }
 
-/// Passes directives in and reports out until the runner ends. Says whether it came to a proper end.
+/// Sends the desired state in and reports out until the runner ends. False if it ended unexpectedly.
 async fn relay(
     stream: UnixStream,
     job: ToRunner,
-    mut directives: watch::Receiver<Directive>,
+    mut desired: watch::Receiver<DesiredState>,
     reporter: &Reporter,
 ) -> bool {
     let (reader, mut writer) = stream.into_split();
-    let mut halts = directives.clone();
-    let pass_directives = async {
+    let mut halts = desired.clone();
+    let pass_desired_states = async {
         let mut message = job;
-        directives.mark_changed();
-        while frame::write(&mut writer, &message, &[]).await.is_ok() && directives.changed().await.is_ok() {
-            message = ToRunner::Directive(directives.borrow_and_update().clone());
+        desired.mark_changed();
+        while frame::write(&mut writer, &message, &[]).await.is_ok() && desired.changed().await.is_ok() {
+            message = ToRunner::DesiredState(desired.borrow_and_update().clone());
         }
         std::future::pending().await
     };
@@ -160,13 +161,13 @@ async fn relay(
     };
     let has_result = tokio::select! {
         has_result = pass_reports => has_result,
-        never = pass_directives => never,
+        never = pass_desired_states => never,
         () = give_up => true,
     };
-    has_result || directives.borrow().halt.is_some()
+    has_result || desired.borrow().halt.is_some()
 }
 
-async fn last_words(docker: &Docker, job: &JobFolder) -> String {
+async fn exit_reason(docker: &Docker, job: &JobFolder) -> String {
     let name = job.container_name();
     let state = docker.inspect_container(&name, None).await.ok().and_then(|details| details.state);
     if state.is_some_and(|state| state.oom_killed == Some(true)) {

@@ -1,8 +1,8 @@
-//! A job's lease, and its part in the gang's roll call. They have a thread of their own, so that a
-//! disk that blocks the spool neither loses the node nor keeps an expired job alive.
+//! A job's lease, and the peer heartbeat that renews it. They have their own thread, so that a disk that
+//! blocks the spool neither loses the node nor keeps an expired job alive.
 
-mod keeper;
-mod line;
+mod connection;
+mod manager;
 
 use std::io;
 use std::net::{SocketAddr, TcpListener};
@@ -13,7 +13,7 @@ use fabrun_protocol::watchdog::PeerHeartbeat;
 use nix::time::{ClockId, clock_gettime};
 use tokio::sync::{mpsc, oneshot, watch};
 
-use self::keeper::Keeper;
+use self::manager::LeaseManager;
 
 /// The clock of leases. It goes on while the host is suspended, and nobody can set it.
 pub fn since_boot() -> Millis {
@@ -22,13 +22,13 @@ pub fn since_boot() -> Millis {
 }
 
 pub enum Command {
-    /// For rank 0.
+    /// Node 0 accepts its peers here.
     Listen(TcpListener),
     Join(SocketAddr),
     Renew(Millis),
     /// The job is about to start, so an expiry now kills it.
     Arm,
-    /// The gang has this long to end in good order, however soon this node does.
+    /// Gives the peers this long to stop cleanly, however soon this node exits.
     AllowGrace(Millis),
     Warn,
     /// The end of this job is the end of its gang.
@@ -39,15 +39,15 @@ pub enum Command {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Parting {
+pub enum ExitKind {
     Success,
-    /// Within the grace that it was given.
+    /// It was asked to stop, and did so within its grace period.
     Orderly,
     Abrupt,
 }
 
 #[derive(Debug, Clone, Default, PartialEq)]
-pub struct News {
+pub struct LeaseStatus {
     pub may_start: bool,
     pub has_expired: bool,
     pub is_warned: bool,
@@ -55,41 +55,43 @@ pub struct News {
     pub unheard: Vec<u32>,
 }
 
-/// What a node knows of its gang when it leaves the roll call.
+/// What a node knows of its peers when it leaves the heartbeat group.
 #[derive(Default)]
-pub struct Testimony {
+pub struct FinalLeaseReport {
     pub unheard: Vec<u32>,
     pub gang_lease_left: Option<Millis>,
 }
 
 pub struct Lease {
     commands: mpsc::UnboundedSender<Command>,
-    pub news: watch::Receiver<News>,
-    close: oneshot::Sender<Parting>,
-    testimony: oneshot::Receiver<Testimony>,
+    pub status: watch::Receiver<LeaseStatus>,
+    close: oneshot::Sender<ExitKind>,
+    final_report: oneshot::Receiver<FinalLeaseReport>,
 }
 
 impl Lease {
-    pub fn keep(job: JobId, terms: PeerHeartbeat, peer_key: &str) -> io::Result<Self> {
-        let ((commands, to_obey), (close, closed), (testify, testimony)) =
+    pub fn start(job: JobId, config: PeerHeartbeat, peer_key: &str) -> io::Result<Self> {
+        let ((commands, received), (close, closed), (send_report, final_report)) =
             (mpsc::unbounded_channel(), oneshot::channel(), oneshot::channel());
-        let (publisher, news) = watch::channel(News { may_start: !terms.is_leased, ..News::default() });
+        let (publisher, status) =
+            watch::channel(LeaseStatus { may_start: !config.is_leased, ..LeaseStatus::default() });
         let password = fabrun_host::digest::of_bytes(format!("roll call {peer_key}").as_bytes());
         let runtime = tokio::runtime::Builder::new_current_thread().enable_io().enable_time().build()?;
         std::thread::Builder::new().name("lease".into()).spawn(move || {
-            let _ =
-                testify.send(runtime.block_on(Keeper::run(job, terms, password, publisher, to_obey, closed)));
+            let _ = send_report.send(
+                runtime.block_on(LeaseManager::run(job, config, password, publisher, received, closed)),
+            );
         })?;
-        Ok(Self { commands, news, close, testimony })
+        Ok(Self { commands, status, close, final_report })
     }
 
-    pub fn tell(&self, command: Command) {
+    pub fn send(&self, command: Command) {
         let _ = self.commands.send(command);
     }
 
     /// Call once the job has no process left.
-    pub async fn close(self, parting: Parting) -> Testimony {
-        let _ = self.close.send(parting);
-        self.testimony.await.unwrap_or_default()
+    pub async fn close(self, exit_kind: ExitKind) -> FinalLeaseReport {
+        let _ = self.close.send(exit_kind);
+        self.final_report.await.unwrap_or_default()
     }
 }

@@ -32,6 +32,6 @@ fn check(job: &Job, report: &mut Report) {
                 &install.run.place(),
                 format!("EFA installer {version} has no NCCL plugin, and none is built"),
             )
-            .doubted_if(job.trace.commands.iter().any(|command| command.program() == "make"));
+            .warning_if(job.trace.commands.iter().any(|command| command.program() == "make"));
     }
 }

@@ -21,7 +21,7 @@ fn check(job: &Job, report: &mut Report) {
                     &value.place,
                     format!("with this LD_LIBRARY_PATH, NCCL no longer loads {}", plugin.describe()),
                 )
-                .doubted_if(stack.is_doubted);
+                .warning_if(stack.is_uncertain);
         }
     }
 }

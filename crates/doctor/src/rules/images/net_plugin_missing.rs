@@ -63,7 +63,10 @@ fn check(job: &Job, report: &mut Report) {
             "install the plugin, or remove NCCL_NET_PLUGIN"
         };
         let fix = best.map_or(install.into(), |file| file.how_to_choose("NCCL_NET_PLUGIN", "libnccl-net"));
-        report.add(place, message).fix(fix).doubted_if(stack.is_doubted || (!has_nccl && setting.is_none()));
+        report
+            .add(place, message)
+            .fix(fix)
+            .warning_if(stack.is_uncertain || (!has_nccl && setting.is_none()));
     }
     // Without the image, what the installer ships is all that there is.
     if let Some(stage) =
@@ -77,6 +80,6 @@ fn check(job: &Job, report: &mut Report) {
         report
             .add(&name.place, format!("the installer's aws-ofi-nccl {plugin} has no libnccl-net-{name}.so"))
             .fix(fix)
-            .doubted_if(!stage.is_self_contained);
+            .warning_if(!stage.is_self_contained);
     }
 }

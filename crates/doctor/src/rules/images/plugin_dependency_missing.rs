@@ -25,7 +25,7 @@ fn check(job: &Job, report: &mut Report) {
                 } else {
                     format!("{path} needs {}, which is not found", missing.join(" and "))
                 };
-                report.add(&stack.place, message).doubted_if(!is_needed || stack.is_doubted);
+                report.add(&stack.place, message).warning_if(!is_needed || stack.is_uncertain);
             }
         }
     }

@@ -19,7 +19,7 @@ fn check(job: &Job, report: &mut Report) {
         else {
             continue;
         };
-        let loses = |loaded: &&Library| loaded.elf.ofi.is_some_and(|own| Some(own) < newest.elf.ofi);
+        let loses = |loaded: &&Library| loaded.elf.ofi.is_some_and(|version| Some(version) < newest.elf.ofi);
         let is_chosen = stack.environment.get("NCCL_NET_PLUGIN").is_some();
         let is_foreign = |loaded: &&Library| !loaded.is_ofi() && job.target.is(Fabric::Efa) && !is_chosen;
         let network = program.network.loaded.as_ref().filter(|loaded| loses(loaded) || is_foreign(loaded));
@@ -28,9 +28,10 @@ fn check(job: &Job, report: &mut Report) {
             let folder = loaded.path.rsplit_once('/').unwrap_or_default().0;
             report
                 .add(&stack.place, format!("NCCL loads {}, and not {}", loaded.describe(), newest.describe()))
-                .fix(match loaded.is_ofi() {
-                    true => format!("remove the plugin in {folder} and run ldconfig; then {choose}"),
-                    false => choose,
+                .fix(if loaded.is_ofi() {
+                    format!("remove the plugin in {folder} and run ldconfig; then {choose}")
+                } else {
+                    choose
                 });
         }
     }

@@ -48,11 +48,11 @@ fn check(job: &Job, report: &mut Report) {
         if !has_networks {
             report
                 .add(&pod.place, "this pod is attached to no RDMA network")
-                .doubted_if(reach != Reach::SeveralNodes);
+                .warning_if(reach != Reach::SeveralNodes);
         } else if !is_mounted && !is_baked_in {
             report
                 .add(&pod.place, "this pod does not mount gIB")
-                .doubted_if(reach != Reach::SeveralNodes || job.stacks.is_empty());
+                .warning_if(reach != Reach::SeveralNodes || job.stacks.is_empty());
         }
     }
 }

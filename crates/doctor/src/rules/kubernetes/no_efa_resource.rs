@@ -43,7 +43,7 @@ fn check(job: &Job, report: &mut Report) {
     {
         let finding = report
             .add(&pod.place, "this pod gets no EFA device")
-            .doubted_if(reach != Reach::SeveralNodes || may_serve);
+            .warning_if(reach != Reach::SeveralNodes || may_serve);
         if let Some(count) = job.target.nics {
             finding.fix(format!("add `{EFA_RESOURCE}: {count}` to the limits"));
         }

@@ -42,9 +42,9 @@ fn check(job: &Job, report: &mut Report) {
             && !name.starts_with("NCCL_DEBUG")
     };
     for worker in workers.iter().filter(|worker| worker.gpus().is_some() && head.gpus().is_some()) {
-        for (own, other, whose) in [(worker, head, "the head"), (head, worker, "a worker group")] {
+        for (this, other, whose) in [(worker, head, "the head"), (head, worker, "a worker group")] {
             for (name, value) in
-                own.environment.exported().filter(|(name, value)| matters(name) && value.known().is_some())
+                this.environment.exported().filter(|(name, value)| matters(name) && value.known().is_some())
             {
                 match other.environment.get(name) {
                     None if !other.has_unread_variables => {

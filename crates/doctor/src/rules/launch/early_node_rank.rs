@@ -4,11 +4,11 @@ use crate::text::BATCH_RANK;
 pub static RULE: Rule = Rule {
     name: "early-node-rank",
     severity: Error,
-    finds: "A rank is expanded before srun starts",
-    why: "The batch script runs once, on the first node, where the rank is 0. Every node is then told \
-        that it is rank 0, and the job hangs.",
+    finds: "A node rank is expanded before srun starts",
+    why: "The batch script runs once, on the first node, where the node rank is 0. Every node is then \
+        told that it is node 0, and the job hangs.",
     fix: "put the command in `srun bash -c '...'`, in single quotes, so that each node expands it",
-    silent: "The rendezvous is c10d, which gives out ranks itself.",
+    silent: "The rendezvous is c10d, which gives out node ranks itself.",
     example: r#"
 ==> train.sbatch
  #!/bin/bash
@@ -28,8 +28,8 @@ fn check(job: &Job, report: &mut Report) {
         let step = context.step.as_ref().filter(|step| step.allocation.nodes != Some(1));
         if let Some((rank, step)) = rank.as_ref().filter(|rank| *rank == BATCH_RANK).zip(step) {
             report
-                .add(&rank.place, "this rank is expanded before srun, so it is 0 on every node")
-                .doubted_if(step.allocation.nodes.is_none());
+                .add(&rank.place, "this node rank is expanded before srun, so it is 0 on every node")
+                .warning_if(step.allocation.nodes.is_none());
         }
     }
 }

@@ -13,11 +13,11 @@ pub static RULE: Rule = Rule {
 };
 
 fn check(job: &Job, report: &mut Report) {
-    for (name, own, theirs) in job.trace.steps.iter().flat_map(|step| &step.hidden) {
+    for (name, exported, theirs) in job.trace.steps.iter().flat_map(|step| &step.hidden) {
         // A search path that is exported for the host's sake is rightly left behind.
-        if !name.ends_with("PATH") && !name.starts_with("SLURM_") && own.known().is_some() {
+        if !name.ends_with("PATH") && !name.starts_with("SLURM_") && exported.known().is_some() {
             report
-                .add(&own.place, format!("in the container, {name} is the image's `{theirs}`"))
+                .add(&exported.place, format!("in the container, {name} is the image's `{theirs}`"))
                 .fix(format!("pass --container-env={name}"));
         }
     }

@@ -28,9 +28,9 @@ fn check(job: &Job, report: &mut Report) {
     }
     for word in &batch.unexpanded {
         let finding = report.add(&word.place, "sbatch does not expand variables in a directive");
-        finding.fix("write the value out, or pass the option on sbatch's command line").doubted_if(
+        finding.fix("write the value out, or pass the option on sbatch's command line").warning_if(
             word.contains(['{', '/', '.'])
-                || ["tmpl", "templ", ".j2"].iter().any(|cue| word.place.file.name.contains(cue)),
+                || ["tmpl", "templ", ".j2"].iter().any(|keyword| word.place.file.name.contains(keyword)),
         );
     }
 }

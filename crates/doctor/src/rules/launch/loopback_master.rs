@@ -55,7 +55,7 @@ fn check_alone(job: &Job, report: &mut Report) {
     let is_task = job.kind == Kind::Task;
     for alone in trace.alone.iter().filter(|alone| runs_on_several_nodes(job, &alone.context)) {
         let Some(fix) = (if is_task { Some(&alone.fix.0) } else { alone.fix.1.as_ref() }) else { continue };
-        let is_doubted = match (alone.evidence, job.gpus_in(&alone.context)) {
+        let is_uncertain = match (alone.evidence, job.gpus_in(&alone.context)) {
             (Evidence::Written, _) => false,
             (Evidence::Absent, _) | (Evidence::WithFewGpus, Some(1)) => !is_task,
             // Only NVIDIA's are counted.
@@ -63,7 +63,7 @@ fn check_alone(job: &Job, report: &mut Report) {
             (Evidence::WithFewGpus, _) => continue,
         };
         let message = format!("{} each node trains alone", alone.cause);
-        report.add(&alone.place, message).fix(fix).doubted_if(is_doubted || may_be_split);
+        report.add(&alone.place, message).fix(fix).warning_if(is_uncertain || may_be_split);
     }
 }
 
@@ -85,7 +85,7 @@ fn check(job: &Job, report: &mut Report) {
                         &launch.place,
                         "torchrun is given no address, so each node looks for the others on itself",
                     )
-                    .doubted_if(launch.may_have_more)
+                    .warning_if(launch.may_have_more)
             }
             _ => {}
         }
@@ -103,7 +103,7 @@ fn check(job: &Job, report: &mut Report) {
         {
             report
                 .add(&master.place, format!("each node looks for the others at {master}, which is itself"))
-                .doubted_if(true);
+                .warning_if(true);
         }
     }
 }

@@ -28,7 +28,7 @@ fn check(job: &Job, report: &mut Report) {
             format!("{path} is not in the project")
         };
         let finding =
-            report.add(&path.place, message).doubted_if(!absence.is_certain || job.kind == Kind::Script);
+            report.add(&path.place, message).warning_if(!absence.is_certain || job.kind == Kind::Script);
         if absence.is_unsent {
             finding.fix("list it under `files`");
         } else if let Some(meant) = &absence.meant {

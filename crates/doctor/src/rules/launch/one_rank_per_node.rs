@@ -62,7 +62,7 @@ fn claims(job: &Job) -> Vec<Claim<'_>> {
         .iter()
         .filter(|workload| workload.words.first().is_some_and(|script| script.ends_with(".py")))
     {
-        let flag = |name: &str| workload.argument(|own| own == name).filter(|_| !trace.groups.is_empty());
+        let flag = |name: &str| workload.argument(|given| given == name).filter(|_| !trace.groups.is_empty());
         let setting =
             |name: &str| flag(&name.to_lowercase()).or_else(|| workload.environment.get(name).cloned());
         claims.push(Claim {
@@ -96,6 +96,6 @@ fn check(job: &Job, report: &mut Report) {
             }
             _ => continue,
         };
-        report.add(&rank.place, format!("the rank is the node's, so {result}")).doubted_if(!is_certain);
+        report.add(&rank.place, format!("the rank is the node's, so {result}")).warning_if(!is_certain);
     }
 }

@@ -75,7 +75,9 @@ const LOCAL_DISKS: [&str; 7] =
 fn names_checkpoints(text: &str) -> bool {
     let text = text.to_lowercase();
     (text.contains("checkpoint") || text.contains("ckpt"))
-        && !["tmp", "lock", ".log", ".flag", ".txt", ".json", "ipynb"].iter().any(|cue| text.contains(cue))
+        && !["tmp", "lock", ".log", ".flag", ".txt", ".json", "ipynb"]
+            .iter()
+            .any(|keyword| text.contains(keyword))
 }
 
 fn asks_to_clear(name: &str) -> bool {

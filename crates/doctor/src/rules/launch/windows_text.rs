@@ -29,7 +29,7 @@ fn check(job: &Job, report: &mut Report) {
             let finding = report
                 .add(&line, format!("this script has {what}"))
                 .concerns_whole_file()
-                .doubted_if(!is_whole && !is_refused);
+                .warning_if(!is_whole && !is_refused);
             if is_whole {
                 finding.edit(Edit::ToUnixText);
             }

@@ -34,11 +34,11 @@ fn check(job: &Job, report: &mut Report) {
         {
             report
                 .add(&value.place, "NCCL_SOCKET_IFNAME is loopback, which reaches no other node")
-                .doubted_if(job.kind != Kind::Batch && job.kind != Kind::Kubernetes);
+                .warning_if(job.kind != Kind::Batch && job.kind != Kind::Kubernetes);
         } else if job
             .host
             .as_ref()
-            .is_some_and(|host| !host.inventory.addresses.iter().any(|own| fits(&own.interface)))
+            .is_some_and(|host| !host.inventory.addresses.iter().any(|address| fits(&address.interface)))
         {
             report.add(&value.place, format!("NCCL_SOCKET_IFNAME={value} matches no interface that is up"));
         }

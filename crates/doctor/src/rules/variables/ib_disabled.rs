@@ -22,7 +22,8 @@ fn check(job: &Job, report: &mut Report) {
         return;
     }
     for (value, reach) in job.fabric_settings("NCCL_IB_DISABLE").filter(|(value, _)| *value == "1") {
-        let is_doubted = reach != Reach::SeveralNodes || job.target.fabric.is_none() || job.may_choose_tcp();
-        report.add(&value.place, "NCCL_IB_DISABLE=1 turns off InfiniBand and RoCE").doubted_if(is_doubted);
+        let is_uncertain =
+            reach != Reach::SeveralNodes || job.target.fabric.is_none() || job.may_choose_tcp();
+        report.add(&value.place, "NCCL_IB_DISABLE=1 turns off InfiniBand and RoCE").warning_if(is_uncertain);
     }
 }

@@ -8,7 +8,7 @@ pub static RULE: Rule = Rule {
         falls back to TCP.",
     fix: "set NCCL_NET=\"AWS Libfabric\" and FI_PROVIDER=efa",
     silent: "The machine is not known; an image or a file that is not read may set it; or it is a task, which \
-        fabrun guards. On InfiniBand and RoCE, a name would turn NVIDIA's own plugins off.",
+        fabrun monitors. On InfiniBand and RoCE, a name would turn NVIDIA's own plugins off.",
     example: r"
 ==> train.sbatch --machine efa
  #!/bin/bash

@@ -28,7 +28,7 @@ fn check(job: &Job, report: &mut Report) {
         if names_efa == value.starts_with('^') && !value.is_empty() {
             report
                 .add(&value.place, format!("FI_PROVIDER={value} leaves out EFA"))
-                .doubted_if(reach != Reach::SeveralNodes || job.target.is_guessed);
+                .warning_if(reach != Reach::SeveralNodes || job.target.is_guessed);
         }
     }
 }

@@ -33,6 +33,6 @@ fn check(job: &Job, report: &mut Report) {
     for (value, reach) in job.fabric_settings("NCCL_NET").filter(|(value, _)| is_socket(value)) {
         report
             .add(&value.place, "NCCL_NET=Socket sends all traffic between nodes over TCP")
-            .doubted_if(reach != Reach::SeveralNodes || job.may_choose_tcp());
+            .warning_if(reach != Reach::SeveralNodes || job.may_choose_tcp());
     }
 }

@@ -17,7 +17,7 @@ impl Arguments<'_> {
     fn get(&self, position: usize, name: &str) -> Option<&Value> {
         self.keywords
             .iter()
-            .find(|(own, _)| *own == name)
+            .find(|(keyword, _)| *keyword == name)
             .map(|(_, value)| value)
             .or(self.positional.get(position))
     }
@@ -115,7 +115,7 @@ impl<'tree> Module<'_, '_, 'tree> {
         call: Node<'tree>,
     ) -> Option<Value> {
         let name = self.written(function).trim_start_matches("self.");
-        if let Some(index) = self.functions.iter().rposition(|(own, _)| *own == name) {
+        if let Some(index) = self.functions.iter().rposition(|(defined, _)| *defined == name) {
             return Some(self.call_function(index, Some(&arguments.positional), &arguments.keywords));
         }
         let (object, method) =
@@ -205,7 +205,7 @@ impl<'tree> Module<'_, '_, 'tree> {
         });
     }
 
-    /// What is not given is read from the environment, as under `env://`.
+    /// An argument that is not given is read from the environment, as under `env://`.
     fn process_group(&mut self, arguments: &Arguments<'_>, call: Node<'_>) {
         let setting = |position: usize, name: &str| match arguments.get(position, name) {
             Some(value) => Some(self.text(value.clone(), call)),

@@ -134,9 +134,10 @@ impl<'tree> Module<'_, '_, 'tree> {
             }
             (first, "+" | "/", second) => {
                 let parts = [self.text(first, left), self.text(second, right)];
-                match parts.iter().any(is_string) {
-                    true => Value::Text(Text::join(&parts, if operator == "/" { "/" } else { "" }, &place)),
-                    false => Value::Unknown,
+                if parts.iter().any(is_string) {
+                    Value::Text(Text::join(&parts, if operator == "/" { "/" } else { "" }, &place))
+                } else {
+                    Value::Unknown
                 }
             }
             _ => Value::Unknown,

@@ -33,9 +33,10 @@ impl Value {
 
     fn is_same(&self, other: &Self) -> bool {
         match (self, other) {
-            (Self::Text(own), Self::Text(theirs)) => **own == **theirs,
-            (Self::List(own), Self::List(theirs)) => {
-                own.len() == theirs.len() && own.iter().zip(theirs).all(|(own, theirs)| own.is_same(theirs))
+            (Self::Text(ours), Self::Text(theirs)) => **ours == **theirs,
+            (Self::List(ours), Self::List(theirs)) => {
+                ours.len() == theirs.len()
+                    && ours.iter().zip(theirs).all(|(ours, theirs)| ours.is_same(theirs))
             }
             _ => false,
         }
@@ -79,7 +80,7 @@ impl Tracer<'_> {
         self.trace.spawns_ranks |=
             ["spawn", "lightning", "multiprocessing", "device_map", "jax", "vllm", "llamafactory"]
                 .iter()
-                .any(|cue| code.contains(cue));
+                .any(|keyword| code.contains(keyword));
         let Some(tree) = self.parse(Language::Python, code.as_bytes(), &code.place) else { return };
         if let Some(error) = first_error(tree.root_node()).filter(|_| code.known().is_some()) {
             self.gap(&code.slice(error.byte_range()).place, "this Python syntax is not understood");
@@ -119,7 +120,7 @@ impl<'tree> Module<'_, '_, 'tree> {
         }
     }
 
-    /// `positional` is `None` where the caller is not known, so that defaults say nothing.
+    /// `positional` is `None` if the caller is unknown. Parameters are then unknown, whatever their defaults.
     fn call_function(
         &mut self,
         index: usize,
@@ -137,7 +138,7 @@ impl<'tree> Module<'_, '_, 'tree> {
         let (outer_names, outer_results) = (self.names.clone(), std::mem::take(&mut self.results));
         for (position, parameter) in parameters.into_iter().enumerate() {
             let name = self.written(parameter).split([':', '=']).next().unwrap_or_default().trim();
-            let keyword = keywords.iter().find(|(own, _)| *own == name).map(|(_, value)| value);
+            let keyword = keywords.iter().find(|(given, _)| *given == name).map(|(_, value)| value);
             let value = match (
                 keyword.or(positional.and_then(|all| all.get(position))),
                 parameter.child_by_field_name("value"),

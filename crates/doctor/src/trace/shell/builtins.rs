@@ -22,9 +22,10 @@ impl Tracer<'_> {
             return;
         }
         let unknown = || vec![Text::unknown(&written.place)];
-        let mut values = match target.ends_with('+') {
-            true => self.variable(name, written).unwrap_or_else(unknown),
-            false => Vec::new(),
+        let mut values = if target.ends_with('+') {
+            self.variable(name, written).unwrap_or_else(unknown)
+        } else {
+            Vec::new()
         };
         match value.strip_prefix('(').and_then(|items| items.strip_suffix(')')) {
             _ if target.contains('[') => values = unknown(),
@@ -164,9 +165,9 @@ impl Tracer<'_> {
             self.disk.may_have_more |= !PROFILES.iter().any(|profile| path.ends_with(profile));
             return;
         };
-        let own = (!arguments.is_empty()).then(|| self.state.arguments.replace(arguments.into()));
+        let outer_arguments = (!arguments.is_empty()).then(|| self.state.arguments.replace(arguments.into()));
         self.with_certainty(self.context.certainty, |tracer| tracer.source(&script));
-        self.state.arguments = own.unwrap_or_else(|| self.state.arguments.take());
+        self.state.arguments = outer_arguments.unwrap_or_else(|| self.state.arguments.take());
         self.finish_call();
     }
 

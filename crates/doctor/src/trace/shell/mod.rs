@@ -45,7 +45,7 @@ impl Tracer<'_> {
         self.source(code);
     }
 
-    /// Runs `code` in the current shell, and keeps account of it if it is a whole file.
+    /// Runs `code` in the current shell, and records it as a script if it is a whole file.
     fn source(&mut self, code: &Text) {
         if code.place.span.len() < code.place.file.text.len() || code.place.file.text.is_empty() {
             return self.run_shell(code);
@@ -167,9 +167,9 @@ impl Tracer<'_> {
         for name in assignments.iter().filter_map(|assignment| assignment.child_by_field_name("name")) {
             self.state.environment.restore(written(code, name), &before);
         }
-        // `grep -q x && y` asks a question, where `cd x && y` does not.
-        let is_question = super::programs::is_question(&words);
-        if is_question { Truth::UNKNOWN } else { truth }
+        // `grep -q x && y` is a real test, while `cd x && y` is expected to succeed.
+        let is_test = super::programs::is_test(&words);
+        if is_test { Truth::UNKNOWN } else { truth }
     }
 
     fn redirected_statement(&mut self, code: &Text, node: Node<'_>) -> Truth {
@@ -365,9 +365,12 @@ impl Tracer<'_> {
             truth = truth.or(conditions::matches(&pattern, subject));
         }
         let body: Vec<_> = children(*item).into_iter().filter(|child| !patterns.contains(child)).collect();
-        self.branch(truth, |tracer, is_taken| match is_taken {
-            true => _ = tracer.statements(code, &body),
-            false => _ = tracer.deeper(&subject.place, |tracer| tracer.case(code, subject, rest)),
+        self.branch(truth, |tracer, is_taken| {
+            if is_taken {
+                tracer.statements(code, &body);
+            } else {
+                tracer.deeper(&subject.place, |tracer| tracer.case(code, subject, rest));
+            }
         });
     }
 

@@ -39,7 +39,7 @@ impl Tracer<'_> {
 
     fn output_of(&mut self, code: &Text) -> Text {
         let output = self.capture(code, |tracer| tracer.run_shell(code));
-        // A command that is not followed prints nothing here, which is not to say that it is silent.
+        // A command that is not followed has unknown output, not empty output.
         if output.is_empty() {
             Text::unknown(&code.place)
         } else {

@@ -106,9 +106,10 @@ impl Tracer<'_> {
                         if index > 0 {
                             fields.finish();
                         }
-                        match is_bare && splitting == Splitting::Fields {
-                            true => fields.push_split(value),
-                            false => fields.push(value),
+                        if is_bare && splitting == Splitting::Fields {
+                            fields.push_split(value)
+                        } else {
+                            fields.push(value)
                         }
                     }
                     end

@@ -14,9 +14,8 @@ use fabrun_protocol::AllocationId;
 use fabrun_protocol::allocation::{
     Eviction, EvictionKind, ORDER_KEY, SEALED_ORDER, SLURM_LOG, host_folder, host_of, input_name,
 };
-use fabrun_protocol::job::Variables;
+use fabrun_control::allocation::SlurmRequest as Request;
 use fabrun_protocol::login_agent::{self as wire, Answer, Site};
-use fabrun_protocol::placement::Scheduled;
 use fabrun_providers::{ConnectError, quote};
 use fabrun_spec::{Problem, Task};
 

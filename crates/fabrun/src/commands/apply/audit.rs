@@ -1,4 +1,4 @@
-//! The doctor's look at a task, before anything is spent on it.
+//! Audits a task before anything is spent on it.
 
 use anyhow::Result;
 use fabrun_doctor::{Finding, Options, Placed, Severity, Target, render};
@@ -29,20 +29,20 @@ pub fn audit(
         is_local: plan.backend == Backend::Local.to_string(),
         gpus_per_node: placement
             .and_then(|placement| placement.nodes.iter().map(|node| node.gpus.len() as u32).min())
-            .or(plan.scheduler.as_ref().map(|own| own.gpus)),
+            .or(plan.scheduler.as_ref().map(|scheduler| scheduler.gpus)),
     };
     let options = Options { target, ignored: ignored_rules(ignored)?, ..Options::default() };
-    judge(&findings(task, file, placed, &options)?, is_verbose)
+    refuse_errors(&findings(task, file, placed, &options)?, is_verbose)
 }
 
 /// Refuses a task that has an error wherever it is placed.
 pub fn audit_unplaced(task: &Task, file: &UserFile) -> Result<()> {
     let on = |is_local| findings(task, file, Placed { is_local, gpus_per_node: None }, &Options::default());
     let (mut errors, local) = (on(false)?, on(true)?);
-    errors.retain(|own| {
-        local.iter().any(|other| other.rule.name == own.rule.name && other.severity == Severity::Error)
+    errors.retain(|error| {
+        local.iter().any(|other| other.rule.name == error.rule.name && other.severity == Severity::Error)
     });
-    judge(&errors, false)
+    refuse_errors(&errors, false)
 }
 
 fn findings(task: &Task, file: &UserFile, placed: Placed, options: &Options) -> Result<Vec<Finding>> {
@@ -50,7 +50,7 @@ fn findings(task: &Task, file: &UserFile, placed: Placed, options: &Options) -> 
     Ok(fabrun_doctor::audit_task(task, &source.name, &source.text, &path, placed, options))
 }
 
-fn judge(findings: &[Finding], is_verbose: bool) -> Result<()> {
+fn refuse_errors(findings: &[Finding], is_verbose: bool) -> Result<()> {
     for finding in findings.iter().filter(|finding| is_verbose || finding.severity != Severity::Note) {
         terminal::say(format_args!("{}\n", render::finding(finding)));
     }

@@ -7,7 +7,7 @@ use fabrun_protocol::api::{
     FleetAction, FleetDeletion, FleetPlan, FleetRequest, FleetStatus, FleetView, HostStatus,
 };
 use fabrun_spec::{Fleet, FleetNodes, Problem, SshKey};
-use hyper::Method;
+use reqwest::Method;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use super::{complete_env, purchase_plan};
@@ -42,7 +42,9 @@ pub async fn apply(
     complete_env(&mut fleet.env, &arguments.env)?;
     let is_for_team = Client::from_env()?.team_url().is_some();
     for (key, identity_file, ssh_key) in fleet.ssh_config.iter_mut().flat_map(|config| config.keys()) {
-        if let Some(private) = ssh_key.as_ref().and_then(|own| own.private.as_ref()).filter(|_| is_for_team) {
+        if let Some(private) =
+            ssh_key.as_ref().and_then(|inline| inline.private.as_ref()).filter(|_| is_for_team)
+        {
             check_for_a_server(private, "this key")
                 .map_err(|problem| problem.at(format!("{key}.ssh_key")))?;
             // The inline key is the one that is used.
@@ -162,7 +164,7 @@ async fn wait_for_hosts(client: &Client, mut view: FleetView) -> Result<FleetVie
             return if pause.is_some() { fleet::get(client, &view.name).await } else { Ok(view) };
         }
         progress.show(format!("Joining hosts: {joining} of {} to go", view.nodes.len()));
-        // A fleet that takes long is large, and so is each look at it.
+        // Polls less often over time: a slow fleet is usually large, and so is each response.
         tokio::time::sleep(*pause.insert((started.elapsed() / 10).clamp(POLL, SLOWEST_POLL))).await;
         view = client.get(&format!("/fleets/{}?inventory=false", segment(&view.name))).await?;
     }

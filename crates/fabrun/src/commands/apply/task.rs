@@ -78,7 +78,7 @@ fn umask() -> u32 {
     mask.as_raw_mode() as _
 }
 
-/// The terminal's width, less a rank's label, so that progress bars fit.
+/// The terminal's width, less a node's label, so that progress bars fit.
 fn job_columns(task: &Task) -> Option<u16> {
     let label = if task.node_count() > 1 { format!("[{}] ", task.node_count() - 1).len() as u16 } else { 0 };
     terminal::columns().map(|columns| columns.saturating_sub(label).max(20))
@@ -143,7 +143,7 @@ pub async fn apply(mut task: Task, file: &UserFile, arguments: Apply, project: O
         return Ok(crate::FAILURE);
     }
     if let Some(image) = image {
-        image.for_nodes(is_local, &ignored_rules(&flags.ignore)?)?;
+        image.ensure_for_nodes(is_local, &ignored_rules(&flags.ignore)?)?;
     }
     submission.inputs = inputs.upload(&client).await?;
     if replaces {
@@ -154,12 +154,12 @@ pub async fn apply(mut task: Task, file: &UserFile, arguments: Apply, project: O
     let backends = &mut submission.task.profile.backends;
     match [Backend::Local, Backend::Slurm, Backend::Kubernetes]
         .into_iter()
-        .find(|own| own.to_string() == plan.backend)
+        .find(|backend| backend.to_string() == plan.backend)
     {
         Some(only) => *backends = Some(vec![only]),
         None => backends
             .get_or_insert(vec![Backend::Remote, Backend::Aws, Backend::Gcp])
-            .retain(|own| !own.is_scheduler()),
+            .retain(|backend| !backend.is_scheduler()),
     }
     let grows = match plan.grows {
         Some(fleet) => Some((repair::latest_check_id(&client, &fleet).await, fleet)),

@@ -28,7 +28,7 @@ pub fn render(plan: &RunPlan, task: &Task, inputs: &Inputs, max_nodes: usize, ve
         ("Resources", Some(plan.resources.clone())),
         (
             "Asks for",
-            plan.scheduler.as_ref().map(|own| own.request.join(" ")).filter(|words| !words.is_empty()),
+            plan.scheduler.as_ref().map(|plan| plan.request.join(" ")).filter(|words| !words.is_empty()),
         ),
         ("Launch", launch),
         ("Fabric", plan.placement.as_ref().and_then(fabric)),
@@ -134,21 +134,16 @@ fn settings(placement: &Placement) -> Option<String> {
         let only = if ranks.len() == placement.nodes.len() { String::new() } else { some_of(ranks) };
         vec![name.to_owned(), value.to_owned(), only, why.to_owned()]
     };
-    let of_guard = [
-        [
-            "NCCL_DEBUG",
-            "INFO",
-            "",
-            "the guard reads NCCL's account of its transport; you still see your own level",
-        ],
-        ["NCCL_DEBUG_FILE", "(one for each process)", "", "where the guard reads it"],
+    let of_monitor = [
+        ["NCCL_DEBUG", "INFO", "", "fabrun reads which transport NCCL uses; you still see your own level"],
+        ["NCCL_DEBUG_FILE", "(one for each process)", "", "where fabrun reads it"],
     ];
-    let of_guard = of_guard
+    let of_monitor = of_monitor
         .into_iter()
         .filter(|_| placement.has_guard(&placement.nodes[0]))
         .map(|row| row.map(str::to_owned).into());
-    let rows: Vec<_> = ranks.into_iter().map(row).chain(of_guard).collect();
-    (!rows.is_empty()).then(|| table::render(&["VARIABLE", "VALUE", "RANKS", "WHY"], rows))
+    let rows: Vec<_> = ranks.into_iter().map(row).chain(of_monitor).collect();
+    (!rows.is_empty()).then(|| table::render(&["VARIABLE", "VALUE", "NODES", "WHY"], rows))
 }
 
 fn nodes(placement: &Placement, max_nodes: usize) -> String {
@@ -163,7 +158,7 @@ fn nodes(placement: &Placement, max_nodes: usize) -> String {
             format!("{}{shared}", node.resources),
         ]
     });
-    let table = table::render(&["RANK", "NODE", "ADDRESS", "GPU", "RESOURCES"], rows.collect());
+    let table = table::render(&["NODE", "NAME", "ADDRESS", "GPU", "RESOURCES"], rows.collect());
     match placement.nodes.len().saturating_sub(max_nodes) {
         0 => table,
         more => format!("{table}\n{}", style::faint(format!("and {more} more; -v shows all"))),

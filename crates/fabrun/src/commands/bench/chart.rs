@@ -22,7 +22,7 @@ fn label(x: f64, y: f64, anchor: &str, text: &str) -> String {
     format!(r#"<text x="{x:.1}" y="{y:.1}" text-anchor="{anchor}">{text}</text>"#)
 }
 
-/// The first of 1, 2, 5, 10 and so on of which five reach `peak`.
+/// The smallest step of 1, 2, 5, 10 and so on for which five ticks reach `peak`.
 fn tick_step(peak: f64) -> f64 {
     let decade = 10_f64.powf((peak / 5.0).log10().floor());
     [1.0, 2.0, 5.0]

@@ -36,15 +36,16 @@ pub async fn compare(client: &Client, names: [&str; 2], threshold: f64, is_json:
         )?;
         return Ok(is_slower.into());
     }
-    let row = |(name, own): (&str, StepTimes)| {
-        [name.to_owned(), own.count.to_string()]
+    let row = |(name, times): (&str, StepTimes)| {
+        [name.to_owned(), times.count.to_string()]
             .into_iter()
-            .chain([own.p10, own.median, own.p90].map(report::duration))
+            .chain([times.p10, times.median, times.p90].map(report::duration))
             .collect()
     };
-    let outcome = match is_slower {
-        true => style::bad(format!("It is more than {threshold}% slower.")),
-        false => style::good(format!("That is no slowdown of more than {threshold}%.")),
+    let outcome = if is_slower {
+        style::bad(format!("It is more than {threshold}% slower."))
+    } else {
+        style::good(format!("That is no slowdown of more than {threshold}%."))
     };
     let table = table::render(
         &["RUN", "STEPS", "P10", "MEDIAN", "P90"],

@@ -7,8 +7,8 @@ use std::time::Duration;
 use anyhow::Result;
 use fabrun_protocol::check::{CheckProgress, CheckReport, CheckRequest};
 use fabrun_spec::{Configuration, Problem, Task};
-use hyper::Method;
 pub use report::render;
+use reqwest::Method;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::apply::{complete_env, scheduler_env};
@@ -44,7 +44,7 @@ pub async fn run(arguments: Check, project: Option<&str>) -> Result<i32> {
     }
     complete_env(&mut task.env, &arguments.env)?;
     if let Some(image) = Build::of_task(&mut task, &folder)? {
-        image.for_nodes(false, &[])?;
+        image.ensure_for_nodes(false, &[])?;
     }
     let name = arguments.fleet.or(arguments.backend).unwrap_or_default();
     if (arguments.nodes.is_some() || arguments.gpu.is_some() || arguments.region.is_some())

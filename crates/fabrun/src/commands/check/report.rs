@@ -51,9 +51,10 @@ pub fn render(report: &CheckReport, verbose: bool) -> String {
             report.fleet
         )
     });
-    let outcome = match report.passed {
-        true => format!("{} {}", style::strong(&report.fleet), style::good("passed")),
-        false => format!("{} {}", style::strong(&report.fleet), style::bad("failed")),
+    let outcome = if report.passed {
+        format!("{} {}", style::strong(&report.fleet), style::good("passed"))
+    } else {
+        format!("{} {}", style::strong(&report.fleet), style::bad("failed"))
     };
     parts.push(notes.chain(problems).chain(kept_out).chain([outcome]).collect::<Vec<_>>().join("\n"));
     parts.join("\n\n")
@@ -65,8 +66,8 @@ fn node_row(node: &CheckedNode) -> Vec<String> {
         node.instance.to_string(),
         node.hostname.clone(),
         style::status(node.status),
-        inventory.and_then(|own| describe_gpus(&own.gpus)).unwrap_or_default(),
-        inventory.and_then(|own| ports::describe(&own.hardware.rdma_ports)).unwrap_or_default(),
+        inventory.and_then(|inventory| describe_gpus(&inventory.gpus)).unwrap_or_default(),
+        inventory.and_then(|inventory| ports::describe(&inventory.hardware.rdma_ports)).unwrap_or_default(),
         node.evidence.join("\n"),
     ]
 }

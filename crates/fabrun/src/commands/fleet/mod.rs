@@ -10,8 +10,8 @@ use anyhow::{Result, bail};
 use fabrun_protocol::api::{FleetDeletion, FleetList, FleetStatus, FleetView, HostStatus};
 use fabrun_protocol::check::HostChoice;
 use fabrun_spec::{Configuration, Problem};
-use hyper::Method;
 pub use listing::render;
+use reqwest::Method;
 
 use super::file::UserFile;
 use crate::arguments::{Consent, Delete, Fleet, FleetAction};
@@ -92,7 +92,7 @@ pub async fn follow(
     }
 }
 
-/// Nodes that are on their way still come, whatever cannot be removed.
+/// A fleet is not stuck while nodes are provisioning, even if a removal keeps failing.
 fn is_stuck(view: &FleetView) -> bool {
     view.obstacle.is_some() && view.nodes.iter().all(|host| host.status != HostStatus::Provisioning)
 }
@@ -135,12 +135,13 @@ pub async fn delete(
         .iter()
         .filter(|host| instances.is_empty() || instances.contains(&host.instance))
         .collect();
-    let what = match instances.is_empty() {
-        true => format!("the fleet {name}"),
-        false => format!(
+    let what = if instances.is_empty() {
+        format!("the fleet {name}")
+    } else {
+        format!(
             "{} from {name}",
             leaving.iter().map(|host| host.hostname.as_str()).collect::<Vec<_>>().join(", ")
-        ),
+        )
     };
     let runs: std::collections::BTreeSet<_> = leaving.iter().filter_map(|host| host.run.as_deref()).collect();
     let aborts = if runs.is_empty() {
@@ -166,9 +167,12 @@ pub async fn delete(
         .await?;
     drop(progress);
     if fleet.is_rented() {
-        let has_left = |view: &FleetView| match instances.is_empty() {
-            true => view.status != FleetStatus::Terminating,
-            false => view.nodes.iter().all(|host| host.status != HostStatus::Terminating),
+        let has_left = |view: &FleetView| {
+            if instances.is_empty() {
+                view.status != FleetStatus::Terminating
+            } else {
+                view.nodes.iter().all(|host| host.status != HostStatus::Terminating)
+            }
         };
         let rest = follow(client, name, has_left).await?;
         if let Some(obstacle) =

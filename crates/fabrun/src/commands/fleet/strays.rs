@@ -7,7 +7,7 @@ use anyhow::Result;
 use fabrun_protocol::api::{Stray, StrayList, StrayRemoval};
 use fabrun_protocol::cloud::Resource;
 use fabrun_spec::Problem;
-use hyper::Method;
+use reqwest::Method;
 
 use crate::client::Client;
 use crate::terminal::progress::Progress;
@@ -30,19 +30,19 @@ pub async fn sweep(client: &Client, yes: bool, dry_run: bool, json: bool) -> Res
         [] => terminal::say("Found nothing with fabrun's tags that this server has no record of."),
         strays => terminal::print(render(strays))?,
     }
-    let (own, others): (Vec<_>, Vec<_>) = list.strays.into_iter().partition(|stray| stray.made_here);
+    let (made_here, others): (Vec<_>, Vec<_>) = list.strays.into_iter().partition(|stray| stray.made_here);
     if !others.is_empty() {
         terminal::say(
             "What another server made is left alone. If that server is gone, run `fabrun fleet delete NAME --lost`.",
         );
     }
-    if dry_run || own.is_empty() {
+    if dry_run || made_here.is_empty() {
         return Ok(code);
     }
     if !terminal::confirm("Remove what this server made?", yes).await? {
         return Ok(crate::FAILURE);
     }
-    remove(client, own, false).await.map(|()| code)
+    remove(client, made_here, false).await.map(|()| code)
 }
 
 pub async fn delete_lost(client: &Client, name_or_id: &str, yes: bool) -> Result<i32> {

@@ -82,9 +82,9 @@ impl Build {
         if self.recipe.has_registry() { Ok(()) } else { Err(located(&self.file, problem())) }
     }
 
-    /// Makes it an image of this machine's Docker, and says whether that took a build. Only an image
+    /// Makes sure that local Docker has the image, and says whether it was built. Only an image
     /// that has passed its audit gets its tag.
-    pub fn here(&self, ignored: &[&'static str]) -> Result<bool> {
+    pub fn ensure_local(&self, ignored: &[&'static str]) -> Result<bool> {
         if docker::has(self.tag())? {
             terminal::say(format_args!("{} is up to date.", self.tag()));
             return Ok(false);
@@ -115,15 +115,15 @@ impl Build {
         docker::tag(id, self.tag()).map(|()| true)
     }
 
-    /// Makes it an image that a run's nodes can get.
-    pub fn for_nodes(&self, are_local: bool, ignored: &[&'static str]) -> Result<()> {
+    /// Makes sure that a run's nodes can get the image.
+    pub fn ensure_for_nodes(&self, are_local: bool, ignored: &[&'static str]) -> Result<()> {
         if are_local {
-            return self.here(ignored).map(drop);
+            return self.ensure_local(ignored).map(drop);
         }
         self.check_pushable()?;
         // Someone else's build of the same files is not replaced under the same tag.
         if !docker::is_pushed(self.tag())? {
-            self.here(ignored)?;
+            self.ensure_local(ignored)?;
             docker::push(self.tag())?;
         }
         Ok(())

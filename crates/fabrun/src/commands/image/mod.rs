@@ -20,18 +20,18 @@ pub async fn run(action: Image) -> Result<i32> {
             if push && tag.is_empty() {
                 build.check_pushable()?;
             }
-            let was_built = build.here(&ignored_rules(&ignore)?)?;
+            let was_built = build.ensure_local(&ignored_rules(&ignore)?)?;
             tag.iter().try_for_each(|name| fabrun_image::docker::tag(build.tag(), name))?;
-            let own = Some(build.tag()).filter(|_| build.check_pushable().is_ok());
-            own.into_iter()
+            let pushable = Some(build.tag()).filter(|_| build.check_pushable().is_ok());
+            pushable
+                .into_iter()
                 .chain(tag.iter().map(String::as_str))
                 .filter(|_| push)
                 .try_for_each(fabrun_image::docker::push)?;
-            match format.is_json() {
-                true => terminal::print_json(
-                    &json!({ "image": build.tag(), "built": was_built, "pushed": push }),
-                )?,
-                false => terminal::print(build.tag())?,
+            if format.is_json() {
+                terminal::print_json(&json!({ "image": build.tag(), "built": was_built, "pushed": push }))?
+            } else {
+                terminal::print(build.tag())?
             }
         }
         Image::Sbom { image, output, .. } => contents::sbom(&image, output.as_deref()).await?,

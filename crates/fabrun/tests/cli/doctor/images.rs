@@ -162,10 +162,10 @@ fn an_images_entry_point_and_nccl_conf_are_read_and_nothing_is_run() {
         "#!/bin/sh\ntouch \"{}\"\necho a >>/etc/hosts\nexport {SEARCH}\nexec \"$@\"\n",
         user.path("ran").display()
     );
-    let own = Layer::default().file("/start", script).file("/etc/nccl.conf", "NCCL_NVLS_ENABLE=0\n");
+    let top = Layer::default().file("/start", script).file("/etc/nccl.conf", "NCCL_NVLS_ENABLE=0\n");
     let found = findings(
         &user,
-        &[save(&user, &[&pytorch("2.27.5"), &efa("1.18.0"), &own], json!({"Entrypoint": ["/start"]}))],
+        &[save(&user, &[&pytorch("2.27.5"), &efa("1.18.0"), &top], json!({"Entrypoint": ["/start"]}))],
     );
     assert_eq!(names(&found), ["nvls-disabled", "writes-etc-hosts"]);
     assert_eq!((&found[1]["file"], &found[1]["line"]), (&json!("oci-archive:image.tar:/start"), &json!(3)));
@@ -175,7 +175,7 @@ fn an_images_entry_point_and_nccl_conf_are_read_and_nothing_is_run() {
 #[test]
 fn what_may_change_an_images_variables_casts_doubt_and_its_command_does_not() {
     let (user, torch, installer) = (user(), pytorch("2.27.5"), efa("1.18.0"));
-    let own = Layer::default()
+    let top = Layer::default()
         .file("/usr/bin/begin", "#!/bin/sh\n. /opt/efa.env\nexec \"$@\"")
         .file("/opt/efa.env", format!("export {SEARCH}"));
     for (config, expected) in [
@@ -183,7 +183,7 @@ fn what_may_change_an_images_variables_casts_doubt_and_its_command_does_not() {
         (json!({"Entrypoint": ["sh", "-c", ". /fsx/efa.sh; train"]}), &["net-plugin-missing?"]),
         (json!({"Cmd": ["torchrun", "--nproc-per-node=8", "train.py"]}), &["net-plugin-missing"]),
     ] {
-        assert_eq!(names(&findings(&user, &[save(&user, &[&torch, &installer, &own], config)])), expected);
+        assert_eq!(names(&findings(&user, &[save(&user, &[&torch, &installer, &top], config)])), expected);
     }
     let hpcx = Layer::default().library("/opt/hpcx/lib/libnccl-net.so", "", &[], &[]);
     expect(&[&torch, &hpcx], "LD_LIBRARY_PATH=/opt/hpcx/lib --machine=efa", &["net-plugin-missing"]);

@@ -20,7 +20,7 @@ fn routes(server: &Server) -> Vec<(String, String)> {
     let filled = |path: &str| path.replace("{rank}", "0").replace(['{', '}'], "");
     paths
         .flat_map(|(path, methods)| {
-            methods.as_object().unwrap().keys().map(|own| (own.to_uppercase(), filled(path)))
+            methods.as_object().unwrap().keys().map(|method| (method.to_uppercase(), filled(path)))
         })
         .collect()
 }
@@ -127,13 +127,13 @@ fn members_stop_and_delete_only_what_they_own() {
     server.user_with(ADMIN_TOKEN).run(&["stop", "-y", "train"]).exits(0);
     ada.run(&["fleet", "delete", "-y", "lab"]).exits(0);
     let events = bo.run(&["event", "-n", "100", "--json"]).exits(0).json();
-    let deeds = events["events"]
+    let actions = events["events"]
         .as_array()
         .unwrap()
         .iter()
-        .map(|own| format!("{} {} {}", own["user"], own["action"], own["subject"]));
-    let deeds = deeds.collect::<Vec<_>>().join("\n").replace('"', "");
-    for deed in [
+        .map(|event| format!("{} {} {}", event["user"], event["action"], event["subject"]));
+    let actions = actions.collect::<Vec<_>>().join("\n").replace('"', "");
+    for action in [
         "admin user.set ada",
         "ada run.submitted train",
         "ada secret.set hf",
@@ -144,7 +144,7 @@ fn members_stop_and_delete_only_what_they_own() {
         "null run.finished train",
         "ada fleet.deleted lab",
     ] {
-        assert!(deeds.contains(deed), "no {deed} in:\n{deeds}");
+        assert!(actions.contains(action), "no {action} in:\n{actions}");
     }
 }
 
@@ -176,13 +176,13 @@ fn a_members_fleet_uses_nothing_of_the_servers_account() {
     let Team { server, operator } = team("");
     operator.install("ssh", SSH);
     let (ada, token) = server.add("ada", "member");
-    let own = json!({"public": "", "private": "hers"});
+    let ssh_key = json!({"public": "", "private": "hers"});
     for config in [
         json!({"hosts": ["gpu1"]}),
-        json!({"hosts": ["gpu1"], "identity_file": "/root/.ssh/id_ed25519", "ssh_key": own}),
-        json!({"hosts": [{"hostname": "gpu1", "identity_file": "key"}], "ssh_key": own}),
+        json!({"hosts": ["gpu1"], "identity_file": "/root/.ssh/id_ed25519", "ssh_key": ssh_key}),
+        json!({"hosts": [{"hostname": "gpu1", "identity_file": "key"}], "ssh_key": ssh_key}),
         json!({"hosts": ["gpu1"], "ssh_key": {"public": "one that the server's agent has"}}),
-        json!({"hosts": ["gpu1"], "ssh_key": own, "proxy_jump": {"hostname": "jump"}}),
+        json!({"hosts": ["gpu1"], "ssh_key": ssh_key, "proxy_jump": {"hostname": "jump"}}),
     ] {
         for path in ["/api/v1/plans/fleet", "/api/v1/fleets"] {
             server
@@ -241,7 +241,7 @@ fn neither_a_host_nor_a_name_can_stand_for_another_users_run() {
     drop(server);
     let host =
         std::fs::read_dir(operator.path(".fabrun/agent/hosts")).unwrap().next().unwrap().unwrap().path();
-    // Rank 1 was never on that host.
+    // Node 1 of the run was never on that host.
     let job = host.join(format!("{}.1.1", id.replace('-', "")));
     std::fs::create_dir(&job).and_then(|()| std::fs::write(job.join("spool"), log)).unwrap();
     operator.run(&["fleet"]).exits(0);

@@ -38,7 +38,7 @@ fn a_reader_that_has_stopped_reading_stalls_no_job() {
 #[test]
 fn the_tail_of_many_ranks_has_no_gap_although_one_prints_most() {
     let Team { server, operator } = &team(LOCAL_JOBS);
-    // Rank 0 waits for rank 1, and its last lines are longer than the first look back.
+    // Node 0 waits for node 1, and its last lines are longer than the first read from the end.
     let rank_0 = "until [ -e ~/go ]; do sleep 0.05; done; seq -f %5000.0f 40";
     operator.submit(
         "uneven",

@@ -35,10 +35,10 @@ fn a_cookie_changes_nothing_from_another_site_and_ends_with_its_token() {
     let (ada, token) = server.add("ada", "member");
     ada.submit("train", "commands: [sleep infinity]");
     let (stranger, form) = (Client::new(&server.url), format!("token={token}&next=//example.com"));
-    let own = stranger.with("origin", &server.url);
-    own.send("POST", "/sign-in", "token=wrong").is(401).holds("That token is wrong");
+    let same_origin = stranger.with("origin", &server.url);
+    same_origin.send("POST", "/sign-in", "token=wrong").is(401).holds("That token is wrong");
     stranger.with("origin", "http://example.com").send("POST", "/sign-in", &*form).is(403);
-    let signed_in = own.send("POST", "/sign-in", &*form).is(303);
+    let signed_in = same_origin.send("POST", "/sign-in", &*form).is(303);
     let cookie = signed_in.header("set-cookie");
     assert!(cookie.contains("HttpOnly") && cookie.contains("SameSite=Lax") && !cookie.contains(&token));
     // A browser sends a cookie to every port, but only under its path.
@@ -48,7 +48,7 @@ fn a_cookie_changes_nothing_from_another_site_and_ends_with_its_token() {
         cookie.split("; ").any(|part| part.trim_end_matches('/') == format!("Path={}", &home[..23])),
         "{cookie}"
     );
-    assert_ne!(own.send("POST", "/sign-in", &*form).header("location"), home);
+    assert_ne!(same_origin.send("POST", "/sign-in", &*form).header("location"), home);
 
     let browser = with_cookie(&stranger, &signed_in);
     browser.get(home).is(200).holds(&format!("href=\"{home}runs/"));
@@ -64,7 +64,7 @@ fn a_cookie_changes_nothing_from_another_site_and_ends_with_its_token() {
     }
     assert!(ada.describe("train")["reason"].is_null());
 
-    let second = with_cookie(&own, &own.send("POST", "/sign-in", &*form));
+    let second = with_cookie(&same_origin, &same_origin.send("POST", "/sign-in", &*form));
     second.send("POST", "/sign-out", "").is(303);
     second.get("/").is(401);
     let id = ada.run(&["token", "--json"]).json()["tokens"][0]["id"].as_str().unwrap().to_owned();

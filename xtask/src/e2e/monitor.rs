@@ -1,4 +1,4 @@
-//! The guard, on hosts that present RDMA devices.
+//! The transport monitor, on hosts that present RDMA devices.
 
 use xtask::user::User;
 
@@ -88,7 +88,7 @@ fn only_nccl_and_the_counters_together_prove_the_fabric(lab: &Lab) {
     assert_verdict(&user, "live", "proven", "AWS Libfabric");
     user.run(&["logs", "--nccl", "live"]).exits(0).prints("Selected provider is efa");
 
-    // As DeepSpeed does, rank 0 gives its variables to the other node.
+    // As DeepSpeed does, node 0 gives its variables to the other node.
     let forwarded = format!(
         "[ $DSTACK_NODE_RANK = 0 ] || exec sleep infinity\n  {efa}\n  ssh ${{DSTACK_NODES_IPS##*$'\\n'}} \"NCCL_DEBUG_FILE=$NCCL_DEBUG_FILE {efa}\""
     );
@@ -187,9 +187,9 @@ os._exit(0)"#,
             "ran\nnode",
         ),
     ] {
-        let guarded = output("warn", env, command);
-        assert_eq!(guarded, output("off", env, command), "{env}");
-        assert!(guarded.contains(shows), "{env}: {guarded}");
+        let monitored = output("warn", env, command);
+        assert_eq!(monitored, output("off", env, command), "{env}");
+        assert!(monitored.contains(shows), "{env}: {monitored}");
     }
     let hidden = user.task(&format!("files: [start.py]\nenv: [{broken}]\ncommands: [python3 start.py]"));
     hidden.exits(3).says("wrong-interface").says("no socket interface found");
@@ -233,7 +233,7 @@ fn the_interface_is_one_that_reaches_the_peers(lab: &Lab) {
         .unwrap();
     let user = lab.user();
     user.fleet(&crate::lab::fleet_of("100.64.0.1, 100.64.0.2"), &[]).exits(0);
-    // Rank 0 stays until its peer has reached it.
+    // Node 0 stays until its peer has reached it.
     let meet = "if test $FABRUN_NODE_RANK = 1; then ssh $MASTER_ADDR touch met; ssh $MASTER_ADDR touch left || true; else until test -e left; do sleep 0.01; done; test -e met; fi";
     let run =
         user.task(&gang("reach", "", &format!("{meet} && echo $NCCL_SOCKET_IFNAME $MASTER_ADDR"))).exits(0);

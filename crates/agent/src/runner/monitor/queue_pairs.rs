@@ -14,13 +14,12 @@ use tokio::sync::watch;
 
 use crate::runner::processes::descendants;
 
-/// Between readings: when the job has started or has made queue pairs; at most, until some have been seen in
-/// use; and at most after that.
-const EAGER: Duration = Duration::from_millis(250);
-const WATCHFUL: Duration = Duration::from_secs(2);
-const ROUTINE: Duration = Duration::from_secs(30);
-/// A reading asks the NICs' firmware about every queue pair, so it rests this many times as long as it took.
-const REST: u32 = 20;
+/// Polling intervals: just after queue pairs appear; the longest before any is used; the longest after.
+const FAST_POLL: Duration = Duration::from_millis(250);
+const MAX_POLL_UNUSED: Duration = Duration::from_secs(2);
+const MAX_POLL_IN_USE: Duration = Duration::from_secs(30);
+/// A reading queries NIC firmware for each queue pair, so the pause is at least this multiple of its time.
+const PAUSE_FACTOR: u32 = 20;
 const SEQUENCE_MASK: u32 = (1 << 24) - 1;
 const MAX_PROGRAMS: usize = 4;
 
@@ -37,22 +36,23 @@ struct Tally {
 }
 
 /// Reads them on a thread of its own, for as long as the receiver is kept.
-pub fn watch(guard: &MonitorConfig) -> watch::Receiver<Option<QueuePairs>> {
+pub fn watch(config: &MonitorConfig) -> watch::Receiver<Option<QueuePairs>> {
     let (sender, receiver) = watch::channel(None);
-    let unnumbered = if guard.fabric == Some(Fabric::Efa) { guard.rdma_devices.clone() } else { Vec::new() };
+    let unnumbered =
+        if config.fabric == Some(Fabric::Efa) { config.rdma_devices.clone() } else { Vec::new() };
     std::thread::spawn(move || {
-        let (mut tally, mut pause) = (Tally { unnumbered, ..Tally::default() }, EAGER);
+        let (mut tally, mut pause) = (Tally { unnumbered, ..Tally::default() }, FAST_POLL);
         while !sender.is_closed() {
             let (began, held) = (Instant::now(), tally.sequence_numbers.len());
             pause = match tally.read() {
                 Some(seen) => {
                     sender.send_replace(Some(seen));
-                    ROUTINE.min(pause * 2)
+                    MAX_POLL_IN_USE.min(pause * 2)
                 }
-                None if tally.sequence_numbers.len() > held => EAGER,
-                None => WATCHFUL.min(pause.mul_f32(1.02)),
+                None if tally.sequence_numbers.len() > held => FAST_POLL,
+                None => MAX_POLL_UNUSED.min(pause.mul_f32(1.02)),
             };
-            std::thread::sleep(pause.max(began.elapsed() * REST));
+            std::thread::sleep(pause.max(began.elapsed() * PAUSE_FACTOR));
         }
     });
     receiver
@@ -112,8 +112,8 @@ impl Tally {
                 .parse()
                 .ok()
         };
-        let own: HashSet<u32> = files.filter_map(inode).collect();
-        let open = netlink::tcp_connections().into_iter().filter(|(inode, _)| own.contains(inode));
+        let job_sockets: HashSet<u32> = files.filter_map(inode).collect();
+        let open = netlink::tcp_connections().into_iter().filter(|(inode, _)| job_sockets.contains(inode));
         let earlier = std::mem::replace(&mut self.tcp_bytes, open.collect());
         let rise =
             |(inode, bytes): (&u32, &u64)| bytes.saturating_sub(earlier.get(inode).copied().unwrap_or(0));

@@ -1,4 +1,4 @@
-//! The connections over which rank 0 calls the roll.
+//! The TCP connections that carry heartbeats between node 0 and the other nodes.
 
 use std::io;
 use std::net::SocketAddr;
@@ -13,11 +13,11 @@ use tokio::sync::mpsc;
 use tokio::time::timeout;
 
 /// After a partition, a new connection is quicker than an old one's back-off.
-const SILENCE: Duration = Duration::from_secs(3);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Both ends are the same release, so this needs no version.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Word {
+pub struct Heartbeat {
     pub call: Option<Call>,
     pub answer: Option<Answer>,
     /// Passes a preemption notice on, since saving a checkpoint takes every rank.
@@ -26,73 +26,75 @@ pub struct Word {
     pub has_ended: bool,
 }
 
-pub type Line = mpsc::UnboundedSender<Word>;
+pub type Connection = mpsc::UnboundedSender<Heartbeat>;
+type Events = mpsc::UnboundedSender<Event>;
 
 pub enum Event {
-    Opened(u32, Line),
-    Heard(u32, Word),
+    Opened(u32, Connection),
+    Received(u32, Heartbeat),
 }
 
-/// Takes the ranks that know `password`, each of which then gives its number.
-pub async fn accept(listener: TcpListener, password: String, events: mpsc::UnboundedSender<Event>) {
+/// Accepts the nodes that send `password`, followed by their number.
+pub async fn accept(listener: TcpListener, password: String, events: Events) {
     loop {
         let Ok((mut stream, _)) = listener.accept().await else {
-            tokio::time::sleep(SILENCE).await;
+            tokio::time::sleep(IDLE_TIMEOUT).await;
             continue;
         };
         let (password, events) = (password.clone(), events.clone());
         tokio::spawn(async move {
             let mut given = vec![0; password.len()];
-            let rank =
-                timeout(SILENCE, async { stream.read_exact(&mut given).await.and(stream.read_u32().await) })
-                    .await??;
+            let rank = timeout(IDLE_TIMEOUT, async {
+                stream.read_exact(&mut given).await.and(stream.read_u32().await)
+            })
+            .await??;
             if fabrun_host::digest::of_bytes(&given) == fabrun_host::digest::of_bytes(password.as_bytes()) {
-                let (line, words) = mpsc::unbounded_channel();
-                let _ = events.send(Event::Opened(rank, line));
-                carry(stream, rank, words, events).await?;
+                let (connection, heartbeats) = mpsc::unbounded_channel();
+                let _ = events.send(Event::Opened(rank, connection));
+                exchange(stream, rank, heartbeats, events).await?;
             }
             io::Result::Ok(())
         });
     }
 }
 
-/// The line is closed again if rank 0 cannot be reached.
-pub fn open(address: SocketAddr, password: &str, rank: u32, events: mpsc::UnboundedSender<Event>) -> Line {
-    let ((line, words), greeting) =
+/// Connects to node 0. The returned channel closes if that fails.
+pub fn open(address: SocketAddr, password: &str, rank: u32, events: Events) -> Connection {
+    let ((connection, heartbeats), greeting) =
         (mpsc::unbounded_channel(), [password.as_bytes(), &rank.to_be_bytes()].concat());
     tokio::spawn(async move {
-        let mut stream = timeout(SILENCE, TcpStream::connect(address)).await??;
+        let mut stream = timeout(IDLE_TIMEOUT, TcpStream::connect(address)).await??;
         stream.write_all(&greeting).await?;
-        carry(stream, 0, words, events).await
+        exchange(stream, 0, heartbeats, events).await
     });
-    line
+    connection
 }
 
-async fn carry(
+async fn exchange(
     stream: TcpStream,
     peer: u32,
-    mut words: mpsc::UnboundedReceiver<Word>,
-    events: mpsc::UnboundedSender<Event>,
+    mut heartbeats: mpsc::UnboundedReceiver<Heartbeat>,
+    events: Events,
 ) -> io::Result<()> {
     stream.set_nodelay(true)?;
     let (reader, mut writer) = stream.into_split();
-    let speak = async {
-        while let Some(word) = words.recv().await {
-            frame::write(&mut writer, &word, &[]).await?;
+    let send_heartbeats = async {
+        while let Some(heartbeat) = heartbeats.recv().await {
+            frame::write(&mut writer, &heartbeat, &[]).await?;
         }
-        // Closing with words unread would reset the connection, and might lose the last one sent.
+        // Closing with unread data would reset the connection, and might lose the last heartbeat.
         writer.shutdown().await?;
         std::future::pending().await
     };
     let listen = async {
         let mut frames = frame::Reader::new(reader);
-        while let Some((word, _)) = timeout(SILENCE, frames.next()).await?? {
-            let _ = events.send(Event::Heard(peer, word));
+        while let Some((heartbeat, _)) = timeout(IDLE_TIMEOUT, frames.next()).await?? {
+            let _ = events.send(Event::Received(peer, heartbeat));
         }
         Ok(())
     };
     tokio::select! {
-        result = speak => result,
+        result = send_heartbeats => result,
         result = listen => result,
     }
 }

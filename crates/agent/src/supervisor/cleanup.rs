@@ -1,4 +1,4 @@
-//! Clears what a job leaves when its supervisor is killed.
+//! Cleans up after a job whose supervisor was killed.
 
 use std::time::Duration;
 
@@ -27,8 +27,8 @@ pub fn kill_marked(job: JobId) -> bool {
     marked.filter(|pid| kill_process(*pid, Signal::KILL).is_ok()).count() > 0
 }
 
-/// With the supervisor went the process tree, so the job's processes are found by their mark.
-pub async fn clear_remains(job: &JobFolder) {
+/// The supervisor was the root of the process tree, so the job's processes are now found by their mark.
+pub async fn clean_up(job: &JobFolder) {
     for _ in 0..ROUNDS {
         if !kill_marked(job.id) {
             break;

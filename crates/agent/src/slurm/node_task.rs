@@ -1,4 +1,4 @@
-//! One node's task in a Slurm job. It stands between the conductor and that node's supervisor.
+//! One node's task in a Slurm job. It relays between the coordinator and that node's supervisor.
 
 use std::io::Write;
 use std::time::Duration;
@@ -12,28 +12,31 @@ use fabrun_protocol::spool::HEADER;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{mpsc, watch};
 
-use super::wire::{Cue, Report};
+use super::wire::{Broadcast, Report};
 use crate::folders::{HostFolder, JobFolder, input_name};
 use crate::link::{start_supervisor, watch_supervisor};
 use crate::supervisor::since_boot;
 
-/// For each node of the gang, the least time between one member's reports.
+/// Times the number of nodes, the least interval between one task's reports.
 const PAUSE_PER_NODE: Duration = Duration::from_millis(2);
-/// Between reports of output alone, each of which costs the file server a flush and a new status file.
+/// The least interval between reports that only add output. Each costs the file server a flush and a write.
 const OUTPUT_PAUSE: Duration = Duration::from_millis(250);
 
-fn say(rank: u32, report: &Report) {
-    // With the conductor gone, the job's folder still tells everything.
+fn send_report(rank: u32, report: &Report) {
+    // If the coordinator is gone, the job's folder still has the status.
     let _ = std::io::stdout().write_all(report.lines(rank).as_bytes());
 }
 
-pub async fn take_part(folder: HostFolder) -> Result<()> {
+pub async fn run(folder: HostFolder) -> Result<()> {
     let variable = |name: &str| std::env::var(name).with_context(|| format!("srun did not set {name}"));
     let (rank, name) = (variable("SLURM_PROCID")?.parse()?, variable("SLURMD_NODENAME")?);
     let order = super::open_order(&folder).with_context(|| format!("on {name}"))?;
-    say(rank, &Report::Joined { name, inventory: Box::new(inventory::collect(&folder.root, &[]).await) });
-    let mut cues = frame::Reader::new(tokio::io::stdin());
-    let Some((Cue::Placed(placement), _)) = cues.next().await? else { return Ok(()) };
+    send_report(
+        rank,
+        &Report::Joined { name, inventory: Box::new(inventory::collect(&folder.root, &[]).await) },
+    );
+    let mut broadcasts = frame::Reader::new(tokio::io::stdin());
+    let Some((Broadcast::Placed(placement), _)) = broadcasts.next().await? else { return Ok(()) };
 
     let mut terminations = signal(SignalKind::terminate())?;
     let job = folder.job(JobId { rank, ..order.job });
@@ -46,25 +49,27 @@ pub async fn take_part(folder: HostFolder) -> Result<()> {
     let ((orders, receiver), (status, statuses)) =
         (mpsc::unbounded_channel(), watch::channel(SupervisorStatus::default()));
     let _ = orders.send(Order::Prepare(Box::new(spec)));
-    let pass_on = |order: Order| {
+    let forward = |order: Order| {
         // No server renews leases here. This one lasts until the gang does.
-        let first_lease = matches!(order, Order::Start(_)).then(|| Order::Renew(since_boot()));
-        first_lease.into_iter().chain([order]).for_each(|order| drop(orders.send(order)));
+        if matches!(order, Order::Start(_)) {
+            let _ = orders.send(Order::Renew(since_boot()));
+        }
+        let _ = orders.send(order);
     };
     let pass_orders = async {
         loop {
-            let cue = tokio::select! {
-                cue = cues.next() => cue.ok().flatten(),
+            let broadcast = tokio::select! {
+                broadcast = broadcasts.next() => broadcast.ok().flatten(),
                 _ = terminations.recv() => None,
             };
-            match cue {
-                Some((Cue::ForMaster(order), _)) if rank == 0 => pass_on(order),
-                Some((Cue::ForWorkers(order), _)) if rank != 0 => pass_on(order),
+            match broadcast {
+                Some((Broadcast::ForMaster(order), _)) if rank == 0 => forward(order),
+                Some((Broadcast::ForWorkers(order), _)) if rank != 0 => forward(order),
                 Some(_) => {}
                 None => break,
             }
         }
-        say(rank, &Report::Signalled);
+        send_report(rank, &Report::Signalled);
         let _ = orders.send(Order::Evict);
         std::future::pending().await
     };
@@ -87,16 +92,17 @@ async fn report(job: &JobFolder, mut statuses: watch::Receiver<SupervisorStatus>
         {
             let _ = spool.sync_data().await;
         }
-        let (said, has_ended) = (status.state.clone(), status.state.phase == Phase::Ended);
+        let (reported, has_ended) = (status.state.clone(), status.state.phase == Phase::Ended);
         let has_had_output = status.spool_bytes > HEADER.len() as u64;
-        say(job.id.rank, &Report::Status(Box::new(status)));
+        send_report(job.id.rank, &Report::Status(Box::new(status)));
         if has_ended {
             return;
         }
         tokio::time::sleep(pause).await;
         if has_had_output {
-            let _ = tokio::time::timeout(OUTPUT_PAUSE, statuses.clone().wait_for(|next| next.state != said))
-                .await;
+            let _ =
+                tokio::time::timeout(OUTPUT_PAUSE, statuses.clone().wait_for(|next| next.state != reported))
+                    .await;
         }
     }
 }

@@ -1,8 +1,8 @@
-//! Which files of a lasting folder fabrun put there, and which runs use them. A ledger lies with its
+//! Records which files fabrun put in a persistent folder, and which runs use them. A registry is beside its
 //! files, so hosts that share those share it too.
 //!
 //! ```text
-//! turn         locked by whoever reads or changes the ledger
+//! turn         locked by whoever reads or changes the registry
 //! book.json    the files
 //! <run's id>   holds the run's name, and is locked by each of its jobs
 //! ```
@@ -19,38 +19,38 @@ use fabrun_host::{digest, private};
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::libc;
 use serde::{Deserialize, Serialize};
-use uuid::Uuid;
+use fabrun_protocol::{RunId};
 
-const BOOK: &str = "book.json";
+const MANIFEST: &str = "book.json";
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Location {
-    /// The book's paths start here, since a container sees a volume elsewhere than its host does.
+    /// Paths are relative to this, since a volume has different paths in a container and on its host.
     pub base: PathBuf,
     pub folder: PathBuf,
 }
 
 #[derive(Default, Serialize, Deserialize)]
-struct Book {
+struct Manifest {
     files: BTreeMap<String, Entry>,
     /// The run that each repository was unpacked for.
-    repos: BTreeMap<String, Uuid>,
+    repos: BTreeMap<String, RunId>,
 }
 
 #[derive(Serialize, Deserialize)]
 struct Entry {
     digest: String,
-    /// Those that may still use it.
-    runs: BTreeSet<Uuid>,
-    /// Whether it goes once none of them does.
+    /// The runs that may still use the file.
+    runs: BTreeSet<RunId>,
+    /// Whether it is removed once no run uses it.
     is_temporary: bool,
 }
 
-pub struct Ledger {
+pub struct FileRegistry {
     location: Location,
-    book: Book,
-    is_running: HashMap<Uuid, bool>,
-    _turn: File,
+    manifest: Manifest,
+    is_running: HashMap<RunId, bool>,
+    _lock: File,
 }
 
 /// Unlike `flock`, this kind of lock reaches across the nodes of GPFS.
@@ -59,9 +59,9 @@ fn whole_file(kind: i32) -> libc::flock {
 }
 
 fn allow_execution_like(model: &Path, path: &Path) -> io::Result<()> {
-    let (wanted, own) = (model.symlink_metadata()?, path.symlink_metadata()?);
-    let mode = own.permissions().mode() | (wanted.permissions().mode() & 0o111);
-    if own.is_file() && wanted.is_file() {
+    let (wanted, present) = (model.symlink_metadata()?, path.symlink_metadata()?);
+    let mode = present.permissions().mode() | (wanted.permissions().mode() & 0o111);
+    if present.is_file() && wanted.is_file() {
         fs::set_permissions(path, Permissions::from_mode(mode))
     } else {
         Ok(())
@@ -81,7 +81,7 @@ fn file_digest(path: &Path) -> Option<String> {
 }
 
 impl Location {
-    /// Whoever may write beside the folder may write in it.
+    /// Gives the registry's folder the permissions of its parent.
     pub fn create(&self) -> io::Result<()> {
         if fs::create_dir(&self.folder).is_ok() {
             fs::set_permissions(&self.folder, self.folder.join("..").metadata()?.permissions())?;
@@ -100,31 +100,31 @@ impl Location {
 
     fn share(&self, name: &str) {
         let mode = self.folder.metadata().map_or(0o600, |folder| folder.permissions().mode() & 0o666);
-        // Only its owner can, and has.
+        // This fails for another user's file, whose owner has already set the mode.
         let _ = fs::set_permissions(self.folder.join(name), Permissions::from_mode(mode));
     }
 }
 
-impl Ledger {
-    /// Waits for whoever has it open.
+impl FileRegistry {
+    /// Blocks until no other process has it open.
     pub fn open(location: Location) -> Result<Self> {
-        let turn = location.open("turn")?;
+        let lock = location.open("turn")?;
         // Some cluster file systems have no locks, which is no reason to refuse every job.
-        while fcntl(&turn, FcntlArg::F_OFD_SETLKW(&whole_file(libc::F_WRLCK))) == Err(nix::Error::EINTR) {}
-        // Without its book, a ledger only refuses more.
-        let book =
-            fs::read(location.folder.join(BOOK)).ok().and_then(|json| serde_json::from_slice(&json).ok());
-        Ok(Self { location, book: book.unwrap_or_default(), is_running: HashMap::new(), _turn: turn })
+        while fcntl(&lock, FcntlArg::F_OFD_SETLKW(&whole_file(libc::F_WRLCK))) == Err(nix::Error::EINTR) {}
+        // A missing manifest is safe: more files are then refused as unknown.
+        let manifest =
+            fs::read(location.folder.join(MANIFEST)).ok().and_then(|json| serde_json::from_slice(&json).ok());
+        Ok(Self { location, manifest: manifest.unwrap_or_default(), is_running: HashMap::new(), _lock: lock })
     }
 
     pub fn save(&self) -> Result<()> {
-        private::write(&self.location.folder.join(BOOK), &serde_json::to_vec(&self.book)?)?;
-        self.location.share(BOOK);
+        private::write(&self.location.folder.join(MANIFEST), &serde_json::to_vec(&self.manifest)?)?;
+        self.location.share(MANIFEST);
         Ok(())
     }
 
     /// The run counts as running for as long as the file is open.
-    pub fn enter(&mut self, run: Uuid, name: &str) -> io::Result<File> {
+    pub fn register(&mut self, run: RunId, name: &str) -> io::Result<File> {
         let mut file = self.location.open(&run.to_string())?;
         file.write_all(name.as_bytes())?;
         let _ = fcntl(&file, FcntlArg::F_OFD_SETLK(&whole_file(libc::F_RDLCK)));
@@ -139,16 +139,16 @@ impl Ledger {
     }
 
     /// Call once the job has closed what `enter` gave.
-    pub fn leave(&mut self, run: Uuid) {
+    pub fn unregister(&mut self, run: RunId) {
         let path = self.location.folder.join(run.to_string());
         if Self::is_locked(&path) != Some(true) {
             let _ = fs::remove_file(path);
         }
     }
 
-    fn running(&mut self, key: &str) -> Vec<Uuid> {
-        let runs = self.book.files.get(key).into_iter().flat_map(|entry| &entry.runs).copied();
-        let look = |run: Uuid| Self::is_locked(&self.location.folder.join(run.to_string())) != Some(false);
+    fn running(&mut self, key: &str) -> Vec<RunId> {
+        let runs = self.manifest.files.get(key).into_iter().flat_map(|entry| &entry.runs).copied();
+        let look = |run: RunId| Self::is_locked(&self.location.folder.join(run.to_string())) != Some(false);
         runs.filter(|run| *self.is_running.entry(*run).or_insert_with(|| look(*run))).collect()
     }
 
@@ -157,17 +157,17 @@ impl Ledger {
     }
 
     /// Whether `run` is to replace `existing`. That takes a file which fabrun put there, which nobody has
-    /// changed since, and which no other run is using. The host's `receipt` counts where the book lacks the file.
+    /// changed since, and which no other run is using. The host's `receipt` counts for an unlisted file.
     pub fn replaces(
         &mut self,
-        run: Uuid,
+        run: RunId,
         incoming: &Path,
         existing: &Path,
         receipt: Option<String>,
     ) -> Result<bool> {
         let (key, present, wanted) = (self.key(existing), content_digest(existing), content_digest(incoming));
         let running = self.running(&key);
-        let entry = self.book.files.get_mut(&key);
+        let entry = self.manifest.files.get_mut(&key);
         if present == wanted || (existing.is_symlink() && file_digest(existing) == wanted) {
             if let Some(entry) = entry {
                 entry.runs = running.iter().copied().chain([run]).collect();
@@ -195,23 +195,23 @@ impl Ledger {
         }
     }
 
-    pub fn note_file(&mut self, run: Uuid, path: &Path, is_temporary: bool) {
+    pub fn note_file(&mut self, run: RunId, path: &Path, is_temporary: bool) {
         if let Some(digest) = content_digest(path) {
-            self.book.files.insert(self.key(path), Entry { digest, runs: [run].into(), is_temporary });
+            self.manifest.files.insert(self.key(path), Entry { digest, runs: [run].into(), is_temporary });
         }
     }
 
-    pub fn repo_owner(&self, path: &Path) -> Option<Uuid> {
-        self.book.repos.get(&self.key(path)).copied()
+    pub fn repo_owner(&self, path: &Path) -> Option<RunId> {
+        self.manifest.repos.get(&self.key(path)).copied()
     }
 
-    pub fn note_repo(&mut self, run: Uuid, path: &Path) {
-        self.book.repos.insert(self.key(path), run);
+    pub fn note_repo(&mut self, run: RunId, path: &Path) {
+        self.manifest.repos.insert(self.key(path), run);
     }
 
     /// Removes the temporary files that no run uses. One that has been changed is a job's own work.
     pub fn remove_temporary_files(&mut self) {
-        let temporary = self.book.files.iter().filter(|(_, entry)| entry.is_temporary);
+        let temporary = self.manifest.files.iter().filter(|(_, entry)| entry.is_temporary);
         for (key, digest) in Vec::from_iter(temporary.map(|(key, entry)| (key.clone(), entry.digest.clone())))
         {
             let path = self.location.base.join(&key);
@@ -219,7 +219,7 @@ impl Ledger {
                 && content_digest(&path) == Some(digest)
                 && fs::remove_file(path).is_ok()
             {
-                self.book.files.remove(&key);
+                self.manifest.files.remove(&key);
             }
         }
     }

@@ -1,4 +1,4 @@
-//! What the user would have seen of NCCL's log, and where, had the guard not moved it.
+//! The user's own NCCL log level and file, which the transport monitor overrides.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -32,7 +32,7 @@ impl Verbosity {
     }
 }
 
-pub struct Wish {
+pub struct UserLogSettings {
     pub verbosity: Verbosity,
     /// The user's own `NCCL_DEBUG_FILE`.
     pub file: Option<String>,
@@ -40,11 +40,11 @@ pub struct Wish {
     commands: Option<String>,
 }
 
-impl Wish {
-    /// Reads the wish from `env`, and puts the guard's own settings in its place.
-    pub fn take_over(env: &mut Variables, command: &Command, folder: &Path) -> Self {
-        let own = NcclSettings::of(env);
-        let [level, file] = [LEVEL, FILE].map(|name| own.get(name).map(str::to_owned));
+impl UserLogSettings {
+    /// Reads the user's settings from `env`, and replaces them with the monitor's.
+    pub fn replace_in(env: &mut Variables, command: &Command, folder: &Path) -> Self {
+        let settings = NcclSettings::of(env);
+        let [level, file] = [LEVEL, FILE].map(|name| settings.get(name).map(str::to_owned));
         let verbosity = level.as_deref().and_then(Verbosity::named).unwrap_or_default();
         if verbosity < Verbosity::Info {
             // Their choice of subsystems had no effect, and might leave out the one that names the transport.
@@ -61,9 +61,9 @@ impl Wish {
         Self { verbosity, file, commands: Some(commands) }
     }
 
-    /// A process cannot tell the guard's INFO from one that the job set itself, so the commands and the
-    /// scripts that they name are searched for it. That waits until NCCL runs, when the scripts are there.
-    pub fn settled(&mut self, workspace: &Workspace) -> &Self {
+    /// The monitor's INFO looks the same as one that the job sets, so this searches the commands and the
+    /// scripts that they name. It waits until NCCL runs, when the scripts exist.
+    pub fn resolve(&mut self, workspace: &Workspace) -> &Self {
         if let Some(commands) = self.commands.take() {
             let is_script = |path: &PathBuf| {
                 path.metadata().is_ok_and(|file| file.is_file() && file.len() < MAX_SCRIPT_BYTES)

@@ -6,7 +6,7 @@
 /// Each word of only three bytes takes 256 slots, which in a smaller table raise many false candidates.
 const HASH_BITS: u32 = 16;
 
-pub struct Cues {
+pub struct KeywordSearch {
     words: Vec<Vec<u8>>,
     /// By the hash of three bytes: 0, or one more than an index into `candidates`.
     table: Box<[u16; 1 << HASH_BITS]>,
@@ -19,7 +19,7 @@ fn hash(bytes: [u8; 4]) -> usize {
     ((u32::from_le_bytes(bytes) << 8).wrapping_mul(0x9e37_79b1) >> (32 - HASH_BITS)) as usize
 }
 
-impl Cues {
+impl KeywordSearch {
     /// Each word has at least three bytes.
     pub fn new(words: &[String]) -> Self {
         let words: Vec<_> = words.iter().map(|word| word.as_bytes().to_vec()).collect();
@@ -46,7 +46,7 @@ impl Cues {
             let slot =
                 |step: usize| self.table[hash(*window[step..].first_chunk().expect("it is in the window"))];
             let slots = [slot(0), slot(2), slot(4), slot(6)];
-            // Nearly always none is taken, which one branch can tell for all four.
+            // Nearly always all four slots are empty, which takes only one branch to tell.
             if slots[0] | slots[1] | slots[2] | slots[3] != 0
                 && let Some(start) = (0..4).find_map(|step| self.confirm(slots[step], text, at + 2 * step))
             {
@@ -58,7 +58,7 @@ impl Cues {
             .find(|start| self.words.iter().any(|word| text[*start..].starts_with(word)))
     }
 
-    /// The start of the first of `slot`'s candidates that does stand around `at`.
+    /// The start of the first of `slot`'s candidates that really occurs around `at`.
     fn confirm(&self, slot: u16, text: &[u8], at: usize) -> Option<usize> {
         let start = |(word, offset): &(usize, usize)| {
             at.checked_sub(*offset).filter(|start| text[*start..].starts_with(&self.words[*word]))
@@ -79,7 +79,7 @@ mod tests {
 
         #[test]
         fn it_agrees_with_a_plain_search(words in prop::collection::vec("[abc]{3,5}", 1..4), text in "[abc]{0,40}|[a-e]{0,60}") {
-            prop_assert_eq!(Cues::new(&words).find(text.as_bytes()), words.iter().filter_map(|word| text.find(word)).min());
+            prop_assert_eq!(KeywordSearch::new(&words).find(text.as_bytes()), words.iter().filter_map(|word| text.find(word)).min());
         }
     }
 }

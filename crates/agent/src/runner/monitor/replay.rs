@@ -1,4 +1,4 @@
-//! Gives one process's NCCL log back to the user, at their level and in their place.
+//! Replays one process's NCCL log at the level, and to the destination, that the user chose.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use fabrun_fabric::nccl::{Level, Line};
 use nix::libc::{O_NOCTTY, O_NONBLOCK};
 
-use super::level::{Verbosity, Wish};
+use super::level::{UserLogSettings, Verbosity};
 use crate::runner::workspace::Workspace;
 
 /// Older releases print their version to standard output themselves, wherever their log goes.
@@ -20,7 +20,7 @@ pub struct Replay {
     process: PathBuf,
     /// The user's own file.
     file: Option<PathBuf>,
-    /// Without any, the process has set a lower level for itself, and wants all that it logs.
+    /// A log with no INFO line means that the process lowered the level itself, so all of it is shown.
     has_had_info: bool,
     /// Whether the last message was shown, for the lines that go on with it.
     is_showing: bool,
@@ -28,7 +28,7 @@ pub struct Replay {
 
 impl Replay {
     /// `name` is the log file's, `HOST.PID`.
-    pub fn new(name: &str, wish: &Wish, workspace: &Workspace) -> Self {
+    pub fn new(name: &str, user_settings: &UserLogSettings, workspace: &Workspace) -> Self {
         let (host, pid) = name.rsplit_once('.').unwrap_or((name, ""));
         let process = PathBuf::from("/proc").join(pid);
         let create = |pattern: &String| {
@@ -38,11 +38,12 @@ impl Replay {
                 fs::read_link(process.join("cwd")).unwrap_or(workspace.folder.clone()).join(parts.join("%"));
             File::create(&path).and_then(|_| workspace.account.give(&path)).ok().map(|()| path)
         };
-        let is_a_file =
-            |pattern: &&String| wish.verbosity > Verbosity::Version && !pattern.starts_with("/dev/std");
+        let is_a_file = |pattern: &&String| {
+            user_settings.verbosity > Verbosity::Version && !pattern.starts_with("/dev/std")
+        };
         Self {
-            verbosity: wish.verbosity,
-            file: wish.file.as_ref().filter(is_a_file).and_then(create),
+            verbosity: user_settings.verbosity,
+            file: user_settings.file.as_ref().filter(is_a_file).and_then(create),
             process,
             has_had_info: false,
             is_showing: false,

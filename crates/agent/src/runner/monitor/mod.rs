@@ -16,14 +16,14 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use fabrun_fabric::lines::{Splitter, printable};
 use fabrun_fabric::nccl::{Account, Level, Line, settings};
-use fabrun_fabric::verdict::has_nccls_word;
+use fabrun_fabric::verdict::nccl_names_rdma;
 use fabrun_protocol::evidence::{NodeEvidence, QueuePairs};
 use fabrun_protocol::job::JobSpec;
 use fabrun_protocol::spool::{COMMANDS, INTERNAL};
 use rustix::fs::FallocateFlags;
 use tokio::sync::watch;
 
-use self::level::Wish;
+use self::level::UserLogSettings;
 use self::replay::Replay;
 use super::nccl_settings::NcclSettings;
 use super::site::{Site, SiteKind};
@@ -33,28 +33,28 @@ use crate::folders::NCCL_LOGS;
 
 pub const POLL: Duration = Duration::from_millis(200);
 /// Ranks come up one by one, so GPUs count as idle only once none has joined for this long.
-const SETTLING: Duration = Duration::from_secs(20);
+const JOIN_TIMEOUT: Duration = Duration::from_secs(20);
 const READ_BYTES: usize = 256 * 1024;
-/// Beyond this, only warnings are kept backstage. A user's own `NCCL_DEBUG_SUBSYS` can make the log endless.
+/// Beyond this, only warnings go to the internal stream. `NCCL_DEBUG_SUBSYS` can make the log endless.
 const MAX_KEPT_BYTES: usize = 32 << 20;
 const MAX_QUOTE_BYTES: usize = 300;
 
-/// Hears NCCL's lines, from its files and from the job's output.
+/// Parses NCCL's lines, from its log files and from the job's output.
 #[derive(Clone, Default)]
-pub struct Listener(Arc<Mutex<Account<String>>>);
+pub struct LogParser(Arc<Mutex<Account<String>>>);
 
-impl Listener {
+impl LogParser {
     fn account(&self) -> MutexGuard<'_, Account<String>> {
         self.0.lock().expect("no holder of this lock panics")
     }
 
-    fn hear(&self, message: &Line<'_>, line: &[u8]) {
+    fn observe(&self, message: &Line<'_>, line: &[u8]) {
         self.account().observe(message, || printable(&line[..line.len().min(MAX_QUOTE_BYTES)]));
     }
 
     /// For a job that has NCCL write to its output after all. A job may also print an old log, so only
     /// the lines of a live process on this host count.
-    pub fn overhear(&self, output: &[u8]) {
+    pub fn scan_output(&self, output: &[u8]) {
         if memchr::memmem::find(output, b"NCCL INFO").is_none() {
             return;
         }
@@ -67,7 +67,7 @@ impl Listener {
             if let Some(message) =
                 Line::parse(line).filter(|message| message.host() == host && is_live(message))
             {
-                self.hear(&message, line);
+                self.observe(&message, line);
             }
         }
     }
@@ -79,10 +79,10 @@ struct LogFile {
     replay: Replay,
 }
 
-pub struct MonitorConfig {
-    pub listener: Listener,
+pub struct TransportMonitor {
+    pub log_parser: LogParser,
     folder: PathBuf,
-    wish: Wish,
+    user_settings: UserLogSettings,
     gpus: u32,
     files: BTreeMap<OsString, LogFile>,
     /// For each process, those of its settings that turn RDMA off. NCCL does not always log them.
@@ -94,11 +94,11 @@ pub struct MonitorConfig {
     last_joined_at: Instant,
 }
 
-impl MonitorConfig {
-    /// Points NCCL's log at a new folder, if the job is to have a guard.
+impl TransportMonitor {
+    /// Points NCCL's log at a new folder, if the job's transport is to be monitored.
     pub fn set_up(spec: &JobSpec, site: &Site, workspace: &mut Workspace) -> Result<Option<Self>> {
-        let Some(guard) = &spec.monitor else { return Ok(None) };
-        // DeepSpeed gives rank 0's variables to every node, and there its work folder leads to this one's.
+        let Some(config) = &spec.monitor else { return Ok(None) };
+        // DeepSpeed copies node 0's variables to every node, where node 0's work folder links to the local one.
         let folder = match &site.kind {
             SiteKind::Host { work, .. } => work.join(NCCL_LOGS),
             SiteKind::Container { .. } | SiteKind::Image => site.private.join("nccl"),
@@ -107,16 +107,16 @@ impl MonitorConfig {
         fs::create_dir_all(&folder)
             .and_then(|()| fs::set_permissions(&folder, fs::Permissions::from_mode(0o1777)))
             .with_context(|| format!("cannot create {}", folder.display()))?;
-        let wish = Wish::take_over(&mut workspace.env, &spec.command, &folder);
-        let (listener, files, reported) = Default::default();
+        let user_settings = UserLogSettings::replace_in(&mut workspace.env, &spec.command, &folder);
+        let (log_parser, files, reported) = Default::default();
         Ok(Some(Self {
-            listener,
+            log_parser,
             folder,
-            wish,
-            gpus: guard.gpus,
+            user_settings,
+            gpus: config.gpus,
             files,
             settings: Vec::new(),
-            queue_pairs: (!guard.rdma_devices.is_empty()).then(|| queue_pairs::watch(guard)),
+            queue_pairs: (!config.rdma_devices.is_empty()).then(|| queue_pairs::watch(config)),
             kept_bytes: 0,
             reported,
             last_joined_at: Instant::now(),
@@ -124,7 +124,7 @@ impl MonitorConfig {
     }
 
     /// Reads what is new, and reports any change in the evidence.
-    pub async fn look(&mut self, workspace: &Workspace, reporter: &Reporter, has_succeeded: bool) {
+    pub async fn poll(&mut self, workspace: &Workspace, reporter: &Reporter, has_succeeded: bool) {
         let mut entries: Vec<_> = fs::read_dir(&self.folder).into_iter().flatten().flatten().collect();
         entries.sort_by_key(fs::DirEntry::file_name);
         for entry in entries {
@@ -141,32 +141,32 @@ impl MonitorConfig {
                 }
             }
         }
-        let mut evidence = self.listener.account().evidence(String::clone);
+        let mut evidence = self.log_parser.account().evidence(String::clone);
         if let Some(tcp) = evidence.tcp.as_mut().filter(|tcp| tcp.settings.is_empty()) {
-            let fewest = self.settings.iter().min_by_key(|own| own.len());
+            let fewest = self.settings.iter().min_by_key(|settings| settings.len());
             tcp.settings = fewest.cloned().unwrap_or_default();
         }
-        self.queue_pairs.take_if(|_| has_nccls_word(&evidence) || evidence.tcp.is_some());
+        self.queue_pairs.take_if(|_| nccl_names_rdma(&evidence) || evidence.tcp.is_some());
         evidence.queue_pairs = self.queue_pairs.as_ref().and_then(|seen| seen.borrow().clone());
         if evidence.gpus_in_use != self.reported.gpus_in_use {
             self.last_joined_at = Instant::now();
         }
         evidence.has_idle_gpus = (1..self.gpus).contains(&evidence.gpus_in_use)
-            && (has_succeeded || self.last_joined_at.elapsed() > SETTLING);
+            && (has_succeeded || self.last_joined_at.elapsed() > JOIN_TIMEOUT);
         if evidence != self.reported {
             self.reported = evidence.clone();
             reporter.send(Report::Evidence(Box::new(evidence))).await;
         }
     }
 
-    /// The next piece of one file: what to keep backstage, and what to add to the job's output.
+    /// The next piece of one file: the part for the internal stream, and the part for the job's output.
     fn read(&mut self, entry: &fs::DirEntry, length: u64, workspace: &Workspace) -> Option<[Vec<u8>; 2]> {
         let log = self.files.entry(entry.file_name()).or_insert_with_key(|name| {
             let name = name.to_string_lossy();
             let env = name.rsplit('.').next().and_then(|pid| processes::environment(pid.parse().ok()?));
-            let own = NcclSettings::of(env.as_ref().unwrap_or(&workspace.env));
-            self.settings.push(settings::turning_rdma_off(|name| own.get(name)));
-            let replay = Replay::new(&name, self.wish.settled(workspace), workspace);
+            let nccl = NcclSettings::of(env.as_ref().unwrap_or(&workspace.env));
+            self.settings.push(settings::turning_rdma_off(|name| nccl.get(name)));
+            let replay = Replay::new(&name, self.user_settings.resolve(workspace), workspace);
             LogFile { offset: 0, splitter: Splitter::default(), replay }
         });
         if length < log.offset {
@@ -191,7 +191,9 @@ impl MonitorConfig {
         log.splitter.push(&piece, |block| {
             for line in block.split_inclusive(|byte| *byte == b'\n') {
                 let message = Line::parse(line);
-                message.iter().for_each(|message| self.listener.hear(message, line));
+                if let Some(message) = &message {
+                    self.log_parser.observe(message, line);
+                }
                 if self.kept_bytes < MAX_KEPT_BYTES
                     || message.is_some_and(|message| message.level == Level::Warn)
                 {

@@ -7,12 +7,12 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use fabrun_host::private;
 use fabrun_plan::GrantedNode;
-use fabrun_plan::lifecycle::{Ending, Gang, Step, UserStop};
+use fabrun_plan::lifecycle::{Driver, Ending, Gang, Step, UserStop};
 use fabrun_plan::schedulers::slurm;
 use fabrun_protocol::agent::{SupervisorStatus, VERSION};
 use fabrun_protocol::allocation::{BEAT_SECONDS, GANG_STATUS, GangStatus, PLACEMENT, host_of};
 use fabrun_protocol::api::ENDED_BY_FABRUN;
-use fabrun_protocol::frame;
+use fabrun_protocol::{AllocationId, frame};
 use fabrun_protocol::inventory::Inventory;
 use fabrun_protocol::job::{JobState, Order, Phase, StopCause};
 use fabrun_protocol::placement::Placement;
@@ -22,28 +22,28 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until};
 
 use super::CLAIM;
-use super::wire::{Cue, Report, Reports};
+use super::wire::{Broadcast, Report, Reports};
 use crate::folders::HostFolder;
 use crate::helper::job_command;
 
-/// For each node, the least time between two writes of the gang's status.
+/// Times the number of nodes, the least interval between writes of the gang's status.
 const PAUSE_PER_NODE: Duration = Duration::from_millis(1);
 
-struct Conductor {
+struct GangCoordinator {
     folder: HostFolder,
     order: slurm::Order,
-    /// Dropping it tells the members to leave.
-    cues: Option<mpsc::UnboundedSender<Vec<u8>>>,
+    /// Dropping it tells the node tasks to exit.
+    broadcasts: Option<mpsc::UnboundedSender<Vec<u8>>>,
     nodes: Vec<Option<(String, Box<Inventory>)>>,
     placement: Option<Placement>,
     status: GangStatus,
     user_stop: Option<UserStop>,
-    /// The last steps of rank 0 and of the others.
-    told: [Step; 2],
+    /// The last step sent to node 0, and to the other nodes.
+    sent_steps: [Step; 2],
 }
 
 /// Exits as an attached `apply` would, so that Slurm's own record of the job is right.
-pub async fn conduct(folder: HostFolder, srun: &[String]) -> Result<i32> {
+pub async fn run(folder: HostFolder, srun: &[String]) -> Result<i32> {
     let (mut stops, mut kills) = (signal(SignalKind::user_defined1())?, signal(SignalKind::user_defined2())?);
     let (mut terminations, mut warnings) =
         (signal(SignalKind::terminate())?, signal(SignalKind::from_raw(nix::libc::SIGURG))?);
@@ -51,12 +51,12 @@ pub async fn conduct(folder: HostFolder, srun: &[String]) -> Result<i32> {
     let job = std::env::var("SLURM_JOB_ID")?;
     claim.context("this run has had a job already")?.write_all(job.as_bytes())?;
     let order = super::open_order(&folder)?;
-    ensure!(!srun.is_empty(), "no command starts the members");
+    ensure!(!srun.is_empty(), "no command starts the node tasks");
     let mut command = tokio::process::Command::from(job_command(&srun[0]));
     command.args(&srun[1..]).stdin(Stdio::piped()).stdout(Stdio::piped());
     let mut step = command.spawn().with_context(|| format!("cannot start {}", srun[0]))?;
     let (mut input, output) = step.stdin.take().zip(step.stdout.take()).expect("both were piped");
-    let (cues, mut queued) = mpsc::unbounded_channel::<Vec<u8>>();
+    let (broadcasts, mut queued) = mpsc::unbounded_channel::<Vec<u8>>();
     tokio::spawn(async move {
         while let Some(frame) = queued.recv().await {
             let _ = input.write_all(&frame).await;
@@ -64,32 +64,32 @@ pub async fn conduct(folder: HostFolder, srun: &[String]) -> Result<i32> {
     });
 
     let node_count = order.launcher.task().node_count();
-    let mut conductor = Conductor {
+    let mut coordinator = GangCoordinator {
         folder,
         order,
-        cues: Some(cues),
+        broadcasts: Some(broadcasts),
         nodes: vec![None; node_count as usize],
         placement: None,
         status: GangStatus { version: VERSION, job, ..GangStatus::default() },
         user_stop: None,
-        told: [Step::Prepare; 2],
+        sent_steps: [Step::Prepare; 2],
     };
     let (mut lines, mut reports) = (BufReader::new(output).split(b'\n'), Reports::default());
     let (mut published_at, mut due) = (Instant::now(), Instant::now());
     loop {
         tokio::select! {
             biased;
-            _ = terminations.recv() => conductor.status.is_cut_short = true,
-            _ = stops.recv() => conductor.stop(false),
-            _ = warnings.recv() => conductor.preempt(),
-            _ = kills.recv() => conductor.stop(true),
+            _ = terminations.recv() => coordinator.status.is_cut_short = true,
+            _ = stops.recv() => coordinator.stop(false),
+            _ = warnings.recv() => coordinator.preempt(),
+            _ = kills.recv() => coordinator.stop(true),
             () = sleep_until(due) => {
-                // Only on the timer, so that a large gang's reports are weighed in batches.
-                conductor.direct();
-                if conductor.is_left_with_lost_nodes() {
+                // Only on the timer, so that a large gang's reports are handled in batches.
+                coordinator.direct();
+                if coordinator.only_lost_nodes_remain() {
                     break;
                 }
-                conductor.publish();
+                coordinator.publish();
                 published_at = Instant::now();
                 due = published_at + Duration::from_secs(BEAT_SECONDS);
                 continue;
@@ -97,7 +97,7 @@ pub async fn conduct(folder: HostFolder, srun: &[String]) -> Result<i32> {
             line = lines.next_segment() => match line? {
                 None => break,
                 Some(line) => match reports.read(&String::from_utf8_lossy(&line)) {
-                    Ok(Some((rank, report))) => conductor.hear(rank, report)?,
+                    Ok(Some((rank, report))) => coordinator.handle_report(rank, report)?,
                     Ok(None) => continue,
                     Err(other) => println!("{other}"),
                 },
@@ -106,27 +106,27 @@ pub async fn conduct(folder: HostFolder, srun: &[String]) -> Result<i32> {
         due = due.min(published_at + PAUSE_PER_NODE * node_count);
     }
     // `srun` would wait for a lost node until Slurm has given it up.
-    if conductor.status.lost.is_empty() {
-        conductor.status.is_cut_short |= !step.wait().await?.success();
+    if coordinator.status.lost.is_empty() {
+        coordinator.status.is_cut_short |= !step.wait().await?.success();
     }
-    conductor.status.is_over = true;
-    conductor.publish();
-    Ok(conductor.exit_code())
+    coordinator.status.is_over = true;
+    coordinator.publish();
+    Ok(coordinator.exit_code())
 }
 
-impl Conductor {
+impl GangCoordinator {
     fn stop(&mut self, abort: bool) {
         self.user_stop.get_or_insert(UserStop { abort, at: fabrun_protocol::now() }).abort |= abort;
     }
 
     fn preempt(&self) {
         if self.placement.is_some() {
-            self.cue(&Cue::ForMaster(Order::Preempt));
-            self.cue(&Cue::ForWorkers(Order::Preempt));
+            self.broadcast(&Broadcast::ForMaster(Order::Preempt));
+            self.broadcast(&Broadcast::ForWorkers(Order::Preempt));
         }
     }
 
-    fn is_left_with_lost_nodes(&self) -> bool {
+    fn only_lost_nodes_remain(&self) -> bool {
         let lost = &self.status.lost;
         !lost.is_empty()
             && (0..)
@@ -141,11 +141,11 @@ impl Conductor {
         }
     }
 
-    fn cue(&self, cue: &Cue) {
-        let _ = self.cues.as_ref().map(|cues| cues.send(frame::encode(cue, &[])));
+    fn broadcast(&self, broadcast: &Broadcast) {
+        let _ = self.broadcasts.as_ref().map(|broadcasts| broadcasts.send(frame::encode(broadcast, &[])));
     }
 
-    fn hear(&mut self, rank: usize, report: Report) -> Result<()> {
+    fn handle_report(&mut self, rank: usize, report: Report) -> Result<()> {
         ensure!(rank < self.nodes.len(), "Slurm has started more tasks than the run has nodes");
         match report {
             Report::Joined { name, inventory } => {
@@ -166,7 +166,7 @@ impl Conductor {
     fn place(&mut self) -> Result<()> {
         let granted = (0..).zip(&self.nodes).map(|(rank, node)| {
             let (name, inventory) = node.as_ref()?;
-            Some(GrantedNode { host: host_of(self.folder.host, rank), name, address: None, inventory })
+            Some(GrantedNode { host: host_of(AllocationId(self.folder.host.0), rank), name, address: None, inventory })
         });
         let Some(nodes) = granted.collect::<Option<Vec<_>>>() else { return Ok(()) };
         match fabrun_plan::place_granted(self.order.launcher.task(), self.order.scheduled.clone(), &nodes) {
@@ -174,10 +174,10 @@ impl Conductor {
                 placement.node_timeout_seconds = self.order.node_timeout_seconds;
                 private::write(&self.folder.path().join(PLACEMENT), &serde_json::to_vec(&placement)?)?;
                 self.status.jobs = vec![SupervisorStatus::default(); nodes.len()];
-                self.cue(&Cue::Placed(Box::new(placement.clone())));
+                self.broadcast(&Broadcast::Placed(Box::new(placement.clone())));
                 self.placement = Some(placement);
             }
-            Err(problem) => (self.status.refusal, self.cues) = (Some(problem.to_string()), None),
+            Err(problem) => (self.status.refusal, self.broadcasts) = (Some(problem.to_string()), None),
         }
         Ok(())
     }
@@ -190,7 +190,7 @@ impl Conductor {
         let Some(placement) = &self.placement else { return };
         let (task, jobs) = (self.order.launcher.task(), self.jobs());
         let is_missed = |rank: &u32| jobs.get(*rank as usize).is_some_and(|job| job.phase != Phase::Ended);
-        // With no server to renew it, rank 0's lease runs out as soon as it misses a node.
+        // With no server to renew it, node 0's lease runs out as soon as it misses a node.
         if jobs[0].phase == Phase::Ended && self.gang(&jobs).ending() != Some(Ending::Done) {
             self.status.lost = jobs[0].unheard.iter().copied().filter(is_missed).collect();
         }
@@ -198,7 +198,7 @@ impl Conductor {
         // Every worker has the same step.
         for (side, step) in steps.into_iter().take(2).enumerate() {
             let order = match step {
-                _ if std::mem::replace(&mut self.told[side], step) == step => continue,
+                _ if std::mem::replace(&mut self.sent_steps[side], step) == step => continue,
                 Step::Prepare => continue,
                 Step::Start => Order::Start(fabrun_plan::start(
                     task,
@@ -210,11 +210,15 @@ impl Conductor {
                 Step::Stop => Order::Stop,
                 Step::Kill => Order::Kill,
             };
-            self.cue(&if side == 0 { Cue::ForMaster(order) } else { Cue::ForWorkers(order) });
+            self.broadcast(&if side == 0 {
+                Broadcast::ForMaster(order)
+            } else {
+                Broadcast::ForWorkers(order)
+            });
         }
     }
 
-    /// A full disk must not end the job, and the next beat tries again.
+    /// Ignores errors: a full disk must not end the job, and the next heartbeat tries again.
     fn publish(&mut self) {
         self.status.beat += 1;
         let json = serde_json::to_vec(&self.status).expect("a status has only text keys");

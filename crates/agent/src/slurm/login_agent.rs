@@ -1,4 +1,5 @@
-//! The server's hands on a login node. It keeps no state, and ends with its connection.
+//! The login agent: runs Slurm's commands and reads job folders for the server. It keeps no state, and exits
+//! with its connection.
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
@@ -13,20 +14,20 @@ use fabrun_host::private;
 use fabrun_protocol::allocation::STARTER;
 use fabrun_protocol::frame;
 use fabrun_protocol::login_agent::{AWAIT_SECONDS, Answer, Request, Site};
-use uuid::Uuid;
+use fabrun_protocol::{HostId};
 
 use super::submit::Slurm;
 use crate::folders::HostFolder;
 use crate::link::Outbox;
 
-const QUICKEST_LOOK: Duration = Duration::from_millis(10);
-const SLOWEST_LOOK: Duration = Duration::from_millis(500);
-/// NFS keeps a folder for as long as another machine has a file of it open.
-const REMOVAL_PATIENCE: Duration = Duration::from_secs(10);
+const MIN_POLL_INTERVAL: Duration = Duration::from_millis(10);
+const MAX_POLL_INTERVAL: Duration = Duration::from_millis(500);
+/// NFS cannot remove a folder while another machine has a file in it open.
+const REMOVAL_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub async fn serve(root: PathBuf) -> Result<()> {
-    let (housekeeper, slurm) = (HostFolder::new(root, Uuid::nil()), Arc::new(Slurm::find()));
-    let root = housekeeper.root.clone();
+    let (host, slurm) = (HostFolder::new(root, HostId::default()), Arc::new(Slurm::find()));
+    let root = host.root.clone();
     let binary = PathBuf::from(std::env::args().next().unwrap_or_default()).canonicalize()?;
     let text = |path: &Path| path.to_string_lossy().into_owned();
     let site = Site {
@@ -37,7 +38,7 @@ pub async fn serve(root: PathBuf) -> Result<()> {
     };
     let outbox = Outbox::to_stdout()?;
     outbox.send(&(0, Answer::Hello(site)), &[]).await;
-    tokio::task::spawn_blocking(move || housekeeper.prune());
+    tokio::task::spawn_blocking(move || host.prune());
     let mut requests = frame::Reader::<_, (u64, Request)>::new(tokio::io::stdin());
     while let Some(((number, request), payload)) = requests.next().await? {
         let (root, slurm, outbox) = (root.clone(), slurm.clone(), outbox.clone());
@@ -99,7 +100,7 @@ fn read(path: &Path, offset: u64, length: u64) -> io::Result<Option<Vec<u8>>> {
     }
 }
 
-/// No file system tells one machine of another's writes, so this looks, less often as nothing happens.
+/// Polls, because file systems do not notify other machines of writes. The interval grows while nothing changes.
 fn await_change(path: &Path, known: &[u8], quiet: Duration) -> io::Result<Option<Vec<u8>>> {
     let started = Instant::now();
     loop {
@@ -110,7 +111,7 @@ fn await_change(path: &Path, known: &[u8], quiet: Duration) -> io::Result<Option
             Ok(content) if content.as_deref().unwrap_or_default() == known && !has_waited => {}
             other => return other,
         }
-        std::thread::sleep(((quiet + started.elapsed()) / 20).clamp(QUICKEST_LOOK, SLOWEST_LOOK));
+        std::thread::sleep(((quiet + started.elapsed()) / 20).clamp(MIN_POLL_INTERVAL, MAX_POLL_INTERVAL));
     }
 }
 
@@ -118,7 +119,7 @@ fn remove(folder: &Path) -> io::Result<()> {
     let started = Instant::now();
     loop {
         match fabrun_host::removal::remove_tree(folder) {
-            Err(_) if started.elapsed() < REMOVAL_PATIENCE => std::thread::sleep(SLOWEST_LOOK),
+            Err(_) if started.elapsed() < REMOVAL_TIMEOUT => std::thread::sleep(MAX_POLL_INTERVAL),
             result => return result,
         }
     }

@@ -1,4 +1,4 @@
-//! What the host itself shows of a job: the traffic on its RDMA ports, and what the kernel noticed.
+//! Host-wide counters over a job's run: RDMA traffic, out-of-memory kills and GPU errors.
 
 use std::time::Duration;
 
@@ -9,13 +9,13 @@ use fabrun_host::inventory::{gpus, kernel, logind, rdma};
 use fabrun_protocol::evidence::{MonitorConfig, NodeEvidence};
 use fabrun_protocol::hardware::Xid;
 
-/// Between readings, until the counters have borne the job out, and after that.
-const EAGER: Duration = Duration::from_secs(1);
-const ROUTINE: Duration = Duration::from_secs(30);
+/// Polling intervals: before the counters have confirmed RDMA traffic, and after.
+const FAST_POLL: Duration = Duration::from_secs(1);
+const SLOW_POLL: Duration = Duration::from_secs(30);
 
 /// Holds the host's counters as they were when the job started.
-pub struct Witness {
-    guard: MonitorConfig,
+pub struct HostCounters {
+    monitor_config: MonitorConfig,
     traffic: Traffic,
     oom_kills: Option<u64>,
     uptime_seconds: Option<f64>,
@@ -26,12 +26,12 @@ fn traffic(devices: &[String]) -> Traffic {
     if devices.is_empty() { Traffic::default() } else { Traffic::of(&rdma::ports_with_traffic(), devices) }
 }
 
-impl Witness {
-    pub fn new(guard: MonitorConfig) -> Self {
+impl HostCounters {
+    pub fn new(monitor_config: MonitorConfig) -> Self {
         let (oom_kills, uptime_seconds) = (kernel::oom_kills(), kernel::uptime_seconds());
         Self {
-            traffic: traffic(&guard.rdma_devices),
-            guard,
+            traffic: traffic(&monitor_config.rdma_devices),
+            monitor_config,
             oom_kills,
             uptime_seconds,
             started_at_micros: fabrun_protocol::now() * 1000,
@@ -39,25 +39,27 @@ impl Witness {
     }
 
     pub fn rdma_traffic(&self) -> Traffic {
-        traffic(&self.guard.rdma_devices).since(self.traffic)
+        traffic(&self.monitor_config.rdma_devices).since(self.traffic)
     }
 
-    /// How long to leave the counters alone; `None` while they could prove nothing.
+    /// The time until the next reading; `None` while the job shows no RDMA use to confirm.
     pub fn pause(evidence: &NodeEvidence) -> Option<Duration> {
         (evidence.rdma.is_some() || evidence.queue_pairs.is_some())
-            .then(|| if verdict::has_moved(evidence) == Some(false) { EAGER } else { ROUTINE })
+            .then(|| if verdict::counters_grew(evidence) == Some(false) { FAST_POLL } else { SLOW_POLL })
     }
 
     /// A line for the diagnosis of a job that may have missed the fabric.
-    pub fn account_of_ports(&self) -> String {
-        let Some(fabric) = self.guard.fabric.filter(|_| !self.guard.rdma_devices.is_empty()) else {
+    pub fn describe_ports(&self) -> String {
+        let Some(fabric) =
+            self.monitor_config.fabric.filter(|_| !self.monitor_config.rdma_devices.is_empty())
+        else {
             return String::new();
         };
-        let mut own = rdma::ports_with_traffic();
-        own.retain(|port| self.guard.rdma_devices.contains(&port.device));
-        match own.iter().filter(|port| port.is_active).count() {
+        let mut ports = rdma::ports_with_traffic();
+        ports.retain(|port| self.monitor_config.rdma_devices.contains(&port.device));
+        match ports.iter().filter(|port| port.is_active).count() {
             0 => {
-                let states = some_of(own.iter().map(|port| format!("{} is {}", port.device, port.state)));
+                let states = some_of(ports.iter().map(|port| format!("{} is {}", port.device, port.state)));
                 format!("the host has {fabric} ports, and none is up: {states}\n")
             }
             up => format!("the host has {fabric} ports, with {up} up\n"),
@@ -65,7 +67,7 @@ impl Witness {
     }
 
     /// Lines for the diagnosis of a job that did not succeed.
-    pub async fn account_of_failure(&self, was_signalled: bool) -> String {
+    pub async fn describe_failure(&self, was_signalled: bool) -> String {
         let kills =
             kernel::oom_kills().zip(self.oom_kills).map_or(0, |(now, before)| now.saturating_sub(before));
         let kills = (kills > 0)
@@ -73,15 +75,17 @@ impl Witness {
         let logout = (was_signalled && logind::is_ending_with_login().await).then(|| {
             "the host has KillUserProcesses=yes, and the login that started the job has ended".into()
         });
-        let xids = self.own_xids().await.into_iter().map(|xid| xid.line);
+        let xids = self.job_xids().await.into_iter().map(|xid| xid.line);
         kills.into_iter().chain(logout).chain(xids).map(|line| line + "\n").collect()
     }
 
     /// Leaves out another job's GPUs, and faults after which the driver says that the GPU needs nothing.
-    async fn own_xids(&self) -> Vec<Xid> {
-        let Some(start) = self.uptime_seconds.filter(|_| self.guard.gpus > 0) else { return Vec::new() };
-        let (mut xids, own) = (kernel::xids_since(start).await, &self.guard.gpu_bus_ids);
-        xids.retain(|error| own.is_empty() || own.iter().any(|bus_id| xid::is_of(error, bus_id)));
+    async fn job_xids(&self) -> Vec<Xid> {
+        let Some(start) = self.uptime_seconds.filter(|_| self.monitor_config.gpus > 0) else {
+            return Vec::new();
+        };
+        let (mut xids, bus_ids) = (kernel::xids_since(start).await, &self.monitor_config.gpu_bus_ids);
+        xids.retain(|error| bus_ids.is_empty() || bus_ids.iter().any(|bus_id| xid::is_of(error, bus_id)));
         if xids.iter().any(|error| xid::remedy(error).is_some()) {
             let gpus = gpus::health().await.gpus;
             xids.retain(|error| xid::remedy(error).is_none() || !xid::is_over(error, &gpus));
