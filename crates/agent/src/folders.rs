@@ -20,10 +20,10 @@ use std::time::{Duration, SystemTime};
 
 use fabrun_host::removal::remove_tree;
 use fabrun_host::socket;
+use fabrun_protocol::HostId;
 pub use fabrun_protocol::allocation::input_name;
 use fabrun_protocol::allocation::{FINAL_STATUS, SPOOL, host_folder};
 use fabrun_protocol::job::JobId;
-use fabrun_protocol::{HostId};
 
 const DAY: Duration = Duration::from_secs(86_400);
 const KEEP_WORK_FOR: Duration = DAY.saturating_mul(3);
@@ -191,7 +191,8 @@ impl JobFolder {
 
 #[cfg(test)]
 mod tests {
-    use super::*;use fabrun_protocol::{RunId};
+    use super::*;
+    use fabrun_protocol::RunId;
 
     #[test]
     fn only_old_folders_of_ended_jobs_are_pruned() {

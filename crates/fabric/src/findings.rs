@@ -231,8 +231,12 @@ fn of_gpu_count(host: &Host<'_>, usual: &Usual<'_>) -> Option<Finding> {
         // Hosts may be built with fewer, but not with 7.
         None => (usual.gpus, if found.is_power_of_two() { Warning } else { Error }, "its peers have".into()),
     };
-    (found < expected)
-        .then(|| about(found.to_string(), finding("gpu-count", severity, format!("shows {found} GPUs, and {by} {expected}"), REPLACE)))
+    (found < expected).then(|| {
+        about(
+            found.to_string(),
+            finding("gpu-count", severity, format!("shows {found} GPUs, and {by} {expected}"), REPLACE),
+        )
+    })
 }
 
 struct Expected<'a> {
@@ -344,7 +348,15 @@ fn of_nics(host: &Host<'_>, usual: &Usual<'_>) -> Option<Finding> {
     }
     match (used.first(), gbps) {
         (Some(port), Some(gbps)) => port.gbps.filter(|rate| rate.floor() < gbps).map(|rate| {
-            about(rate.to_string(), finding("nic-rate", Error, format!("has its RDMA ports at {rate} Gb/s, and {by} {gbps}"), fix))
+            about(
+                rate.to_string(),
+                finding(
+                    "nic-rate",
+                    Error,
+                    format!("has its RDMA ports at {rate} Gb/s, and {by} {gbps}"),
+                    fix,
+                ),
+            )
         }),
         (None, _) if !left_out.is_empty() => {
             Some(finding("nic-down", Warning, format!("has no RDMA port up ({})", some_of(left_out)), fix))

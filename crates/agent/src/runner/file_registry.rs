@@ -16,10 +16,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 use fabrun_host::{digest, private};
+use fabrun_protocol::RunId;
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::libc;
 use serde::{Deserialize, Serialize};
-use fabrun_protocol::{RunId};
 
 const MANIFEST: &str = "book.json";
 

@@ -9,8 +9,8 @@ use std::sync::Mutex;
 use anyhow::{Context, Result, bail};
 use fabrun_host::archive::{Placer, Staged};
 use fabrun_host::{digest, private};
+use fabrun_protocol::RunId;
 use fabrun_protocol::job::{Input, InputKind, JobSpec};
-use fabrun_protocol::{RunId};
 
 use super::account::Account;
 use super::file_registry::{FileRegistry, Location, content_digest};

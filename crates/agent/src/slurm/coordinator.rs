@@ -12,10 +12,10 @@ use fabrun_plan::schedulers::slurm;
 use fabrun_protocol::agent::{SupervisorStatus, VERSION};
 use fabrun_protocol::allocation::{BEAT_SECONDS, GANG_STATUS, GangStatus, PLACEMENT, host_of};
 use fabrun_protocol::api::ENDED_BY_FABRUN;
-use fabrun_protocol::{AllocationId, frame};
 use fabrun_protocol::inventory::Inventory;
 use fabrun_protocol::job::{JobState, Order, Phase, StopCause};
 use fabrun_protocol::placement::Placement;
+use fabrun_protocol::{AllocationId, frame};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
@@ -38,8 +38,7 @@ struct GangCoordinator {
     placement: Option<Placement>,
     status: GangStatus,
     user_stop: Option<UserStop>,
-    /// The last step sent to node 0, and to the other nodes.
-    sent_steps: [Step; 2],
+    driver: Driver,
 }
 
 /// Exits as an attached `apply` would, so that Slurm's own record of the job is right.
@@ -72,7 +71,7 @@ pub async fn run(folder: HostFolder, srun: &[String]) -> Result<i32> {
         placement: None,
         status: GangStatus { version: VERSION, job, ..GangStatus::default() },
         user_stop: None,
-        sent_steps: [Step::Prepare; 2],
+        driver: Driver::default(),
     };
     let (mut lines, mut reports) = (BufReader::new(output).split(b'\n'), Reports::default());
     let (mut published_at, mut due) = (Instant::now(), Instant::now());
@@ -166,7 +165,12 @@ impl GangCoordinator {
     fn place(&mut self) -> Result<()> {
         let granted = (0..).zip(&self.nodes).map(|(rank, node)| {
             let (name, inventory) = node.as_ref()?;
-            Some(GrantedNode { host: host_of(AllocationId(self.folder.host.0), rank), name, address: None, inventory })
+            Some(GrantedNode {
+                host: host_of(AllocationId(self.folder.host.0), rank),
+                name,
+                address: None,
+                inventory,
+            })
         });
         let Some(nodes) = granted.collect::<Option<Vec<_>>>() else { return Ok(()) };
         match fabrun_plan::place_granted(self.order.launcher.task(), self.order.scheduled.clone(), &nodes) {
@@ -194,23 +198,23 @@ impl GangCoordinator {
         if jobs[0].phase == Phase::Ended && self.gang(&jobs).ending() != Some(Ending::Done) {
             self.status.lost = jobs[0].unheard.iter().copied().filter(is_missed).collect();
         }
-        let steps = self.gang(&jobs).steps();
-        // Every worker has the same step.
-        for (side, step) in steps.into_iter().take(2).enumerate() {
+        let mut steps = self.driver.advance(&Gang {
+            now: fabrun_protocol::now(),
+            ..Gang::of(task, self.order.past, self.user_stop, &jobs)
+        });
+        // One broadcast serves all the workers. A lost one has no supervisor left to tell.
+        steps.retain(|(node, _)| !jobs[*node].is_lost);
+        steps.dedup_by_key(|(node, _)| *node == 0);
+        for (node, step) in steps {
             let order = match step {
-                _ if std::mem::replace(&mut self.sent_steps[side], step) == step => continue,
                 Step::Prepare => continue,
-                Step::Start => Order::Start(fabrun_plan::start(
-                    task,
-                    placement,
-                    &jobs.iter().filter_map(|job| job.ports).collect::<Vec<_>>(),
-                )),
+                Step::Start => Order::Start(fabrun_plan::start(task, placement, &jobs)),
                 Step::Inspect => Order::Inspect,
                 Step::Warn => Order::Warn,
                 Step::Stop => Order::Stop,
                 Step::Kill => Order::Kill,
             };
-            self.broadcast(&if side == 0 {
+            self.broadcast(&if node == 0 {
                 Broadcast::ForMaster(order)
             } else {
                 Broadcast::ForWorkers(order)

@@ -11,10 +11,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use fabrun_host::private;
+use fabrun_protocol::HostId;
 use fabrun_protocol::allocation::STARTER;
 use fabrun_protocol::frame;
 use fabrun_protocol::login_agent::{AWAIT_SECONDS, Answer, Request, Site};
-use fabrun_protocol::{HostId};
 
 use super::submit::Slurm;
 use crate::folders::HostFolder;

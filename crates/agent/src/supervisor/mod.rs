@@ -78,7 +78,10 @@ pub async fn supervise(job: JobFolder) -> Result<()> {
             supervisor.run(&job, *spec, orders, spool.insert(created)).await
         }
         (Some(Order::Prepare(_)), Err(error)) => {
-            supervisor.state.end_with_error(format!("cannot write in {}: {error}", job.host.root.display()), fabrun_protocol::now());
+            supervisor.state.end_with_error(
+                format!("cannot write in {}: {error}", job.host.root.display()),
+                fabrun_protocol::now(),
+            );
         }
         _ => supervisor.halt(Halt::Kill, StopCause::Ordered),
     }
@@ -151,7 +154,9 @@ impl Supervisor {
         match Watchdog::new(&spec) {
             Ok(watchdog) => self.watchdog = watchdog,
             Err(error) => {
-                return self.state.end_with_error(format!("cannot start heartbeats: {error}"), fabrun_protocol::now());
+                return self
+                    .state
+                    .end_with_error(format!("cannot start heartbeats: {error}"), fabrun_protocol::now());
             }
         }
         let (sender, mut reports) = mpsc::channel(QUEUED_REPORTS);

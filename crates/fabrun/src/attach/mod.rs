@@ -208,7 +208,7 @@ impl Session<'_> {
         let adds_something = |diagnosis: &&Diagnosis| {
             !diagnosis.alternatives.is_empty()
                 || diagnosis.evidence.iter().any(|line| Some(line) != run.reason.as_ref())
-                || diagnosis.blames.as_deref() == Some("node")
+                || diagnosis.blames == Some(fabrun_protocol::evidence::Culprit::Node)
         };
         if let Some(diagnosis) = run.diagnosis.as_ref().filter(adds_something) {
             terminal::say(diagnose::render(diagnosis));

@@ -58,11 +58,7 @@ fn by_region(offers: Vec<Offer>) -> Vec<Offer> {
 }
 
 pub fn dollars(amount: Option<f64>) -> String {
-    match amount {
-        Some(small) if small > 0.0 && small < 0.1 => format!("${small:.4}"),
-        Some(amount) => format!("${amount:.2}"),
-        None => "not known".into(),
-    }
+    amount.map_or("not known".into(), fabrun_fabric::dollars)
 }
 
 /// `more` says how to see those that are left out.

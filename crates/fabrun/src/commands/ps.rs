@@ -1,7 +1,7 @@
 //! `fabrun ps`.
 
 use anyhow::Result;
-use fabrun_fabric::diagnosis::UNKNOWN;
+use fabrun_protocol::Cause;
 use fabrun_protocol::api::{JobView, RunList, RunStatus, RunView};
 use fabrun_protocol::team::FIRST_USER;
 
@@ -42,11 +42,12 @@ fn run_row(run: &RunView, verbose: bool, shows_user: bool) -> Vec<String> {
     let status = if run.attempts > 1 { format!("{status}, attempt {}", run.attempts) } else { status };
     let in_progress = || waiting_for(run).filter(|_| run.status != RunStatus::Submitted);
     let verdict = fabric_verdict(run);
-    let reason =
-        run.reason.as_ref().map(|reason| match run.cause.as_ref().filter(|cause| *cause != UNKNOWN) {
+    let reason = run.reason.as_ref().map(|reason| {
+        match run.cause.as_ref().filter(|cause| **cause != Cause::UNKNOWN) {
             Some(cause) => format!("{cause}: {reason}"),
             None => reason.clone(),
-        });
+        }
+    });
     let note =
         reason.or_else(in_progress).or_else(|| warnings(run).into_iter().find(|_| !run.status.is_finished()));
     let note = note.or(run.step.map(|step| format!("step {step}")));

@@ -1,8 +1,8 @@
 //! `fabrun report`.
 
 use anyhow::Result;
-use fabrun_fabric::diagnosis::UNKNOWN;
 use fabrun_fabric::{count, some_of};
+use fabrun_protocol::Cause;
 use fabrun_protocol::report::{AttemptReport, AttemptView, RunReport, Times};
 
 use crate::arguments::Report;
@@ -34,7 +34,7 @@ pub fn duration(seconds: f64) -> String {
 
 fn cause(attempt: &AttemptView) -> Option<String> {
     let node = attempt.node.as_ref().map(|node| format!(" on {node}")).unwrap_or_default();
-    attempt.cause.as_ref().filter(|cause| *cause != UNKNOWN).map(|cause| format!("{cause}{node}"))
+    attempt.cause.as_ref().filter(|cause| **cause != Cause::UNKNOWN).map(|cause| format!("{cause}{node}"))
 }
 
 pub fn failure(attempt: &AttemptView) -> String {

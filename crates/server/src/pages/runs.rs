@@ -1,7 +1,7 @@
 //! The list of runs.
 
 use axum::extract::State;
-use fabrun_fabric::diagnosis::UNKNOWN;
+use fabrun_protocol::Cause;
 use fabrun_protocol::api::RunView;
 use jiff::Timestamp;
 use maud::{Markup, html};
@@ -67,7 +67,7 @@ fn row(run: &RunView) -> Markup {
                 }
             }
             td.note title=[&note] {
-                @if let Some(cause) = run.cause.as_ref().filter(|cause| *cause != UNKNOWN) { strong { (cause) } " " }
+                @if let Some(cause) = run.cause.as_ref().filter(|cause| **cause != Cause::UNKNOWN) { strong { (cause) } " " }
                 @if let Some(note) = &note { span.muted { (message(note)) } }
             }
         }

@@ -143,8 +143,8 @@ impl Definition<'_> {
 #[cfg(test)]
 mod tests {
     use fabrun_protocol::job::JobId;
-    use serde_json::json;
     use fabrun_protocol::{HostId, RunId};
+    use serde_json::json;
 
     use super::*;
     use crate::folders::HostFolder;

@@ -7,6 +7,7 @@ mod verdict;
 
 use std::sync::Arc;
 
+use fabrun_control::allocation::SlurmRequest as Request;
 use fabrun_host::sealed::Key;
 use fabrun_plan::recovery::slurm_warning_seconds;
 use fabrun_plan::schedulers::slurm::{self as planned, Facts, NodeKind, explain_rejection, pyxis};
@@ -14,7 +15,6 @@ use fabrun_protocol::AllocationId;
 use fabrun_protocol::allocation::{
     Eviction, EvictionKind, ORDER_KEY, SEALED_ORDER, SLURM_LOG, host_folder, host_of, input_name,
 };
-use fabrun_control::allocation::SlurmRequest as Request;
 use fabrun_protocol::login_agent::{self as wire, Answer, Site};
 use fabrun_providers::{ConnectError, quote};
 use fabrun_spec::{Problem, Task};

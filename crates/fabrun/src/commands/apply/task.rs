@@ -97,7 +97,7 @@ pub async fn apply(mut task: Task, file: &UserFile, arguments: Apply, project: O
     let image = Build::of_task(&mut task, &file.folder)?;
     let inputs = Inputs::find(&task, &file.folder, &flags.repo)?;
     let mut submission = Submission {
-        id: uuid::Uuid::new_v4(),
+        id: fabrun_protocol::RunId::random(),
         args: flags.args.clone(),
         origin: file.origin.clone(),
         inputs: Vec::new(),

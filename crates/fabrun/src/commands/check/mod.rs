@@ -60,7 +60,7 @@ pub async fn run(arguments: Check, project: Option<&str>) -> Result<i32> {
     task.resources.gpu = arguments.gpu.or(task.resources.gpu);
     task.profile.regions = arguments.region.map(|name| vec![name]).or(task.profile.regions);
     let request = CheckRequest {
-        id: uuid::Uuid::new_v4(),
+        id: fabrun_protocol::RunId::random(),
         task,
         origin,
         method: arguments.method,

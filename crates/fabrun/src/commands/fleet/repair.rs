@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use fabrun_fabric::some_of;
+use fabrun_protocol::RunId;
 use fabrun_protocol::check::HostChoice;
-use uuid::Uuid;
 
 use crate::arguments::Consent;
 use crate::client::{Client, segment};
@@ -18,7 +18,7 @@ pub async fn change(client: &Client, name: &str, action: &str, choice: &HostChoi
     client.post(&format!("/fleets/{}/{action}", segment(name)), choice).await
 }
 
-pub async fn latest_check_id(client: &Client, name: &str) -> Option<Uuid> {
+pub async fn latest_check_id(client: &Client, name: &str) -> Option<RunId> {
     Some(check::latest(client, name).await?.id)
 }
 
@@ -55,7 +55,7 @@ pub async fn replace(
 }
 
 /// For a run that waits for new nodes. Only a check that fails is worth the user's attention.
-pub async fn show_next_check(client: &Client, name: &str, earlier_check: Option<Uuid>) {
+pub async fn show_next_check(client: &Client, name: &str, earlier_check: Option<RunId>) {
     loop {
         let check = check::latest(client, name).await.filter(|check| Some(check.id) != earlier_check);
         match check.and_then(|check| check.report) {
@@ -69,7 +69,7 @@ pub async fn show_next_check(client: &Client, name: &str, earlier_check: Option<
 }
 
 /// Shows the check that the fleet's new nodes have had, if they have.
-pub async fn show_check(client: &Client, name: &str, earlier_check: Option<Uuid>) {
+pub async fn show_check(client: &Client, name: &str, earlier_check: Option<RunId>) {
     let check = check::latest(client, name).await.filter(|check| Some(check.id) != earlier_check);
     if let Some(report) = check.and_then(|check| check.report) {
         terminal::say(format_args!("\n{}", check::render(&report, false)));
