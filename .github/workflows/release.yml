@@ -50,10 +50,21 @@ jobs:
           ./fabrun apply -f examples/clouds/aws.dstack.yml --dry-run --offline
           if [ "$RUNNER_OS" = Linux ]; then ./fabrun apply -y -f examples/hello/hello.dstack.yml; fi
           ./fabrun server stop
+      - name: Try the wheel outside the checkout
+        run: |
+          python3 -m venv "$RUNNER_TEMP/venv"
+          "$RUNNER_TEMP/venv/bin/pip" install --no-index target/dist/*.whl
+          PATH=$RUNNER_TEMP/venv/bin:$PATH
+          cd "$RUNNER_TEMP/venv/share/fabrun"
+          fabrun apply -f examples/clouds/aws.dstack.yml --dry-run --offline
+          if [ "$RUNNER_OS" = Linux ]; then fabrun apply -y -f examples/hello/hello.dstack.yml; fi
+          fabrun server stop
       - uses: actions/upload-artifact@v4
         with:
           name: archive-${{ matrix.runner }}
-          path: target/dist/*.tar.gz
+          path: |
+            target/dist/*.tar.gz
+            target/dist/*.whl
           if-no-files-found: error
 
   publish:
@@ -67,7 +78,7 @@ jobs:
         with:
           pattern: archive-*
           merge-multiple: true
-      - run: sha256sum -- *.tar.gz >SHA256SUMS
-      - run: gh release create "$GITHUB_REF_NAME" --repo "$GITHUB_REPOSITORY" --draft --generate-notes -- *.tar.gz SHA256SUMS
+      - run: sha256sum -- *.tar.gz *.whl >SHA256SUMS
+      - run: gh release create "$GITHUB_REF_NAME" --repo "$GITHUB_REPOSITORY" --draft --generate-notes -- *.tar.gz *.whl SHA256SUMS
         env:
           GH_TOKEN: ${{ github.token }}

@@ -146,6 +146,7 @@ for part in "$@"; do
         once cyclonedx make_environment 'cyclonedx-python-lib[json-validation]'
         once wheels "$cache/uv/bin/pip" download --quiet uv six==1.17.0 --dest
         once moto make_environment 'moto[ec2,server]==5.2.7'
+        once cloud-sdks make_environment botocore==1.45.11 google-api-python-client==2.204.1
         once debian.tar make_debian_image
         once busybox.tar make_busybox_image
         ;;

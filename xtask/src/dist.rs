@@ -1,4 +1,5 @@
 //! The release archive: `fabrun`, an agent for each kind of Linux host, the manual and the examples.
+//! The Python wheel has the same binaries.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -100,8 +101,16 @@ pub fn make(Options { agent_only, agents }: Options) -> Result<()> {
         false => tar.args(["--owner=0", "--group=0"]),
     };
     run(tar.arg("-czf").arg(archive()).arg("-C").arg(&dist).arg(name()))?;
+    // Only the archive's path goes to standard output.
+    let mut wheel = Command::new("bash");
+    run(wheel
+        .arg(repository().join("xtask/scripts/wheel.sh"))
+        .args([&folder, &dist])
+        .stdout(std::io::stderr()))?;
     println!("{}", archive().display());
-    for missing in ARCHITECTURES.into_iter().filter(|own| !folder.join(agent_name(own)).exists()) {
+    for missing in
+        ARCHITECTURES.into_iter().filter(|architecture| !folder.join(agent_name(architecture)).exists())
+    {
         eprintln!("It has no agent for {missing} hosts; --agents adds one.");
     }
     Ok(())

@@ -35,7 +35,14 @@ enum Task {
         #[arg(allow_hyphen_values = true)]
         command: Vec<String>,
     },
-    /// Build the release archive for this machine, in target/dist
+    /// Check the cloud clients against AWS's and Google's API definitions, as `e2e` does, with no lab
+    WireFormat {
+        /// A Python that has botocore and google-api-python-client
+        python: PathBuf,
+        /// The binary to check [default: a new debug build]
+        fabrun: Option<PathBuf>,
+    },
+    /// Build the release archive and the wheel for this machine, in target/dist
     Dist(dist::Options),
     /// Write the schemas and the reference pages
     Generate,
@@ -52,7 +59,7 @@ fn run(command: &mut Command) -> Result<()> {
     Ok(())
 }
 
-/// Asking for examples gives the features of `cargo test --workspace`, so the SDKs are compiled once.
+/// Asking for examples gives the features of `cargo test --workspace`, so dependencies are compiled once.
 fn build_for_tests() -> Result<PathBuf> {
     run(cargo().args(["build", "--locked", "--workspace", "--bins", "--examples"]))?;
     Ok(target_folder().join("debug/fabrun"))
@@ -101,6 +108,9 @@ fn main() -> ExitCode {
 fn perform() -> Result<()> {
     match (Task::parse(), Lab::inside()?) {
         (Task::Generate, _) => generate(),
+        (Task::WireFormat { python, fabrun }, _) => {
+            e2e::wire_format::check(&fabrun.map_or_else(build_for_tests, Ok)?.canonicalize()?, &python)
+        }
         (Task::Dist(options), _) => dist::make(options),
         (Task::E2e { .. } | Task::Rdma | Task::Lab { .. }, None) => {
             lab::run_again_inside(build_for_tests, "e2e")

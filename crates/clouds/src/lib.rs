@@ -12,6 +12,7 @@ mod catalogue;
 mod error;
 #[cfg(feature = "gcp")]
 mod gcp;
+mod http;
 mod listing;
 mod memo;
 mod order;

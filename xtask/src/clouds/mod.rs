@@ -1,4 +1,4 @@
-//! Stand-ins for AWS and GCP, which the real SDKs talk HTTP to on loopback. They enforce the rules
+//! Stand-ins for AWS and GCP, which fabrun talks HTTP to on loopback. They enforce the rules
 //! that the clouds document, and share no code or data with fabrun.
 
 pub mod aws;
@@ -12,7 +12,7 @@ use axum::extract::State;
 use axum::http::request::Parts;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::runtime::Runtime;
 
 use crate::processes;
@@ -120,6 +120,8 @@ pub struct World {
     pub gcp: gcp::Gcp,
     pub shared: Shared,
     pub calls: Vec<Call>,
+    /// The same calls, as they came over the wire.
+    pub requests: Vec<Value>,
     /// Sees each call first.
     pub faults: Faults,
 }
@@ -129,6 +131,11 @@ impl World {
         let service: &mut dyn Service = if request.uri.path() == "/" { &mut self.aws } else { &mut self.gcp };
         let call = service.read(request, body);
         self.calls.push(call.clone());
+        let headers: Value =
+            request.headers.iter().map(|(name, value)| (name.as_str(), value.to_str().unwrap())).collect();
+        let (method, uri, body) =
+            (request.method.as_str(), request.uri.to_string(), String::from_utf8_lossy(body));
+        self.requests.push(json!({"method": method, "uri": uri, "headers": headers, "body": body}));
         let authorization =
             request.headers.get(header::AUTHORIZATION).map_or("", |value| value.to_str().unwrap());
         let answer = service.authenticate(authorization).and_then(|()| {
@@ -167,9 +174,9 @@ impl Clouds {
             regions_over_quota,
             address_quota: 5,
         };
-        let (aws, gcp) = (aws::Aws::new(), gcp::Gcp::new());
+        let (aws, gcp, (calls, requests)) = (aws::Aws::new(), gcp::Gcp::new(), Default::default());
         let world =
-            Arc::new(Mutex::new(World { aws, gcp, shared, calls: Vec::new(), faults: Box::new(|_| None) }));
+            Arc::new(Mutex::new(World { aws, gcp, shared, calls, requests, faults: Box::new(|_| None) }));
         let runtime =
             tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
         let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();

@@ -22,6 +22,7 @@ mod recovery;
 mod schedulers;
 mod survival;
 mod team;
+pub mod wire_format;
 
 use std::sync::Arc;
 
@@ -78,6 +79,7 @@ pub fn run(lab: Lab, arguments: Vec<String>) -> Result<()> {
         schedulers::restarts::TESTS,
         cloud_fleets::TESTS,
         moto::TESTS,
+        wire_format::TESTS,
         cloud_faults::TESTS,
         team::browser::TESTS,
         team::outages::TESTS,

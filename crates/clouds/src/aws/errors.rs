@@ -1,44 +1,52 @@
 //! EC2's error codes, sorted by what can be done about them.
 
-use aws_sdk_ec2::error::{ProvideErrorMetadata, SdkError};
+use serde::Deserialize;
 
-use crate::error::chain;
-use crate::{CloudError, ErrorKind, Result};
+use crate::{CloudError, ErrorKind, http};
 
 pub const CREDENTIALS_FIX: &str = "run `aws sso login` or `aws configure`, or set `creds` in config.yml; \
                                    after changing AWS_* variables, run `fabrun server stop`";
 pub const ADDRESS_QUOTA_FIX: &str = "ask for more of the quota L-0263D0A3 (EC2-VPC Elastic IPs) in Service Quotas, \
                                      or use a private subnet with `public_ips: false`";
+/// What was made a moment ago may not be known everywhere yet.
+pub const NOT_YET: [&str; 7] = [
+    "InvalidInstanceID.NotFound",
+    "InvalidGroup.NotFound",
+    "InvalidSecurityGroupID.NotFound",
+    "InvalidAllocationID.NotFound",
+    "InvalidNetworkInterfaceID.NotFound",
+    "InvalidPlacementGroup.Unknown",
+    "IncorrectInstanceState",
+];
 
-pub trait During<T> {
-    /// `action` is the call as IAM names it.
-    fn during(self, action: &str) -> Result<T>;
+/// EC2 puts the code in `Errors/Error`, STS in `Error`, and the Price List API at the top of its JSON.
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct ErrorBody {
+    #[serde(default, alias = "Errors")]
+    error: Vec<ErrorBody>,
+    #[serde(alias = "__type")]
+    code: Option<String>,
+    #[serde(default, alias = "message")]
+    message: String,
 }
 
-impl<T, E: ProvideErrorMetadata + std::error::Error + 'static> During<T>
-    for std::result::Result<T, SdkError<E>>
-{
-    fn during(self, action: &str) -> Result<T> {
-        self.map_err(|error| match (error.code(), error.raw_response()) {
-            (Some(code), response) => {
-                let status = response.map_or(0, |response| response.status().as_u16());
-                classify(action, code, error.message().unwrap_or_default(), status)
-            }
-            (None, None) if chain(&error).to_lowercase().contains("credential") => {
-                let innermost = chain(&error).rsplit(": ").next().unwrap_or_default().to_owned();
-                CloudError::new(
-                    ErrorKind::Credentials,
-                    format!("there are no usable AWS credentials ({innermost})"),
-                    CREDENTIALS_FIX,
-                )
-            }
-            _ => CloudError::new(
-                ErrorKind::Unanswered,
-                format!("AWS did not answer {action} ({})", chain(&error)),
-                "check the network, and try again",
-            ),
-        })
+/// `action` is the call as IAM names it.
+pub fn of_response(action: &str, status: u16, body: &str) -> CloudError {
+    let root = serde_json::from_str(body).ok().or_else(|| quick_xml::de::from_str::<ErrorBody>(body).ok());
+    match std::iter::successors(root.as_ref(), |outer| outer.error.first()).last() {
+        // In JSON, a namespace may come before the code.
+        Some(ErrorBody { code: Some(code), message, .. }) => {
+            classify(action, code.rsplit('#').next().unwrap_or(code), message, status)
+        }
+        _ => http::unanswered("AWS", action, format!("HTTP status {status}")),
     }
+}
+
+pub fn no_credentials(causes: &str) -> CloudError {
+    let innermost = causes.rsplit(": ").next().unwrap_or_default();
+    let message = format!("there are no usable AWS credentials ({innermost})");
+    CloudError::new(ErrorKind::Credentials, message, CREDENTIALS_FIX)
 }
 
 fn classify(action: &str, code: &str, message: &str, status: u16) -> CloudError {
@@ -61,7 +69,9 @@ fn classify(action: &str, code: &str, message: &str, status: u16) -> CloudError 
             format!("the quota of public addresses is used up ({said})"),
             ADDRESS_QUOTA_FIX,
         ),
-        "RequestLimitExceeded" | "RequestResourceCountExceeded" | "Throttling" | "ThrottlingException" => {
+        _ if code.contains("Throttl")
+            || matches!(code, "RequestLimitExceeded" | "RequestResourceCountExceeded") =>
+        {
             CloudError::new(
                 ErrorKind::Throttled,
                 format!("AWS is throttling {action} ({code})"),
@@ -92,15 +102,8 @@ fn classify(action: &str, code: &str, message: &str, status: u16) -> CloudError 
             format!("the AWS credentials are expired or wrong ({said})"),
             CREDENTIALS_FIX,
         ),
-        // What was made a moment ago may not be known everywhere yet.
-        "InvalidInstanceID.NotFound"
-        | "InvalidGroup.NotFound"
-        | "InvalidSecurityGroupID.NotFound"
-        | "InvalidAllocationID.NotFound"
-        | "InvalidNetworkInterfaceID.NotFound"
-        | "InvalidPlacementGroup.Unknown"
-        | "IncorrectInstanceState" => not_yet(said),
-        _ if status >= 500 => {
+        _ if NOT_YET.contains(&code) => not_yet(said),
+        _ if status >= 500 || code.starts_with("RequestTimeout") => {
             CloudError::new(ErrorKind::Unanswered, format!("AWS failed at {action} ({said})"), "try again")
         }
         _ => CloudError::new(
@@ -144,5 +147,27 @@ pub fn with_vcpu_quota(
     CloudError {
         fix: format!("in Service Quotas for {region}, ask for {vcpus} more vCPUs of the quota {quota}"),
         ..error
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_service_has_its_own_form_of_error() {
+        let error = "<Error><Type>Sender</Type><Code>Throttling</Code><Message>Slow down</Message></Error>";
+        for (body, kind) in [
+            (
+                &*format!("<Response><Errors>{error}{error}</Errors><RequestID/></Response>"),
+                ErrorKind::Throttled,
+            ),
+            (&format!("<ErrorResponse xmlns=\"x\">{error}</ErrorResponse>"), ErrorKind::Throttled),
+            (r#"{"__type": "com.amazon#AccessDeniedException", "Message": "No"}"#, ErrorKind::Permission),
+            ("<html><body>Forbidden by the proxy</body></html>", ErrorKind::Unanswered),
+            ("", ErrorKind::Unanswered),
+        ] {
+            assert_eq!(of_response("ec2:RunInstances", 400, body).kind, kind, "{body}");
+        }
     }
 }

@@ -1,55 +1,42 @@
 //! Finds what has fabrun's tags, and removes what a fleet no longer needs.
 
-use aws_sdk_ec2::Client;
-use aws_sdk_ec2::types::{Address, Filter, Instance, PlacementGroup, SecurityGroup, Tag};
 use fabrun_protocol::cloud::Resource;
 use fabrun_spec::{Backend, is_allowed};
 use futures_util::future::join_all;
+use serde_json::{Value, json};
 
-use super::errors::During;
-use super::{Aws, filter, tag};
+use super::Aws;
+use super::model::{Address, Instance, PlacementGroup, Reservation, SecurityGroup, Tag};
+use super::query::{Ec2, filters};
 use crate::error::Tolerate;
 use crate::order::{FLEET_ID_TAG, SERVER_TAG, resource};
 use crate::{Collected, DesiredResources, Owner, Result, Scope, Tagged};
 
-pub fn own_filter(owner: &Owner) -> Filter {
-    filter(&format!("tag:{FLEET_ID_TAG}"), [owner.fleet_id])
+pub fn fleet_filter(owner: &Owner) -> Value {
+    filters(&[(&format!("tag:{FLEET_ID_TAG}"), json!([owner.fleet_id]))])
 }
 
 pub fn state(instance: &Instance) -> &str {
-    instance.state().and_then(|state| state.name()).map_or("", |name| name.as_str())
+    &instance.instance_state.name
 }
 
-pub async fn instances(ec2: &Client, wanted: Filter) -> Result<Vec<Instance>> {
-    let pages = ec2.describe_instances().filters(wanted).into_paginator().items().send();
-    let reservations = pages.try_collect().await.during("ec2:DescribeInstances")?;
-    Ok(reservations.into_iter().flat_map(|reservation| reservation.instances.unwrap_or_default()).collect())
+pub async fn instances(ec2: &Ec2<'_>, filter: Value) -> Result<Vec<Instance>> {
+    let reservations = ec2.describe::<Reservation>(filter).await?;
+    Ok(reservations.into_iter().flat_map(|reservation| reservation.instances_set.item).collect())
 }
 
-pub async fn addresses(ec2: &Client, wanted: Filter) -> Result<Vec<Address>> {
-    let answer = ec2.describe_addresses().filters(wanted).send().await.during("ec2:DescribeAddresses")?;
-    Ok(answer.addresses.unwrap_or_default())
-}
-
-async fn placement_groups(ec2: &Client, wanted: Filter) -> Result<Vec<PlacementGroup>> {
-    let answer =
-        ec2.describe_placement_groups().filters(wanted).send().await.during("ec2:DescribePlacementGroups")?;
-    let mut groups = answer.placement_groups.unwrap_or_default();
-    groups.retain(|group| group.state().is_none_or(|state| state.as_str() != "deleted"));
+async fn placement_groups(ec2: &Ec2<'_>, filter: Value) -> Result<Vec<PlacementGroup>> {
+    let mut groups = ec2.describe::<PlacementGroup>(filter).await?;
+    groups.retain(|group| group.state.as_deref() != Some("deleted"));
     Ok(groups)
 }
 
-async fn security_groups(ec2: &Client, wanted: Filter) -> Result<Vec<SecurityGroup>> {
-    let pages = ec2.describe_security_groups().filters(wanted).into_paginator().items().send();
-    pages.try_collect().await.during("ec2:DescribeSecurityGroups")
-}
-
 fn owner_of(tags: &[Tag]) -> Option<Owner> {
-    Owner::from_tags(|key| tag(tags, key))
+    Owner::from_tags(|key| tags.iter().find(|tag| tag.key == key)?.value.as_deref())
 }
 
 /// What costs most goes first, and a failure with one kind does not spare the others.
-pub async fn garbage_collect(ec2: &Client, owner: &Owner, keep: &DesiredResources) -> Result<Collected> {
+pub async fn garbage_collect(ec2: &Ec2<'_>, owner: &Owner, keep: &DesiredResources) -> Result<Collected> {
     let mut pass = Pass { ec2, owner, keep, tidied: Collected::default() };
     let instances = pass.end_instances().await;
     if !pass.tidied.spared.is_empty() {
@@ -68,7 +55,7 @@ pub async fn garbage_collect(ec2: &Client, owner: &Owner, keep: &DesiredResource
 }
 
 struct Pass<'a> {
-    ec2: &'a Client,
+    ec2: &'a Ec2<'a>,
     owner: &'a Owner,
     keep: &'a DesiredResources,
     tidied: Collected,
@@ -81,8 +68,10 @@ impl Pass<'_> {
 
     async fn end_instances(&mut self) -> Result<()> {
         let (mut unseen, mut unwanted) = (self.keep.expected.clone(), Vec::new());
-        for instance in instances(self.ec2, own_filter(self.owner)).await? {
-            let Some(id) = instance.instance_id().filter(|_| self.owns(instance.tags())) else { continue };
+        for instance in instances(self.ec2, fleet_filter(self.owner)).await? {
+            let Some(id) = Some(&instance.instance_id).filter(|_| self.owns(&instance.tag_set)) else {
+                continue;
+            };
             unseen.remove(id);
             match (state(&instance), self.keep.instances.contains(id)) {
                 ("pending" | "running", true) => drop(self.tidied.running.insert(id.to_owned())),
@@ -101,33 +90,25 @@ impl Pass<'_> {
             .found
             .extend(unseen.difference(&self.keep.instances).map(|id| resource(ResourceKind::Instance, id)));
         if !unwanted.is_empty() {
-            self.ec2
-                .terminate_instances()
-                .set_instance_ids(Some(unwanted))
-                .send()
-                .await
-                .during("ec2:TerminateInstances")?;
+            self.ec2.execute("TerminateInstances", json!({"InstanceId": unwanted})).await?;
         }
         Ok(())
     }
 
     async fn release_addresses(&mut self) -> Result<()> {
-        for address in addresses(self.ec2, own_filter(self.owner)).await? {
+        for address in self.ec2.describe::<Address>(fleet_filter(self.owner)).await? {
             // In a default VPC, releasing an address takes it from its instance.
-            let is_kept = address.instance_id().is_some_and(|id| self.keep.instances.contains(id))
-                || address
-                    .public_ip()
-                    .and_then(|ip| ip.parse().ok())
-                    .is_some_and(|ip| self.keep.addresses.contains(&ip));
-            let Some(id) = address.allocation_id().filter(|_| self.owns(address.tags()) && !is_kept) else {
+            let ip = address.public_ip.as_deref();
+            let is_kept = address.instance_id.is_some_and(|id| self.keep.instances.contains(&id))
+                || ip.and_then(|ip| ip.parse().ok()).is_some_and(|ip| self.keep.addresses.contains(&ip));
+            let Some(id) = address.allocation_id.filter(|_| self.owns(&address.tag_set) && !is_kept) else {
                 continue;
             };
-            self.tidied.found.push(resource(ResourceKind::Address, address.public_ip().unwrap_or(id)));
+            self.tidied.found.push(resource(ResourceKind::Address, ip.unwrap_or(&id)));
             // An instance that ends lets go of its address, which a later pass then releases.
             if address.association_id.is_none() {
-                let request = self.ec2.release_address().allocation_id(id);
-                let request = request.set_network_border_group(address.network_border_group.clone());
-                let released = request.send().await.during("ec2:ReleaseAddress");
+                let input = json!({"AllocationId": id, "NetworkBorderGroup": address.network_border_group});
+                let released = self.ec2.execute("ReleaseAddress", input).await;
                 released.tolerate(&["InvalidAllocationID.NotFound", "InvalidIPAddress.InUse"])?;
             }
         }
@@ -138,18 +119,13 @@ impl Pass<'_> {
         if self.keep.is_ungrouped {
             return Ok(());
         }
-        for group in placement_groups(self.ec2, own_filter(self.owner)).await? {
-            let is_unwanted = |name: &&str| self.owns(group.tags()) && !self.keep.parts.contains(*name);
-            let Some(name) = group.group_name().filter(is_unwanted) else { continue };
-            self.tidied.found.push(resource(ResourceKind::PlacementGroup, name));
-            let deleted = self
-                .ec2
-                .delete_placement_group()
-                .group_name(name)
-                .send()
-                .await
-                .during("ec2:DeletePlacementGroup");
-            deleted.tolerate(&["InvalidPlacementGroup.Unknown", "InvalidPlacementGroup.InUse"])?;
+        for group in placement_groups(self.ec2, fleet_filter(self.owner)).await? {
+            if self.owns(&group.tag_set) && !self.keep.parts.contains(&group.group_name) {
+                self.tidied.found.push(resource(ResourceKind::PlacementGroup, &group.group_name));
+                let deleted =
+                    self.ec2.execute("DeletePlacementGroup", json!({"GroupName": group.group_name})).await;
+                deleted.tolerate(&["InvalidPlacementGroup.Unknown", "InvalidPlacementGroup.InUse"])?;
+            }
         }
         Ok(())
     }
@@ -158,12 +134,13 @@ impl Pass<'_> {
         if self.keep.goes_on {
             return Ok(());
         }
-        for group in security_groups(self.ec2, own_filter(self.owner)).await? {
-            let Some(id) = group.group_id().filter(|_| self.owns(group.tags())) else { continue };
-            self.tidied.found.push(resource(ResourceKind::SecurityGroup, id));
-            let deleted =
-                self.ec2.delete_security_group().group_id(id).send().await.during("ec2:DeleteSecurityGroup");
-            deleted.tolerate(&["InvalidGroup.NotFound", "DependencyViolation"])?;
+        for group in self.ec2.describe::<SecurityGroup>(fleet_filter(self.owner)).await? {
+            if self.owns(&group.tag_set) {
+                self.tidied.found.push(resource(ResourceKind::SecurityGroup, &group.group_id));
+                let deleted =
+                    self.ec2.execute("DeleteSecurityGroup", json!({"GroupId": group.group_id})).await;
+                deleted.tolerate(&["InvalidGroup.NotFound", "DependencyViolation"])?;
+            }
         }
         Ok(())
     }
@@ -194,7 +171,7 @@ async fn tagged_in(aws: &Aws, region: &str) -> [Result<Vec<(Owner, Resource)>>; 
     fn owned<T>(
         kind: &str,
         listed: Result<Vec<T>>,
-        identify: impl Fn(&T) -> (Option<&str>, &[Tag]),
+        identify: impl Fn(&T) -> (Option<&String>, &[Tag]),
     ) -> Result<Vec<(Owner, Resource)>> {
         Ok(listed?
             .iter()
@@ -202,19 +179,19 @@ async fn tagged_in(aws: &Aws, region: &str) -> [Result<Vec<(Owner, Resource)>>; 
             .filter_map(|(id, tags)| Some((owner_of(tags)?, resource(kind, id?))))
             .collect())
     }
-    let (ec2, any) = (&aws.ec2(region).await, || filter("tag-key", [SERVER_TAG]));
+    let (ec2, any) = (&aws.ec2(region), || filters(&[("tag-key", json!([SERVER_TAG]))]));
     let (instances, addresses, placement_groups, security_groups) = tokio::join!(
         instances(ec2, any()),
-        addresses(ec2, any()),
+        ec2.describe::<Address>(any()),
         placement_groups(ec2, any()),
-        security_groups(ec2, any())
+        ec2.describe::<SecurityGroup>(any())
     );
     [
-        owned("instance", instances, |one| {
-            (one.instance_id().filter(|_| state(one) != "terminated"), one.tags())
+        owned("instance", instances, |instance| {
+            ((state(instance) != "terminated").then_some(&instance.instance_id), &instance.tag_set)
         }),
-        owned("address", addresses, |one| (one.public_ip(), one.tags())),
-        owned("placement group", placement_groups, |one| (one.group_name(), one.tags())),
-        owned("security group", security_groups, |one| (one.group_id(), one.tags())),
+        owned("address", addresses, |address| (address.public_ip.as_ref(), &address.tag_set)),
+        owned("placement group", placement_groups, |group| (Some(&group.group_name), &group.tag_set)),
+        owned("security group", security_groups, |group| (Some(&group.group_id), &group.tag_set)),
     ]
 }

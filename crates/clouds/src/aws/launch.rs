@@ -1,13 +1,5 @@
 //! Settles a launch, and then makes its groups and its instances.
 
-use aws_sdk_ec2::Client;
-use aws_sdk_ec2::types::{
-    BlockDeviceMapping, CapacityReservation, CapacityReservationSpecification, CapacityReservationTarget,
-    EbsBlockDevice, HttpTokensState, IamInstanceProfileSpecification, InstanceInterruptionBehavior,
-    InstanceMarketOptionsRequest, InstanceMetadataOptionsRequest, InstanceNetworkInterfaceSpecification,
-    MarketType, Placement, PlacementStrategy, ResourceType, ShutdownBehavior, SpotInstanceType,
-    SpotMarketOptions, VolumeType,
-};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use fabrun_plan::count;
@@ -15,11 +7,13 @@ use fabrun_plan::recovery::ADVANCE_WARNING;
 use fabrun_protocol::Millis;
 use fabrun_protocol::cloud::{Market, Offer};
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
-use super::errors::{self, During};
 use super::image::Search;
+use super::model::{CapacityReservation, Reservation};
 use super::network::{self, Network};
-use super::{Aws, offers, security_group, tag_specification};
+use super::query::Ec2;
+use super::{Aws, errors, offers, security_group, tag_specification};
 use crate::error::Tolerate;
 use crate::order::short;
 use crate::{CloudError, Order, Request, Result, Site};
@@ -60,7 +54,7 @@ impl Details {
 pub async fn prepare(aws: &Aws, request: &Request) -> Result<Site> {
     let (config, offer, zone) = (&aws.config, &request.offer, request.zone());
     let (region, machine) = (&offer.region, &offer.machine);
-    let ec2 = aws.ec2(region).await;
+    let ec2 = aws.ec2(region);
     let network = aws.networks.get(region, Network::describe(&ec2, config, region)).await?;
     let is_public = config.public_ips != Some(false);
     let subnet = network.subnet(zone, is_public, request.count)?;
@@ -104,12 +98,12 @@ pub async fn prepare(aws: &Aws, request: &Request) -> Result<Site> {
         site.creates.push(count(request.count as usize, "Elastic IP"));
     }
     site.billing.extend(is_public.then(|| "a public address for each".to_owned()));
-    site.details = serde_json::json!(details);
+    site.details = json!(details);
     Ok(site)
 }
 
 async fn use_reservation(
-    ec2: &Client,
+    ec2: &Ec2<'_>,
     id: &str,
     request: &Request,
     details: &mut Details,
@@ -119,8 +113,8 @@ async fn use_reservation(
         || CloudError::setup(format!("the reservation {id} has ended"), "use another").at("reservation");
     let reserved = offers::reservation(ec2, id).await?.ok_or_else(ended)?;
     let (state, free) =
-        (reserved.state().map_or("", |state| state.as_str()), reserved.available_instance_count.unwrap_or(0));
-    let unusable = match reserved.start_date() {
+        (reserved.state.as_deref().unwrap_or_default(), reserved.available_instance_count.unwrap_or(0));
+    let unusable = match reserved.start_date {
         Some(start) if state != "active" => {
             Some(format!("the reservation {id} is {state}, and starts at {start}"))
         }
@@ -135,20 +129,19 @@ async fn use_reservation(
             ..CloudError::no_capacity(message)
         });
     }
-    details.tenancy =
-        reserved.tenancy().map(|tenancy| tenancy.as_str().to_owned()).filter(|tenancy| tenancy != "default");
+    details.tenancy = reserved.tenancy.clone().filter(|tenancy| tenancy != "default");
     details.reserved_group =
-        reserved.placement_group_arn().and_then(|arn| Some(arn.rsplit_once('/')?.1.to_owned()));
+        reserved.placement_group_arn.as_ref().and_then(|arn| Some(arn.rsplit_once('/')?.1.to_owned()));
     details.is_interruptible = reserved.interruptible == Some(true);
     site.warnings.extend(
         details
             .is_interruptible
             .then(|| format!("the owner of the reservation {id} may take it back, which ends its instances")),
     );
-    match (request.offer.market, reserved.end_date()) {
+    match (request.offer.market, reserved.end_date) {
         (Market::CapacityBlock, Some(end)) => {
             site.ends_at = block_ends_at(&reserved, &request.offer);
-            let minutes = (end.secs() * 1000 - site.ends_at.unwrap_or(0)) / 60_000;
+            let minutes = (end.as_second() * 1000 - site.ends_at.unwrap_or(0)) / 60_000;
             if site.ends_at < Some(fabrun_protocol::now() + ADVANCE_WARNING) {
                 return Err(CloudError::setup(
                     format!("the Capacity Block {id} ends at {end}, which is too soon to use it"),
@@ -170,19 +163,14 @@ async fn use_reservation(
     Ok(())
 }
 
-pub async fn launch(aws: &Aws, ec2: &Client, order: &Order) -> Result<Vec<String>> {
+pub async fn launch(aws: &Aws, ec2: &Ec2<'_>, order: &Order) -> Result<Vec<String>> {
     let details: Details = order.site.details()?;
     let ranges = aws.ssh_ranges(details.is_public).await?;
     let group = security_group::make(ec2, order, &details.security_group, &ranges).await?;
     if let Some(name) = &details.placement_group {
-        let request = ec2.create_placement_group().group_name(name).strategy(PlacementStrategy::Cluster);
-        let request =
-            request.tag_specifications(tag_specification(ResourceType::PlacementGroup, &order.site.tags));
-        request
-            .send()
-            .await
-            .during("ec2:CreatePlacementGroup")
-            .tolerate(&["InvalidPlacementGroup.Duplicate"])?;
+        let tags = tag_specification("placement-group", &order.site.tags);
+        let input = json!({"GroupName": name, "Strategy": "cluster", "TagSpecification": [tags]});
+        ec2.execute("CreatePlacementGroup", input).await.tolerate(&["InvalidPlacementGroup.Duplicate"])?;
     }
     run_instances(ec2, order, &details, &group).await
 }
@@ -207,91 +195,72 @@ pub async fn ends_at(aws: &Aws, order: &Order) -> Result<Option<Millis>> {
 /// AWS begins to end a block's instances half an hour before its end, and an UltraServer's an hour before.
 fn block_ends_at(reserved: &CapacityReservation, offer: &Offer) -> Option<Millis> {
     let minutes = if offer.machine.instance_type.starts_with("p6e-") { 60 } else { 30 };
-    Some(reserved.end_date()?.secs() * 1000 - minutes * 60_000)
+    Some(reserved.end_date?.as_second() * 1000 - minutes * 60_000)
 }
 
-async fn run_instances(ec2: &Client, order: &Order, details: &Details, group: &str) -> Result<Vec<String>> {
+async fn run_instances(ec2: &Ec2<'_>, order: &Order, details: &Details, group: &str) -> Result<Vec<String>> {
     let Request { offer, count, owner, .. } = &order.request;
     let machine = &offer.machine;
     let interfaces = machine.interfaces.iter().map(|interface| {
         let is_primary = (interface.card, interface.device) == (Some(0), 0);
-        InstanceNetworkInterfaceSpecification::builder()
-            .set_network_card_index(interface.card.map(|card| card as i32))
-            .device_index(interface.device as i32)
-            .interface_type(&interface.kind)
-            .subnet_id(&details.subnet)
-            .groups(group)
-            .delete_on_termination(true)
-            .set_associate_public_ip_address(
-                is_primary.then_some(details.is_public && machine.interfaces.len() == 1),
-            )
-            .build()
+        json!({
+            "NetworkCardIndex": interface.card,
+            "DeviceIndex": interface.device,
+            "InterfaceType": interface.kind,
+            "SubnetId": details.subnet,
+            "SecurityGroupId": [group],
+            "DeleteOnTermination": true,
+            "AssociatePublicIpAddress": is_primary.then_some(details.is_public && machine.interfaces.len() == 1),
+        })
     });
-    let disk = EbsBlockDevice::builder().volume_size(details.disk_gb as i32).volume_type(VolumeType::Gp3);
-    let disk =
-        disk.set_throughput(details.disk_throughput).encrypted(true).delete_on_termination(true).build();
-    let placement = Placement::builder()
-        .availability_zone(order.request.zone())
-        .set_group_name(details.placement_group.clone().or(details.reserved_group.clone()))
-        .set_tenancy(details.tenancy.as_deref().map(Into::into));
-    let reservation = offer.reservation.as_ref().map(|id| {
-        let target = CapacityReservationTarget::builder().capacity_reservation_id(id).build();
-        CapacityReservationSpecification::builder().capacity_reservation_target(target).build()
-    });
-    let profile = details
-        .instance_profile
-        .as_ref()
-        .map(|name| IamInstanceProfileSpecification::builder().name(name).build());
-    let mut tags = order.site.tags.clone();
+    let (mut tags, is_spot) = (order.site.tags.clone(), offer.market == Market::Spot);
     tags.entry("Name".into()).or_insert_with(|| owner.fleet.clone());
-    let tagged = [ResourceType::Instance, ResourceType::Volume, ResourceType::NetworkInterface].into_iter();
-    let tagged = tagged.chain((offer.market == Market::Spot).then_some(ResourceType::SpotInstancesRequest));
-    let request = Aws::without_retries(ec2)
-        .run_instances()
-        .client_token(order.token.to_string())
-        .min_count(*count as i32)
-        .max_count(*count as i32)
-        .instance_type(machine.instance_type.as_str().into())
-        .image_id(&details.image)
-        .user_data(BASE64_STANDARD.encode(&order.boot_script))
-        .set_network_interfaces(Some(interfaces.collect()))
-        .block_device_mappings(
-            BlockDeviceMapping::builder().device_name(&details.root_device).ebs(disk).build(),
-        )
-        .placement(placement.build())
-        .metadata_options(
-            InstanceMetadataOptionsRequest::builder().http_tokens(HttpTokensState::Required).build(),
-        )
+    let tagged = ["instance", "volume", "network-interface"].into_iter();
+    let tagged = tagged.chain(is_spot.then_some("spot-instances-request"));
+    let input = json!({
+        "ClientToken": order.token,
+        "MinCount": count,
+        "MaxCount": count,
+        "InstanceType": machine.instance_type,
+        "ImageId": details.image,
+        "UserData": BASE64_STANDARD.encode(&order.boot_script),
+        "NetworkInterface": Value::from_iter(interfaces),
+        "BlockDeviceMapping": [{"DeviceName": details.root_device, "Ebs": {
+            "VolumeSize": details.disk_gb,
+            "VolumeType": "gp3",
+            "Throughput": details.disk_throughput,
+            "Encrypted": true,
+            "DeleteOnTermination": true,
+        }}],
+        "Placement": {
+            "AvailabilityZone": order.request.zone(),
+            "GroupName": details.placement_group.as_ref().or(details.reserved_group.as_ref()),
+            "Tenancy": details.tenancy,
+        },
+        "MetadataOptions": {"HttpTokens": "required"},
         // This is how a node ends itself.
-        .instance_initiated_shutdown_behavior(ShutdownBehavior::Terminate)
-        .set_instance_market_options(market_options(offer.market, details.is_interruptible))
-        .set_capacity_reservation_specification(reservation)
-        .set_iam_instance_profile(profile)
-        .set_tag_specifications(Some(tagged.map(|kind| tag_specification(kind, &tags)).collect()));
-    let answer = request.send().await.during("ec2:RunInstances").map_err(|error| {
-        errors::with_vcpu_quota(
-            error,
-            &machine.instance_type,
-            offer.market == Market::Spot,
-            machine.cpus * count,
-            &offer.region,
-        )
+        "InstanceInitiatedShutdownBehavior": "terminate",
+        "InstanceMarketOptions": market_options(offer.market, details.is_interruptible),
+        "CapacityReservationSpecification": {
+            "CapacityReservationTarget": {"CapacityReservationId": offer.reservation},
+        },
+        "IamInstanceProfile": {"Name": details.instance_profile},
+        "TagSpecification": Value::from_iter(tagged.map(|kind| tag_specification(kind, &tags))),
+    });
+    let launched: Reservation = ec2.call("RunInstances", input).await.map_err(|error| {
+        errors::with_vcpu_quota(error, &machine.instance_type, is_spot, machine.cpus * count, &offer.region)
     })?;
-    Ok(answer.instances().iter().filter_map(|instance| instance.instance_id.clone()).collect())
+    Ok(launched.instances_set.item.into_iter().map(|instance| instance.instance_id).collect())
 }
 
-fn market_options(market: Market, is_interruptible: bool) -> Option<InstanceMarketOptionsRequest> {
-    let options = InstanceMarketOptionsRequest::builder();
+fn market_options(market: Market, is_interruptible: bool) -> Value {
     match market {
-        Market::Spot => {
-            let spot = SpotMarketOptions::builder().spot_instance_type(SpotInstanceType::OneTime);
-            let spot = spot.instance_interruption_behavior(InstanceInterruptionBehavior::Terminate);
-            Some(options.market_type(MarketType::Spot).spot_options(spot.build()).build())
-        }
-        Market::CapacityBlock => Some(options.market_type(MarketType::CapacityBlock).build()),
-        Market::Reserved if is_interruptible => {
-            Some(options.market_type(MarketType::InterruptibleCapacityReservation).build())
-        }
-        Market::OnDemand | Market::Reserved | Market::FlexStart => None,
+        Market::Spot => json!({
+            "MarketType": "spot",
+            "SpotOptions": {"SpotInstanceType": "one-time", "InstanceInterruptionBehavior": "terminate"},
+        }),
+        Market::CapacityBlock => json!({"MarketType": "capacity-block"}),
+        Market::Reserved if is_interruptible => json!({"MarketType": "interruptible-capacity-reservation"}),
+        Market::OnDemand | Market::Reserved | Market::FlexStart => Value::Null,
     }
 }

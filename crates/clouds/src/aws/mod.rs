@@ -1,29 +1,28 @@
 //! AWS: EC2 instances, with EFA for clusters.
 
+mod client;
+mod endpoint;
 mod errors;
 mod garbage;
 mod image;
 mod interfaces;
 mod launch;
+mod model;
 mod network;
 mod offers;
 mod prices;
+mod query;
 mod reach;
 mod security_group;
 
-use std::time::Duration;
-
-use aws_config::retry::RetryConfig;
-use aws_config::timeout::TimeoutConfig;
-use aws_config::{Region, SdkConfig};
-use aws_sdk_ec2::Client;
-use aws_sdk_ec2::config::Credentials;
-use aws_sdk_ec2::types::{Filter, ResourceType, Tag, TagSpecification};
 use fabrun_protocol::cloud::Offer;
-use fabrun_spec::{AwsConfig, AwsCredentialKind, Backend, Tags};
+use fabrun_spec::{AwsConfig, Backend, Tags};
+use serde_json::{Value, json};
 use tokio::sync::OnceCell;
 
-use self::errors::During;
+use self::client::Client;
+use self::model::{GetCallerIdentityResponse, Region};
+use self::query::Ec2;
 use crate::memo::Memo;
 use crate::ssh_sources::SshSources;
 use crate::{
@@ -31,12 +30,10 @@ use crate::{
     PriceQuery, Reached, Request, Result, Scope, Site, Tagged, catalogue,
 };
 
-const CALL_TIMEOUT: Duration = Duration::from_secs(120);
-
 pub struct Aws {
     config: AwsConfig,
     ssh_sources: SshSources,
-    sdk: OnceCell<SdkConfig>,
+    client: Client,
     account: OnceCell<String>,
     regions: OnceCell<Vec<String>>,
     machines: Memo<offers::RegionMachines>,
@@ -46,14 +43,17 @@ pub struct Aws {
 
 impl Aws {
     pub fn new(config: AwsConfig) -> Self {
+        // An organisation may deny all regions but the configured ones.
+        let known = catalogue::regions(Backend::Aws);
+        let home_region = config.regions.iter().flatten().find(|region| known.contains(region));
         Self {
+            client: Client::new(&config, home_region.map_or("us-east-1", String::as_str).to_owned()),
             ssh_sources: SshSources::new(
                 &config.ssh_sources,
                 config.proxy_jump.as_ref(),
                 &config.address_url,
             ),
             config,
-            sdk: OnceCell::new(),
             account: OnceCell::new(),
             regions: OnceCell::new(),
             machines: Memo::default(),
@@ -62,54 +62,26 @@ impl Aws {
         }
     }
 
-    /// For calls that are about no region. An organisation may deny all but the configured ones.
-    fn home_region(&self) -> String {
-        let known = catalogue::regions(Backend::Aws);
-        let mut configured = self.config.regions.iter().flatten();
-        configured.find(|region| known.contains(region)).cloned().unwrap_or_else(|| "us-east-1".into())
-    }
-
-    async fn sdk(&self) -> &SdkConfig {
-        let load = || {
-            // A region is always given, so that the SDK never asks the metadata service for one.
-            let loader = aws_config::from_env()
-                .region(Region::new(self.home_region()))
-                .retry_config(RetryConfig::standard().with_initial_backoff(Duration::from_millis(250)))
-                .timeout_config(TimeoutConfig::builder().operation_attempt_timeout(CALL_TIMEOUT).build());
-            let creds = &self.config.creds;
-            match (creds.kind, &creds.access_key, &creds.secret_key) {
-                (AwsCredentialKind::AccessKey, Some(id), Some(secret)) => {
-                    loader.credentials_provider(Credentials::new(&id.0, &secret.0, None, None, "config.yml"))
-                }
-                _ => loader,
-            }
-            .load()
-        };
-        self.sdk.get_or_init(load).await
-    }
-
-    async fn ec2(&self, region: &str) -> Client {
-        let config = aws_sdk_ec2::config::Builder::from(self.sdk().await);
-        Client::from_conf(config.region(Region::new(region.to_owned())).build())
-    }
-
-    /// For calls that the SDK must not repeat: it takes a lack of capacity for a passing fault, and
-    /// would allocate a second address after a lost answer.
-    fn without_retries(ec2: &Client) -> Client {
-        Client::from_conf(ec2.config().to_builder().retry_config(RetryConfig::disabled()).build())
+    fn ec2<'a>(&'a self, region: &'a str) -> Ec2<'a> {
+        Ec2 { client: &self.client, region }
     }
 
     async fn account(&self) -> Result<&str> {
+        #[derive(serde::Deserialize)]
+        struct Envelope {
+            #[serde(rename = "GetCallerIdentityResult")]
+            result: GetCallerIdentityResponse,
+        }
         let ask = || async {
-            let sts = aws_sdk_sts::Client::new(self.sdk().await);
-            let identity = sts.get_caller_identity().send().await.during("sts:GetCallerIdentity")?;
-            Ok(identity.account.unwrap_or_default())
+            let action = "GetCallerIdentity";
+            let xml = self.client.send("sts", &self.client.home_region, action, &Value::Null).await?;
+            Ok(query::parse::<Envelope>("sts", action, &xml)?.result.account)
         };
         self.account.get_or_try_init(ask).await.map(String::as_str)
     }
 
     /// A client for the scope's region, provided that the credentials are for its account.
-    async fn ec2_for(&self, scope: &Scope) -> Result<Client> {
+    async fn ec2_for<'a>(&'a self, scope: &'a Scope) -> Result<Ec2<'a>> {
         let account = self.account().await?;
         if account != scope.account {
             let message = format!(
@@ -118,21 +90,18 @@ impl Aws {
             );
             return Err(CloudError::new(ErrorKind::Credentials, message, errors::CREDENTIALS_FIX));
         }
-        Ok(self.ec2(&scope.region).await)
+        Ok(self.ec2(&scope.region))
     }
 
     async fn ssh_ranges(&self, is_public: bool) -> Result<Vec<String>> {
-        let of_all = self.sdk().await.endpoint_url().map(str::to_owned);
-        self.ssh_sources.ranges(is_public, std::env::var("AWS_ENDPOINT_URL_EC2").ok().or(of_all)).await
+        self.ssh_sources.ranges(is_public, endpoint::configured(self.client.config().await, "ec2")).await
     }
 
     async fn regions(&self) -> Result<&[String]> {
         let ask = || async {
             self.account().await?;
-            let ec2 = self.ec2(&self.home_region()).await;
-            let answer = ec2.describe_regions().send().await.during("ec2:DescribeRegions")?;
-            let regions: Vec<_> =
-                answer.regions().iter().filter_map(|region| region.region_name.clone()).collect();
+            let regions = self.ec2(&self.client.home_region).describe::<Region>(json!({})).await?;
+            let regions: Vec<_> = regions.into_iter().map(|region| region.region_name).collect();
             crate::listing::check_configured(Backend::Aws, &self.config.regions, &regions)?;
             Ok(regions)
         };
@@ -191,15 +160,7 @@ impl Cloud for Aws {
     }
 }
 
-fn filter<T: Into<String>>(name: &str, values: impl IntoIterator<Item = T>) -> Filter {
-    Filter::builder().name(name).set_values(Some(values.into_iter().map(Into::into).collect())).build()
-}
-
-fn tag_specification(kind: ResourceType, tags: &Tags) -> TagSpecification {
-    let tags = tags.iter().map(|(key, value)| Tag::builder().key(key).value(value).build());
-    TagSpecification::builder().resource_type(kind).set_tags(Some(tags.collect())).build()
-}
-
-fn tag<'a>(tags: &'a [Tag], key: &str) -> Option<&'a str> {
-    tags.iter().find(|tag| tag.key() == Some(key))?.value()
+fn tag_specification(resource_type: &str, tags: &Tags) -> Value {
+    let tags: Value = tags.iter().map(|(key, value)| json!({"Key": key, "Value": value})).collect();
+    json!({"ResourceType": resource_type, "Tag": tags})
 }

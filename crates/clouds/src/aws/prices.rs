@@ -1,16 +1,13 @@
 //! On-demand prices from the Price List API, and spot prices from EC2. Each list covers one region.
 
-use std::time::SystemTime;
-
-use aws_config::Region;
-use aws_sdk_pricing::types::{Filter, FilterType};
 use fabrun_protocol::cloud::{Market, Offer};
-use serde_json::Value;
+use jiff::Timestamp;
+use serde_json::{Value, json};
 
 use super::Aws;
-use super::errors::During;
+use super::model::{GetProductsResponse, SpotPrice};
 use crate::prices::{LIST_PRICES_LAST, SPOT_PRICES_LAST};
-use crate::{PriceList, PriceQuery, Result};
+use crate::{PriceList, PriceQuery, Result, http};
 
 const SPOT: &str = "aws-spot-";
 const ON_DEMAND_GPU: &str = "aws-gpu-";
@@ -41,21 +38,17 @@ pub async fn fetch(aws: &Aws, list: &str) -> Result<PriceList> {
 }
 
 async fn spot(aws: &Aws, region: &str) -> Result<PriceList> {
-    let request = aws.ec2(region).await.describe_spot_price_history().product_descriptions("Linux/UNIX");
-    let pages = request.start_time(SystemTime::now().into()).into_paginator().items().send();
-    let mut history = pages.try_collect().await.during("ec2:DescribeSpotPriceHistory")?;
+    let input =
+        json!({"ProductDescription": ["Linux/UNIX"], "StartTime": format!("{:.0}", Timestamp::now())});
+    let mut history = aws.ec2(region).describe::<SpotPrice>(input).await?;
     history.sort_by_key(|entry| entry.timestamp);
-    let latest = history.iter().filter_map(|entry| {
-        let item = format!("{} {}", entry.instance_type()?.as_str(), entry.availability_zone()?);
-        Some((item, entry.spot_price()?.parse().ok()?))
+    let latest = history.into_iter().filter_map(|entry| {
+        Some((format!("{} {}", entry.instance_type, entry.availability_zone?), entry.spot_price?))
     });
     Ok(latest.collect())
 }
 
 async fn on_demand(aws: &Aws, region: &str, only: Option<(&str, &str)>) -> Result<PriceList> {
-    let config = aws_sdk_pricing::config::Builder::from(aws.sdk().await).region(Region::new(PRICING_REGION));
-    let mut request =
-        aws_sdk_pricing::Client::from_conf(config.build()).get_products().service_code("AmazonEC2");
     let terms = [
         ("regionCode", region),
         ("operatingSystem", "Linux"),
@@ -64,13 +57,19 @@ async fn on_demand(aws: &Aws, region: &str, only: Option<(&str, &str)>) -> Resul
         ("capacitystatus", "Used"),
         ("marketoption", "OnDemand"),
     ];
-    for (field, value) in terms.into_iter().chain(only) {
-        let term = Filter::builder().r#type(FilterType::TermMatch).field(field).value(value).build();
-        request = request.filters(term.expect("all three fields are set"));
+    let filter = |(field, value)| json!({"Type": "TERM_MATCH", "Field": field, "Value": value});
+    let filters: Value = terms.into_iter().chain(only).map(filter).collect();
+    let (mut input, mut prices) = (json!({"ServiceCode": "AmazonEC2", "Filters": filters}), PriceList::new());
+    loop {
+        let body = aws.client.send("pricing", PRICING_REGION, "GetProducts", &input).await?;
+        let page: GetProductsResponse = serde_json::from_str(&body)
+            .map_err(|error| http::unanswered("AWS", "pricing:GetProducts", error))?;
+        prices.extend(page.price_list.iter().filter_map(|product| hourly_price(product)));
+        match page.next_token.filter(|token| !token.is_empty() && input["NextToken"] != *token) {
+            Some(token) => input["NextToken"] = token.into(),
+            None => return Ok(prices),
+        }
     }
-    let products =
-        request.into_paginator().items().send().try_collect().await.during("pricing:GetProducts")?;
-    Ok(products.iter().filter_map(|product| hourly_price(product)).collect())
 }
 
 /// A machine that is sold only by reservation is listed at $0, which is no price.

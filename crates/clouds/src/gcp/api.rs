@@ -1,42 +1,51 @@
-//! Google's clients, and the three ways in which they are called: once, page by page, and to the
-//! end of an operation.
+//! Google's REST APIs: single calls, listings, and operations that are followed to their end.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
+use backon::Retryable;
 use fabrun_spec::{GcpCredentialKind, GcpCredentials};
-use google_cloud_auth::credentials::{self, Credentials, service_account};
-use google_cloud_billing_v1::client::CloudCatalog;
-use google_cloud_compute_v1::client::{
-    Firewalls, GlobalOperations, Instances, MachineTypes, Networks, RegionOperations, Regions, Reservations,
-    ResourcePolicies, Routers, Subnetworks, ZoneOperations,
-};
-use google_cloud_compute_v1::model::{Operation, operation};
-use google_cloud_gax::retry_policy::NeverRetry;
+use google_cloud_auth::credentials::{self, CacheableResource, Credentials, service_account};
+use reqwest::{Method, Url};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
 
-use super::{errors, name_in};
-use crate::error::chain;
-use crate::{CloudError, Result};
+use super::model::{Operation, Page, Sku};
+use super::{errors, name_in, region_of};
+use crate::error::{Tolerate, chain};
+use crate::{CloudError, ErrorKind, Result, http};
 
 /// Waiting for an operation blocks for up to two minutes.
 const CALL_TIMEOUT: Duration = Duration::from_secs(150);
-const RETRY_PAUSES: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(1)];
+const COMPUTE_API_VERSION: &str = "2026-09-01";
 /// After a wait that returned early.
 const OPERATION_PAUSE: Duration = Duration::from_millis(100);
 
+/// A `path` is within the project, such as `global/networks/default`.
 pub struct Api {
-    pub catalog: CloudCatalog,
-    pub firewalls: Firewalls,
-    pub instances: Instances,
-    pub machine_types: MachineTypes,
-    pub networks: Networks,
-    pub policies: ResourcePolicies,
-    pub regions: Regions,
-    pub reservations: Reservations,
-    pub routers: Routers,
-    pub subnetworks: Subnetworks,
-    global_operations: GlobalOperations,
-    region_operations: RegionOperations,
-    zone_operations: ZoneOperations,
+    client: reqwest::Client,
+    credentials: Credentials,
+    compute: Url,
+    billing: Url,
+}
+
+/// What an aggregated listing found. A zone that did not answer must never be taken for empty.
+pub struct Partial<T> {
+    pub items: Vec<T>,
+    /// The zones and regions that did not answer.
+    pub unreachable: Vec<String>,
+}
+
+impl<T> Partial<T> {
+    /// The items, provided that they are all of those in `region`.
+    pub fn whole_in(self, region: &str) -> Result<Vec<T>> {
+        match self.unreachable.iter().find(|place| *place == region || region_of(place) == region) {
+            Some(place) => {
+                Err(CloudError::new(ErrorKind::Unanswered, format!("{place} did not answer"), "try again"))
+            }
+            None => Ok(self.items),
+        }
+    }
 }
 
 fn load_credentials(config: &GcpCredentials) -> Result<Credentials> {
@@ -68,116 +77,210 @@ pub fn endpoint(service: &str) -> Option<String> {
 impl Api {
     pub async fn connect(config: &GcpCredentials) -> Result<Self> {
         let credentials = load_credentials(config)?;
-        macro_rules! client {
-            ($kind:ty) => {
-                client!($kind, "COMPUTE")
+        let domain = credentials.universe_domain().await.unwrap_or("googleapis.com".into());
+        let base = |service: &str| {
+            let url = endpoint(&service.to_uppercase()).unwrap_or(format!("https://{service}.{domain}"));
+            url.parse::<Url>().ok().filter(Url::has_host).ok_or_else(|| {
+                CloudError::setup(
+                    format!("`{url}` is not a URL"),
+                    "correct CLOUDSDK_API_ENDPOINT_OVERRIDES_*",
+                )
+            })
+        };
+        let (compute, billing) = (base("compute")?, base("cloudbilling")?);
+        Ok(Self { client: http::client("GCP", CALL_TIMEOUT, CALL_TIMEOUT)?, credentials, compute, billing })
+    }
+
+    fn url(&self, project: &str, path: &str, query: Option<(&str, &str)>) -> Url {
+        let mut url = join(&self.compute, &format!("compute/v1/projects/{project}/{path}"));
+        url.query_pairs_mut().extend_pairs(query).append_pair("$apiVersion", COMPUTE_API_VERSION);
+        url
+    }
+
+    /// Every request here has a name or a token, so each may be sent again.
+    async fn send(&self, permission: &str, method: Method, url: Url, body: Option<Value>) -> Result<String> {
+        let unanswered = |error: reqwest::Error| http::unanswered("GCP", permission, chain(&error));
+        let attempt = || async {
+            let headers = match self.credentials.headers(Default::default()).await {
+                Ok(CacheableResource::New { data, .. }) => data,
+                Ok(CacheableResource::NotModified) => unreachable!("no entity tag was given"),
+                Err(error) => {
+                    return Err(errors::no_credentials(
+                        chain(&error).rsplit(": ").next().unwrap_or_default(),
+                    ));
+                }
             };
-            ($kind:ty, $service:literal) => {{
-                // The SDK's own policy knows neither Compute Engine's throttling nor its lack of capacity.
-                let builder =
-                    <$kind>::builder().with_credentials(credentials.clone()).with_retry_policy(NeverRetry);
-                let builder = builder.with_attempt_timeout(CALL_TIMEOUT);
-                let built = match endpoint($service) {
-                    Some(url) => builder.with_endpoint(url).build().await,
-                    None => builder.build().await,
-                };
-                built.map_err(|error| {
-                    CloudError::setup(
-                        format!("GCP cannot be called ({})", chain(&error)),
-                        "install the system's CA certificates",
-                    )
-                })?
-            }};
+            let request = self.client.request(method.clone(), url.clone()).headers(headers);
+            let response = body
+                .iter()
+                .fold(request, |request, body| request.json(body))
+                .send()
+                .await
+                .map_err(unanswered)?;
+            let (status, text) = (response.status(), response.text().await.map_err(unanswered)?);
+            if status.is_success() {
+                Ok(text)
+            } else {
+                Err(errors::of_response(permission, status.as_u16(), &text))
+            }
+        };
+        attempt.retry(http::BACKOFF).when(CloudError::is_passing).await
+    }
+
+    pub async fn get<T: DeserializeOwned>(&self, project: &str, path: &str) -> Result<T> {
+        let permission = permission(path, 1, "get");
+        parse(&permission, &self.send(&permission, Method::GET, self.url(project, path, None), None).await?)
+    }
+
+    /// A page that fails is asked for again by itself.
+    async fn pages<T: DeserializeOwned>(&self, permission: &str, first: Url) -> Result<Partial<T>> {
+        let (mut all, mut url) = (Partial { items: Vec::new(), unreachable: Vec::new() }, first.clone());
+        loop {
+            let page = parse_page(permission, &self.send(permission, Method::GET, url, None).await?)?;
+            all.items.extend(page.items);
+            all.unreachable.extend(page.unreachables.iter().map(|scope| name_in(scope).to_owned()));
+            let Some(token) = page.next_page_token.filter(|token| !token.is_empty()) else { return Ok(all) };
+            url = first.clone();
+            url.query_pairs_mut().append_pair("pageToken", &token);
         }
-        Ok(Self {
-            catalog: client!(CloudCatalog, "CLOUDBILLING"),
-            firewalls: client!(Firewalls),
-            instances: client!(Instances),
-            machine_types: client!(MachineTypes),
-            networks: client!(Networks),
-            policies: client!(ResourcePolicies),
-            regions: client!(Regions),
-            reservations: client!(Reservations),
-            routers: client!(Routers),
-            subnetworks: client!(Subnetworks),
-            global_operations: client!(GlobalOperations),
-            region_operations: client!(RegionOperations),
-            zone_operations: client!(ZoneOperations),
-        })
+    }
+
+    pub async fn list<T: DeserializeOwned>(
+        &self,
+        project: &str,
+        path: &str,
+        filter: Option<&str>,
+    ) -> Result<Vec<T>> {
+        let permission = permission(path.trim_end_matches("/listUsable"), 0, "list");
+        let url = self.url(project, path, filter.map(|filter| ("filter", filter)));
+        Ok(self.pages::<Vec<T>>(&permission, url).await?.items.into_iter().flatten().collect())
+    }
+
+    /// Lists a collection in every zone or region.
+    pub async fn aggregated<T: DeserializeOwned>(
+        &self,
+        project: &str,
+        collection: &str,
+        filter: Option<&str>,
+    ) -> Result<Partial<T>> {
+        let permission = permission(collection, 0, "list");
+        let url =
+            self.url(project, &format!("aggregated/{collection}"), filter.map(|filter| ("filter", filter)));
+        let pages = self.pages::<BTreeMap<String, BTreeMap<String, Value>>>(&permission, url).await?;
+        let mut items = Vec::new();
+        for list in pages.items.into_iter().flatten().filter_map(|(_, mut scope)| scope.remove(collection)) {
+            items.append(&mut serde_json::from_value(list).map_err(|error| unreadable(&permission, error))?);
+        }
+        Ok(Partial { items, unreachable: pages.unreachable })
+    }
+
+    pub async fn skus(&self, service: &str) -> Result<impl Iterator<Item = Sku>> {
+        let mut url = join(&self.billing, &format!("v1/services/{service}/skus"));
+        url.query_pairs_mut().append_pair("currencyCode", "USD");
+        Ok(self.pages::<Vec<Sku>>("the Cloud Billing Catalog", url).await?.items.into_iter().flatten())
+    }
+
+    /// Creates what `body` describes, unless it exists.
+    pub async fn insert(
+        &self,
+        project: &str,
+        path: &str,
+        request_id: Option<&str>,
+        mut body: Value,
+    ) -> Result<()> {
+        prune(&mut body);
+        let permission = permission(path.trim_end_matches("/bulkInsert"), 0, "create");
+        let url = self.url(project, path, request_id.map(|id| ("requestId", id)));
+        self.operate(project, &permission, Method::POST, url, Some(body))
+            .await
+            .tolerate(&[errors::EXISTS])
+            .map(drop)
+    }
+
+    pub async fn delete(&self, project: &str, path: &str) -> Result<()> {
+        let url = self.url(project, path, None);
+        self.operate(project, &permission(path, 1, "delete"), Method::DELETE, url, None).await
     }
 
     /// An accepted request can still fail, and says so only when its operation is done.
-    pub async fn follow(&self, project: &str, permission: &str, mut operation: Operation) -> Result<()> {
-        let name = operation.name.clone().unwrap_or_default();
-        let (zone, region) = (name_in(&operation.zone).to_owned(), name_in(&operation.region).to_owned());
-        let mut pause = Duration::ZERO;
-        while operation.status != Some(operation::Status::Done) {
+    async fn operate(
+        &self,
+        project: &str,
+        permission: &str,
+        method: Method,
+        url: Url,
+        body: Option<Value>,
+    ) -> Result<()> {
+        let mut operation: Operation = parse(permission, &self.send(permission, method, url, body).await?)?;
+        let (kind, scope) = match (name_in(&operation.zone), name_in(&operation.region)) {
+            _ if operation.name.is_empty() => return Err(unreadable(permission, "it names no operation")),
+            ("", "") => ("global", "global".to_owned()),
+            ("", region) => ("region", format!("regions/{region}")),
+            (zone, _) => ("zone", format!("zones/{zone}")),
+        };
+        let url = self.url(project, &format!("{scope}/operations/{}/wait", operation.name), None);
+        let (waiting, mut pause) = (format!("compute.{kind}Operations.get"), Duration::ZERO);
+        while operation.status != "DONE" {
             tokio::time::sleep(std::mem::replace(&mut pause, OPERATION_PAUSE)).await;
-            operation = if !zone.is_empty() {
-                let wait =
-                    self.zone_operations.wait().set_project(project).set_zone(&zone).set_operation(&name);
-                call("compute.zoneOperations.get", || wait.clone().send()).await
-            } else if !region.is_empty() {
-                let wait = self
-                    .region_operations
-                    .wait()
-                    .set_project(project)
-                    .set_region(&region)
-                    .set_operation(&name);
-                call("compute.regionOperations.get", || wait.clone().send()).await
-            } else {
-                let wait = self.global_operations.wait().set_project(project).set_operation(&name);
-                call("compute.globalOperations.get", || wait.clone().send()).await
-            }?;
+            operation =
+                parse(&waiting, &self.send(&waiting, Method::POST, url.clone(), Some(json!({}))).await?)?;
         }
         errors::of_operation(permission, &operation).map_or(Ok(()), Err)
     }
+}
 
-    pub async fn complete<F>(&self, project: &str, permission: &str, send: impl Fn() -> F) -> Result<()>
-    where
-        F: Future<Output = google_cloud_gax::Result<Operation>>,
-    {
-        self.follow(project, permission, call(permission, send).await?).await
+/// IAM's name for a call. The collection is `depth` segments before the end of the path.
+fn permission(path: &str, depth: usize, verb: &str) -> String {
+    format!("compute.{}.{verb}", path.rsplit('/').nth(depth).unwrap_or_default())
+}
+
+/// Escapes each segment, since some come from the user's files.
+fn join(base: &Url, path: &str) -> Url {
+    let mut url = base.clone();
+    url.path_segments_mut().expect("it has a host").pop_if_empty().extend(path.split('/'));
+    url.query_pairs_mut().append_pair("$alt", "json");
+    url
+}
+
+/// Removes nulls and empty lists, which stand for fields that are not set.
+fn prune(value: &mut Value) {
+    match value {
+        Value::Object(fields) => {
+            fields.retain(|_, field| !field.is_null() && *field != json!([]));
+            fields.values_mut().for_each(prune);
+        }
+        Value::Array(items) => items.iter_mut().for_each(prune),
+        _ => {}
     }
 }
 
-/// Every request here has a name or a token, so each may be sent again.
-pub async fn call<T, F: Future<Output = google_cloud_gax::Result<T>>>(
-    permission: &str,
-    send: impl Fn() -> F,
-) -> Result<T> {
-    let mut pauses = RETRY_PAUSES.into_iter();
-    loop {
-        let error = match send().await {
-            Ok(answer) => return Ok(answer),
-            Err(error) => errors::of_call(permission, &error),
-        };
-        match pauses.next().filter(|_| error.is_passing()) {
-            Some(pause) => tokio::time::sleep(pause).await,
-            None => return Err(error),
-        }
+fn unreadable(permission: &str, why: impl std::fmt::Display) -> CloudError {
+    http::unanswered("GCP", permission, format!("the response cannot be read: {why}"))
+}
+
+fn parse<T: DeserializeOwned>(permission: &str, text: &str) -> Result<T> {
+    serde_json::from_str(text).map_err(|error| unreadable(permission, error))
+}
+
+/// An empty listing may have no `items`, and then only its `kind` tells it from any other object.
+fn parse_page<T: DeserializeOwned>(permission: &str, text: &str) -> Result<Page<T>> {
+    match parse(permission, text)? {
+        Page { kind: None, items: None, .. } => Err(unreadable(permission, "it is no listing")),
+        page => Ok(page),
     }
 }
 
-/// The items of all the pages of a request. A page that fails is asked for again by itself.
-macro_rules! list_all {
-    ($permission:expr, $request:expr, |$page:ident| $items:expr) => {
-        async {
-            let (request, mut token, mut all) = ($request, String::new(), Vec::new());
-            loop {
-                let next =
-                    if token.is_empty() { request.clone() } else { request.clone().set_page_token(&token) };
-                let $page = $crate::gcp::api::call($permission, || next.clone().send()).await?;
-                token = Option::<String>::from($page.next_page_token.clone()).unwrap_or_default();
-                all.extend($items);
-                if token.is_empty() {
-                    break $crate::Result::Ok(all);
-                }
-            }
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_damaged_listing_never_reads_as_empty() {
+        let items =
+            |text| parse_page::<Vec<Value>>("list", text).map(|page| page.items).map_err(|error| error.kind);
+        assert_eq!(items(r#"{"kind": "compute#networkList"}"#), Ok(None));
+        for damaged in ["", "{}", "<html>", r#"{"items": ["#, r#"{"items": 1}"#, r#"{"item": [{}]}"#] {
+            assert_eq!(items(damaged), Err(ErrorKind::Unanswered), "{damaged}");
         }
-    };
-    ($permission:expr, $request:expr) => {
-        list_all!($permission, $request, |page| page.items)
-    };
+    }
 }
-pub(super) use list_all;

@@ -1,11 +1,9 @@
 //! Compute Engine's errors, sorted by what can be done about them.
 
-use google_cloud_compute_v1::model::Operation;
-use google_cloud_gax::error::Error;
-use google_cloud_gax::error::rpc::StatusDetails;
+use serde_json::Value;
 
-use crate::error::chain;
-use crate::{CloudError, ErrorKind};
+use super::model::Operation;
+use crate::{CloudError, ErrorKind, http};
 
 /// A refused call and a failed operation spell each cause differently; these stand for both.
 pub const NOT_FOUND: &str = "not-found";
@@ -24,25 +22,18 @@ pub fn no_credentials(why: impl std::fmt::Display) -> CloudError {
     )
 }
 
-pub fn of_call(permission: &str, error: &Error) -> CloudError {
-    if error.is_authentication() {
-        return no_credentials(chain(error).rsplit(": ").next().unwrap_or_default());
-    }
-    let (Some(status), Some(http)) = (error.status(), error.http_status_code()) else {
-        let message = format!("GCP did not answer {permission} ({})", chain(error));
-        return CloudError::new(ErrorKind::Unanswered, message, "check the network, and try again");
+pub fn of_response(permission: &str, status: u16, body: &str) -> CloudError {
+    let error = &serde_json::from_str::<Value>(body).unwrap_or_default()["error"];
+    let Some(message) = error["message"].as_str() else {
+        return http::unanswered("GCP", permission, format!("HTTP status {status}"));
     };
-    let reason = status.details.iter().find_map(|detail| match detail {
-        StatusDetails::ErrorInfo(info) => Some(info.reason.as_str()),
-        _ => None,
-    });
-    // `details` may give a broader reason, such as `RESOURCE_AVAILABILITY`.
-    let said = Some(reason_in(&status.message)).filter(|said| !said.is_empty());
-    classify(permission, said.or(reason).unwrap_or_default(), &status.message, http)
+    let mut causes = ["details", "errors"].into_iter().filter_map(|list| error[list].as_array()).flatten();
+    let reason = reason_in(message).or_else(|| causes.find_map(|cause| cause["reason"].as_str()));
+    classify(permission, reason.unwrap_or_default(), message, status)
 }
 
-/// The SDK keeps Compute Engine's own `errors[].reason` only where the reply has no `details`.
-fn reason_in(message: &str) -> &'static str {
+/// The message comes first, since `details` may give a broader reason, such as `RESOURCE_AVAILABILITY`.
+fn reason_in(message: &str) -> Option<&'static str> {
     let message = message.to_lowercase();
     let phrases = [
         ("rate limit exceeded", "rateLimitExceeded"),
@@ -53,18 +44,16 @@ fn reason_in(message: &str) -> &'static str {
         ("is not ready", "resourceNotReady"),
         ("is already being used by", "resourceInUseByAnotherResource"),
     ];
-    phrases.into_iter().find(|(phrase, _)| message.contains(phrase)).map_or("", |(_, reason)| reason)
+    phrases.into_iter().find(|(phrase, _)| message.contains(phrase)).map(|(_, reason)| reason)
 }
 
 pub fn of_operation(permission: &str, operation: &Operation) -> Option<CloudError> {
-    let http = operation.http_error_status_code.map(|code| code as u16);
-    let errors = operation.error.iter().flat_map(|error| &error.errors).map(|error| {
-        (error.code.as_deref().unwrap_or_default(), error.message.as_deref().unwrap_or_default())
-    });
+    let http = operation.http_error_status_code;
+    let errors = operation.error.errors.iter().map(|error| (error.code.as_str(), error.message.as_str()));
     // A bulk insert reports its shortfall first, and the cause of it after that.
     let (reason, message) = errors
         .min_by_key(|(code, _)| *code == "VM_MIN_COUNT_NOT_REACHED")
-        .or(http.map(|_| ("", operation.http_error_message.as_deref().unwrap_or_default())))?;
+        .or(http.map(|_| ("", operation.http_error_message.as_str())))?;
     let error = classify(permission, reason, message, http.unwrap_or(400));
     // The operation is over, and sending its token again would only fetch this result again.
     let is_final = error.is_passing() && permission == "compute.instances.create";
@@ -145,7 +134,6 @@ fn classify(permission: &str, reason: &str, message: &str, http: u16) -> CloudEr
 
 #[cfg(test)]
 mod tests {
-    use google_cloud_gax::error::rpc::Status;
     use serde_json::json;
 
     use super::*;
@@ -171,10 +159,9 @@ mod tests {
         ] {
             for details in [json!([]), json!([{"@type": "type.googleapis.com/google.rpc.Help"}])] {
                 let error = json!({"code": http, "message": message, "errors": [{"reason": reason}], "details": details});
-                let reply = Error::http(http, Default::default(), json!({"error": error}).to_string().into());
-                let status = Status::try_from(reply.http_payload().unwrap()).unwrap();
-                let error = Error::service_with_http_metadata(status, Some(http), None);
-                assert_eq!(of_call("compute.instances.create", &error).kind, kind, "{reason} {details}");
+                let error =
+                    of_response("compute.instances.create", http, &json!({"error": error}).to_string());
+                assert_eq!(error.kind, kind, "{reason} {details}");
             }
         }
     }

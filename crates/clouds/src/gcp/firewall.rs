@@ -3,13 +3,13 @@
 use std::collections::BTreeSet;
 
 use fabrun_host::digest;
-use google_cloud_compute_v1::model::{Firewall, firewall};
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 
-use super::api::list_all;
-use super::errors::{EXISTS, NOT_FOUND};
+use super::errors::NOT_FOUND;
 use super::launch::Details;
+use super::model::{Firewall, Traffic};
 use super::networks::Vpc;
 use super::{Gcp, description, name_in};
 use crate::error::Tolerate;
@@ -40,8 +40,8 @@ pub async fn plan(gcp: &Gcp, request: &Request, vpcs: &[Vpc]) -> Result<Vec<Rule
     for (position, vpc) in vpcs.iter().enumerate().filter(|(_, vpc)| !vpc.is_roce) {
         let may_add = vpc.project == gcp.config.project_id;
         if !vpc.is_own {
-            let listing = gcp.api().await?.firewalls.list().set_project(&vpc.project);
-            check(&gcp.firewalls.get("", list_all!("compute.firewalls.list", listing)).await?, vpc, may_add)?;
+            let listing = gcp.api().await?.list(&vpc.project, "global/firewalls", None);
+            check(&gcp.firewalls.get("", listing).await?, vpc, may_add)?;
         }
         let place = &digest::of_bytes(format!("{} {}", vpc.name, request.offer.region).as_bytes())[..6];
         let has_ssh = may_add && position == 0;
@@ -73,7 +73,7 @@ fn check(all: &[Firewall], vpc: &Vpc, adds_own_rule: bool) -> Result<()> {
         let is_overruled = |rule: &Firewall| adds_own_rule && !is_egress && rule.priority > Some(PRIORITY);
         let why = match deciding {
             Some(rule) if !rule.denied.is_empty() && !is_overruled(rule) => {
-                format!("its rule {} denies it", name_in(&rule.name))
+                format!("its rule {} denies it", rule.name)
             }
             None if !is_egress && !adds_own_rule => "no rule allows it".to_owned(),
             _ => continue,
@@ -88,8 +88,8 @@ fn check(all: &[Firewall], vpc: &Vpc, adds_own_rule: bool) -> Result<()> {
 
 /// Whether the rule applies to all TCP between nodes in `subnet`.
 fn governs(rule: &Firewall, subnet: Ipv4Net, is_egress: bool) -> bool {
-    let is_all_tcp = |protocol: &Option<String>, ports: &[String]| {
-        matches!(protocol.as_deref(), Some("all" | "tcp" | "6"))
+    let is_all_tcp = |Traffic { protocol, ports }: &Traffic| {
+        matches!(protocol.as_str(), "all" | "tcp" | "6")
             && (ports.is_empty() || ports.iter().any(|range| matches!(range.as_str(), "0-65535" | "1-65535")))
     };
     let has_tag = |tags: &[String]| tags.iter().any(|tag| tag == COMMON_TAG);
@@ -98,13 +98,12 @@ fn governs(rule: &Firewall, subnet: Ipv4Net, is_egress: bool) -> bool {
         ranges.iter().any(|range| range.parse::<Ipv4Net>().is_ok_and(|range| range.contains(&subnet)))
             || has_tag(&rule.source_tags)
             || (ranges.is_empty() && rule.source_tags.is_empty() && rule.source_service_accounts.is_empty());
-    rule.disabled != Some(true)
-        && (rule.direction == Some(firewall::Direction::Egress)) == is_egress
+    !rule.disabled
+        && (rule.direction == "EGRESS") == is_egress
         && (has_tag(&rule.target_tags)
             || (rule.target_tags.is_empty() && rule.target_service_accounts.is_empty()))
         && covers_peers
-        && (rule.allowed.iter().any(|what| is_all_tcp(&what.ip_protocol, &what.ports))
-            || rule.denied.iter().any(|what| is_all_tcp(&what.ip_protocol, &what.ports)))
+        && rule.allowed.iter().chain(&rule.denied).any(is_all_tcp)
 }
 
 /// The name of the rule that goes with one for SSH, and denies all the rest. A stored order may lack it.
@@ -118,13 +117,13 @@ pub async fn admit(gcp: &Gcp, order: &Order) -> Result<()> {
     let Some(rule) = details.rules.iter().find(|rule| rule.is_for_ssh && !rule.denies) else { return Ok(()) };
     let (api, ranges) = (gcp.api().await?, gcp.ssh_ranges(details.is_public).await?);
     let replace = async {
-        let is_right = |own: &Firewall| {
-            own.name.as_ref() == Some(&rule.name)
-                && BTreeSet::from_iter(&own.source_ranges) == BTreeSet::from_iter(&ranges)
+        let is_right = |existing: &Firewall| {
+            existing.name == rule.name
+                && BTreeSet::from_iter(&existing.source_ranges) == BTreeSet::from_iter(&ranges)
         };
         let (present, closing) = (super::garbage::rules(api, project).await?, closing_rule(&rule.name));
-        if !details.rules.iter().any(|own| own.denies)
-            && !present.iter().any(|own| own.name.as_ref() == Some(&closing))
+        if !details.rules.iter().any(|rule| rule.denies)
+            && !present.iter().any(|existing| existing.name == closing)
         {
             make(gcp, order, &Rule { name: closing, denies: true, ..rule.clone() }, details.is_public)
                 .await?;
@@ -133,10 +132,7 @@ pub async fn admit(gcp: &Gcp, order: &Order) -> Result<()> {
             return Ok(());
         }
         // Changing it would take one more permission.
-        let delete = api.firewalls.delete().set_project(project).set_firewall(&rule.name);
-        api.complete(project, "compute.firewalls.delete", || delete.clone().send())
-            .await
-            .tolerate(&[NOT_FOUND])?;
+        api.delete(project, &format!("global/firewalls/{}", rule.name)).await.tolerate(&[NOT_FOUND])?;
         make(gcp, order, rule, details.is_public).await
     };
     gcp.ssh_sources.keep(rule.name.clone(), &ranges, replace).await
@@ -144,24 +140,21 @@ pub async fn admit(gcp: &Gcp, order: &Order) -> Result<()> {
 
 pub async fn make(gcp: &Gcp, order: &Order, rule: &Rule, is_public: bool) -> Result<()> {
     let (api, project, request) = (gcp.api().await?, &order.site.account, &order.request);
-    let [_, own_tag] = network_tags(&request.owner);
-    let body = Firewall::new().set_name(&rule.name).set_network(&rule.network).set_priority(PRIORITY);
-    let body =
-        body.set_description(description(&request.owner, &request.offer.region)).set_target_tags([&own_tag]);
-    let allowed = firewall::Allowed::new();
-    let body = match rule.is_for_ssh {
-        true if rule.denies => body
-            .set_priority(PRIORITY + 1)
-            .set_source_ranges([ANYWHERE])
-            .set_denied([firewall::Denied::new().set_ip_protocol("tcp").set_ports(["22"])]),
-        true => body
-            .set_source_ranges(gcp.ssh_ranges(is_public).await?)
-            .set_allowed([allowed.set_ip_protocol("tcp").set_ports(["22"])]),
-        false => body.set_source_tags([own_tag]).set_allowed([allowed.set_ip_protocol("all")]),
-    };
-    let insert = api.firewalls.insert().set_project(project).set_body(body);
-    api.complete(project, "compute.firewalls.create", || insert.clone().send())
-        .await
-        .tolerate(&[EXISTS])
-        .map(drop)
+    let [_, fleet_tag] = network_tags(&request.owner);
+    let mut body = json!({
+        "name": rule.name,
+        "network": rule.network,
+        "priority": PRIORITY + i32::from(rule.denies),
+        "description": description(&request.owner, &request.offer.region),
+        "targetTags": [fleet_tag],
+    });
+    let ssh = json!([{"IPProtocol": "tcp", "ports": ["22"]}]);
+    if rule.denies {
+        (body["sourceRanges"], body["denied"]) = (json!([ANYWHERE]), ssh);
+    } else if rule.is_for_ssh {
+        (body["sourceRanges"], body["allowed"]) = (gcp.ssh_ranges(is_public).await?.into(), ssh);
+    } else {
+        (body["sourceTags"], body["allowed"]) = (json!([fleet_tag]), json!([{"IPProtocol": "all"}]));
+    }
+    api.insert(project, "global/firewalls", None, body).await
 }

@@ -4,25 +4,21 @@ use std::collections::BTreeSet;
 
 use fabrun_spec::Backend;
 use futures_util::future::join_all;
-use google_cloud_compute_v1::model::{Firewall, Instance, Network, ResourcePolicy};
 
-use super::api::{Api, list_all};
+use super::api::{Api, Partial};
 use super::errors::{IN_USE, NOT_FOUND, NOT_READY};
+use super::model::{Firewall, Instance, Network, ResourcePolicy};
 use super::{described, name_in, networks, region_of};
 use crate::error::Tolerate;
 use crate::order::{FLEET_ID_TAG, SERVER_TAG, resource};
-use crate::{CloudError, Collected, DesiredResources, ErrorKind, Owner, Result, Scope, Tagged};
+use crate::{Collected, DesiredResources, Owner, Result, Scope, Tagged};
 
 const OWN_NAMES: &str = "name eq \"fabrun-.*\"";
 /// A later pass sees what became of it.
 const FOR_A_LATER_PASS: [&str; 3] = [NOT_FOUND, IN_USE, NOT_READY];
 
-pub fn status(instance: &Instance) -> &str {
-    instance.status.as_ref().and_then(|status| status.name()).unwrap_or_default()
-}
-
 pub fn is_alive(instance: &Instance) -> bool {
-    matches!(status(instance), "PENDING" | "PROVISIONING" | "STAGING" | "RUNNING" | "REPAIRING")
+    matches!(instance.status.as_str(), "PENDING" | "PROVISIONING" | "STAGING" | "RUNNING" | "REPAIRING")
 }
 
 fn place_of(instance: &Instance) -> Option<(Owner, String)> {
@@ -34,75 +30,40 @@ fn is_in(scope: &Scope, place: Option<(Owner, String)>) -> bool {
     place.is_some_and(|(owner, region)| owner == scope.owner && region == scope.region)
 }
 
-/// What an aggregated listing found. A zone that did not answer must never be taken for empty.
-struct Partial<T> {
-    items: Vec<T>,
-    /// The zones and regions that did not answer.
-    unreachable: Vec<String>,
-}
-
-impl<T> Partial<T> {
-    /// `pages` has each page's items, and its unreachable scopes.
-    fn new(pages: Vec<(Vec<T>, Vec<String>)>) -> Self {
-        let (items, scopes): (Vec<_>, Vec<_>) = pages.into_iter().unzip();
-        let places = scopes.into_iter().flatten().map(|scope| name_in(&Some(scope)).to_owned());
-        Self { items: items.into_iter().flatten().collect(), unreachable: places.collect() }
-    }
-
-    /// The items, provided that they are all of those in `region`.
-    fn whole_in(self, region: &str) -> Result<Vec<T>> {
-        match self.unreachable.iter().find(|place| *place == region || region_of(place) == region) {
-            Some(place) => {
-                Err(CloudError::new(ErrorKind::Unanswered, format!("{place} did not answer"), "try again"))
-            }
-            None => Ok(self.items),
-        }
-    }
-}
-
 async fn instances(api: &Api, project: &str, filter: Option<String>) -> Result<Partial<Instance>> {
-    let request = api.instances.aggregated_list().set_project(project).set_or_clear_filter(filter);
-    let pages = list_all!("compute.instances.list", request, |page| {
-        [(page.items.into_values().flat_map(|zone| zone.instances).collect(), page.unreachables)]
-    });
-    pages.await.map(Partial::new)
+    api.aggregated(project, "instances", filter.as_deref()).await
 }
 
 pub async fn instances_of(api: &Api, scope: &Scope) -> Result<Vec<Instance>> {
     let filter = format!("labels.{FLEET_ID_TAG} = \"{}\"", scope.owner.fleet_id);
-    let mut own = instances(api, &scope.account, Some(filter)).await?.whole_in(&scope.region)?;
-    own.retain(|instance| is_in(scope, place_of(instance)));
-    Ok(own)
+    let mut found = instances(api, &scope.account, Some(filter)).await?.whole_in(&scope.region)?;
+    found.retain(|instance| is_in(scope, place_of(instance)));
+    Ok(found)
 }
 
 pub async fn rules(api: &Api, project: &str) -> Result<Vec<Firewall>> {
-    list_all!("compute.firewalls.list", api.firewalls.list().set_project(project).set_filter(OWN_NAMES)).await
+    api.list(project, "global/firewalls", Some(OWN_NAMES)).await
 }
 
 async fn policies(api: &Api, project: &str) -> Result<Partial<ResourcePolicy>> {
-    let request = api.policies.aggregated_list().set_project(project).set_filter(OWN_NAMES);
-    let pages = list_all!("compute.resourcePolicies.list", request, |page| {
-        [(page.items.into_values().flat_map(|region| region.resource_policies).collect(), page.unreachables)]
-    });
-    pages.await.map(Partial::new)
+    api.aggregated(project, "resourcePolicies", Some(OWN_NAMES)).await
 }
 
 async fn own_networks(api: &Api, project: &str) -> Result<Vec<Network>> {
-    list_all!("compute.networks.list", api.networks.list().set_project(project).set_filter(OWN_NAMES)).await
+    api.list(project, "global/networks", Some(OWN_NAMES)).await
 }
 
 /// Of `networks`, those that no instance is in. Someone else's instance keeps a network too.
 async fn without_instances(api: &Api, project: &str, mut networks: Vec<Network>) -> Result<Partial<Network>> {
     let Partial { items, unreachable } = instances(api, project, None).await?;
     let interfaces = || items.iter().flat_map(|instance| &instance.network_interfaces);
-    networks.retain(|network| {
-        interfaces().all(|interface| name_in(&interface.network) != name_in(&network.name))
-    });
+    networks.retain(|network| interfaces().all(|interface| name_in(&interface.network) != network.name));
     Ok(Partial { items: networks, unreachable })
 }
 
-async fn all<F: Future<Output = Result<()>>>(deletions: Vec<F>) -> Result<()> {
-    join_all(deletions).await.into_iter().try_for_each(|result| result.tolerate(&FOR_A_LATER_PASS).map(drop))
+async fn delete_all(api: &Api, project: &str, paths: Vec<String>) -> Result<()> {
+    let results = join_all(Vec::from_iter(paths.iter().map(|path| api.delete(project, path)))).await;
+    results.into_iter().try_for_each(|result| result.tolerate(&FOR_A_LATER_PASS).map(drop))
 }
 
 /// What costs most goes first, and each kind only once what depends on it is gone.
@@ -111,69 +72,35 @@ pub async fn garbage_collect(api: &Api, scope: &Scope, keep: &DesiredResources) 
     let (kept, mut unwanted): (Vec<_>, Vec<_>) = instances_of(api, scope)
         .await?
         .into_iter()
-        .partition(|instance| keep.instances.contains(name_in(&instance.name)));
-    tidied.running = kept
+        .partition(|instance| keep.instances.contains(&instance.name));
+    tidied.running =
+        kept.iter().filter(|instance| is_alive(instance)).map(|instance| instance.name.clone()).collect();
+    let spared = unwanted.extract_if(.., |instance| is_alive(instance) && keep.spares(&instance.name));
+    tidied.spared = spared.map(|instance| instance.name).collect();
+    tidied.found.extend(unwanted.iter().map(|instance| resource(ResourceKind::Instance, &instance.name)));
+    let paths = unwanted
         .iter()
-        .filter(|instance| is_alive(instance))
-        .filter_map(|instance| instance.name.clone())
-        .collect();
-    let spared =
-        unwanted.extract_if(.., |instance| is_alive(instance) && keep.spares(name_in(&instance.name)));
-    tidied.spared = spared.filter_map(|instance| instance.name).collect();
-    tidied
-        .found
-        .extend(unwanted.iter().map(|instance| resource(ResourceKind::Instance, name_in(&instance.name))));
-    all(unwanted
-        .iter()
-        .map(|instance| {
-            let delete = api
-                .instances
-                .delete()
-                .set_project(project)
-                .set_zone(name_in(&instance.zone))
-                .set_instance(name_in(&instance.name));
-            api.complete(project, "compute.instances.delete", move || delete.clone().send())
-        })
-        .collect())
-    .await?;
+        .map(|instance| format!("zones/{}/instances/{}", name_in(&instance.zone), instance.name));
+    delete_all(api, project, paths.collect()).await?;
 
     if !tidied.spared.is_empty() {
         return Ok(tidied);
     }
-    let is_unwanted = |name: &Option<String>, description: &Option<String>| {
-        is_in(scope, described(description)) && !keep.parts.contains(name_in(name))
-    };
+    let is_unwanted =
+        |name: &str, description: &str| is_in(scope, described(description)) && !keep.parts.contains(name);
     let mut policies = policies(api, project).await?.whole_in(&scope.region)?;
     policies.retain(|policy| is_unwanted(&policy.name, &policy.description));
-    tidied
-        .found
-        .extend(policies.iter().map(|policy| resource(ResourceKind::PlacementPolicy, name_in(&policy.name))));
-    all(policies
-        .iter()
-        .map(|policy| {
-            let delete = api
-                .policies
-                .delete()
-                .set_project(project)
-                .set_region(&scope.region)
-                .set_resource_policy(name_in(&policy.name));
-            api.complete(project, "compute.resourcePolicies.delete", move || delete.clone().send())
-        })
-        .collect())
-    .await?;
+    tidied.found.extend(policies.iter().map(|policy| resource(ResourceKind::PlacementPolicy, &policy.name)));
+    let paths =
+        policies.iter().map(|policy| format!("regions/{}/resourcePolicies/{}", scope.region, policy.name));
+    delete_all(api, project, paths.collect()).await?;
 
     let mut rules = rules(api, project).await?;
     let is_kept = |name: &str| keep.parts.iter().any(|part| super::firewall::closing_rule(part) == name);
-    rules.retain(|rule| is_unwanted(&rule.name, &rule.description) && !is_kept(name_in(&rule.name)));
-    tidied.found.extend(rules.iter().map(|rule| resource(ResourceKind::FirewallRule, name_in(&rule.name))));
-    all(rules
-        .iter()
-        .map(|rule| {
-            let delete = api.firewalls.delete().set_project(project).set_firewall(name_in(&rule.name));
-            api.complete(project, "compute.firewalls.delete", move || delete.clone().send())
-        })
-        .collect())
-    .await?;
+    rules.retain(|rule| is_unwanted(&rule.name, &rule.description) && !is_kept(&rule.name));
+    tidied.found.extend(rules.iter().map(|rule| resource(ResourceKind::FirewallRule, &rule.name)));
+    let paths = rules.iter().map(|rule| format!("global/firewalls/{}", rule.name));
+    delete_all(api, project, paths.collect()).await?;
 
     // A fleet that still needs its rules and policy here is between two calls of a launch, or has instances.
     if tidied.running.is_empty() && keep.parts.is_empty() {
@@ -215,29 +142,14 @@ async fn delete_unused_networks(api: &Api, scope: &Scope, tidied: &mut Collected
         .collect();
     let zone_of = |name: &str| name.rsplit_once('-').map(|(zone, _)| zone.to_owned());
     networks.retain(|network| {
-        others.iter().all(|rule| zone_of(name_in(&rule.network)) != zone_of(name_in(&network.name)))
+        others.iter().all(|rule| zone_of(name_in(&rule.network)) != zone_of(&network.name))
     });
-    tidied
-        .found
-        .extend(networks.iter().map(|network| resource(ResourceKind::Network, name_in(&network.name))));
-    let subnets =
-        networks.iter().flat_map(|network| &network.subnetworks).filter_map(|url| url.rsplit('/').next());
-    all(subnets
-        .map(|name| {
-            let delete =
-                api.subnetworks.delete().set_project(project).set_region(&scope.region).set_subnetwork(name);
-            api.complete(project, "compute.subnetworks.delete", move || delete.clone().send())
-        })
-        .collect())
-    .await?;
-    all(networks
-        .iter()
-        .map(|network| {
-            let delete = api.networks.delete().set_project(project).set_network(name_in(&network.name));
-            api.complete(project, "compute.networks.delete", move || delete.clone().send())
-        })
-        .collect())
-    .await
+    tidied.found.extend(networks.iter().map(|network| resource(ResourceKind::Network, &network.name)));
+    let subnets = networks.iter().flat_map(|network| &network.subnetworks);
+    let paths = subnets.map(|url| format!("regions/{}/subnetworks/{}", scope.region, name_in(url)));
+    delete_all(api, project, paths.collect()).await?;
+    let paths = networks.iter().map(|network| format!("global/networks/{}", network.name));
+    delete_all(api, project, paths.collect()).await
 }
 
 pub async fn tagged(api: &Api, project: &str) -> Result<Tagged> {
@@ -247,17 +159,24 @@ pub async fn tagged(api: &Api, project: &str) -> Result<Tagged> {
         policies(api, project),
         async { without_instances(api, project, own_networks(api, project).await?).await },
     )?;
-    let found = (instances.items.iter().map(|one| ("instance", &one.name, place_of(one))))
-        .chain(rules.iter().map(|one| ("firewall rule", &one.name, described(&one.description))))
-        .chain(policies.items.iter().map(|one| ("placement policy", &one.name, described(&one.description))))
-        .chain(networks.items.iter().map(|one| ("network", &one.name, described(&one.description))));
+    let found = (instances.items.iter().map(|instance| ("instance", &instance.name, place_of(instance))))
+        .chain(rules.iter().map(|rule| ("firewall rule", &rule.name, described(&rule.description))))
+        .chain(
+            policies
+                .items
+                .iter()
+                .map(|policy| ("placement policy", &policy.name, described(&policy.description))),
+        )
+        .chain(
+            networks.items.iter().map(|network| ("network", &network.name, described(&network.description))),
+        );
     let silent: BTreeSet<_> = instances.unreachable.iter().chain(&policies.unreachable).collect();
     let warnings = silent.into_iter().map(|place| format!("{place} did not answer, and was left out"));
     let mut tagged = Tagged { warnings: warnings.collect(), ..Tagged::default() };
     for (kind, name, place) in found {
         let Some((owner, region)) = place else { continue };
         let scope = Scope { owner, backend: Backend::Gcp, account: project.to_owned(), region };
-        tagged.resources.entry(scope).or_default().push(resource(kind, name_in(name)));
+        tagged.resources.entry(scope).or_default().push(resource(kind, name));
     }
     Ok(tagged)
 }

@@ -3,18 +3,14 @@
 use fabrun_plan::count;
 use fabrun_protocol::cloud::{FLEX_START_MAX_SECONDS, Market};
 use futures_util::future::join_all;
-use google_cloud_compute_v1::model::{
-    BulkInsertInstanceResource, BulkInsertInstanceResourcePerInstanceProperties, Instance, ResourcePolicy,
-    ResourcePolicyGroupPlacementPolicy,
-};
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
 use super::api::Api;
-use super::errors::EXISTS;
 use super::firewall::{self, Rule};
+use super::model::{Instance, Region, Topology};
 use super::networks::{self, Vpc};
 use super::{Gcp, description, instance, machines, name_in, offers, tidy};
-use crate::error::Tolerate;
 use crate::order::short;
 use crate::{CloudError, ErrorKind, Order, Reached, Request, Result, Site};
 
@@ -118,7 +114,7 @@ pub async fn prepare(gcp: &Gcp, request: &Request) -> Result<Site> {
         creates,
         billing: is_public.then(|| "a public address for each".to_owned()).into_iter().collect(),
         warnings: warnings.into_iter().flatten().map(str::to_owned).collect(),
-        details: serde_json::json!(Details {
+        details: json!(Details {
             vpcs,
             rules,
             is_public,
@@ -146,12 +142,10 @@ fn check_labels(tags: &fabrun_spec::Tags) -> Result<()> {
 
 async fn check_address_quota(gcp: &Gcp, request: &Request) -> Result<()> {
     let (region, needed) = (&request.offer.region, request.count);
-    let get = gcp.api().await?.regions.get().set_project(&gcp.config.project_id).set_region(region);
-    let quotas = super::api::call("compute.regions.get", || get.clone().send()).await?.quotas;
-    let quota = quotas
-        .iter()
-        .find(|quota| quota.metric.as_ref().and_then(|metric| metric.name()) == Some("IN_USE_ADDRESSES"));
-    match quota.and_then(|quota| Some((quota.limit?, quota.usage.unwrap_or(0.0)))) {
+    let Region { quotas, .. } =
+        gcp.api().await?.get(&gcp.config.project_id, &format!("regions/{region}")).await?;
+    let quota = quotas.iter().find(|quota| quota.metric == "IN_USE_ADDRESSES");
+    match quota.and_then(|quota| Some((quota.limit?, quota.usage))) {
         Some((limit, used)) if limit >= 0.0 && used + f64::from(needed) > limit => Err(CloudError::new(
             ErrorKind::Quota,
             format!(
@@ -169,15 +163,12 @@ async fn use_reservation(gcp: &Gcp, request: &Request, written: &str) -> Result<
     let found = offers::reservations(gcp, written)
         .await?
         .into_iter()
-        .find(|one| name_in(&one.zone) == request.zone());
+        .find(|reservation| name_in(&reservation.zone) == request.zone());
     let reservation = found.ok_or_else(ended)?;
-    let counts = reservation.specific_reservation.clone().unwrap_or_default();
-    let is_ready = reservation.status.as_ref().and_then(|status| status.name()) == Some("READY");
-    let free = if is_ready {
-        counts.assured_count.or(counts.count).unwrap_or(0) - counts.in_use_count.unwrap_or(0)
-    } else {
-        0
-    };
+    let (counts, number) = (reservation.specific_reservation, |text: &str| text.parse::<i64>().ok());
+    let total = number(&counts.assured_count).or(number(&counts.count)).unwrap_or(0);
+    let free =
+        if reservation.status == "READY" { total - number(&counts.in_use_count).unwrap_or(0) } else { 0 };
     if free < i64::from(request.count) {
         let error = CloudError::no_capacity(format!(
             "the reservation {written} has {free} free, and {} are needed",
@@ -186,16 +177,12 @@ async fn use_reservation(gcp: &Gcp, request: &Request, written: &str) -> Result<
         return Err(CloudError { fix: "lower `nodes`, or set `retry` to wait".into(), ..error });
     }
     let (machine, (project, name)) = (&request.offer.machine, offers::split_reservation(gcp, written));
-    let is_dense = reservation.deployment_type.as_ref().and_then(|kind| kind.name()) == Some("DENSE");
     Ok(Reserved {
         path: format!("projects/{project}/reservations/{name}"),
-        is_specific: reservation.specific_reservation_required == Some(true),
-        is_bound: is_dense || machines::has_roce(machine),
-        policy: reservation.resource_policies.into_values().next().map(|url| name_in(&Some(url)).to_owned()),
-        local_ssds: counts
-            .instance_properties
-            .filter(|_| machine.scratch_gb == 0)
-            .map_or(0, |own| own.local_ssds.len()),
+        is_specific: reservation.specific_reservation_required,
+        is_bound: reservation.deployment_type == "DENSE" || machines::has_roce(machine),
+        policy: reservation.resource_policies.into_values().next().map(|url| name_in(&url).to_owned()),
+        local_ssds: if machine.scratch_gb == 0 { counts.instance_properties.local_ssds.len() } else { 0 },
     })
 }
 
@@ -217,36 +204,26 @@ pub async fn launch(gcp: &Gcp, order: &Order) -> Result<Vec<String>> {
     let names: Vec<_> = (0..request.count)
         .map(|index| format!("{}-{}-{index}", request.owner.fleet, short(order.token)))
         .collect();
-    let body = BulkInsertInstanceResource::new()
-        .set_count(request.count)
-        .set_min_count(request.count)
-        .set_per_instance_properties(
-            names.iter().map(|name| (name, BulkInsertInstanceResourcePerInstanceProperties::new())),
-        )
-        .set_instance_properties(instance::properties(order, &details));
-    let insert = api.instances.bulk_insert().set_project(project).set_zone(request.zone());
-    let insert = insert.set_request_id(order.token.to_string()).set_body(body);
-    api.complete(project, "compute.instances.create", || insert.clone().send()).await.tolerate(&[EXISTS])?;
+    let body = json!({
+        "count": request.count.to_string(),
+        "minCount": request.count.to_string(),
+        "perInstanceProperties": Value::from_iter(names.iter().map(|name| (name, json!({})))),
+        "instanceProperties": instance::properties(order, &details),
+    });
+    let path = format!("zones/{}/instances/bulkInsert", request.zone());
+    api.insert(project, &path, Some(&order.token.to_string()), body).await?;
     Ok(names)
 }
 
 async fn make_policy(api: &Api, order: &Order, name: &str) -> Result<()> {
     let (Request { owner, offer, .. }, project) = (&order.request, &order.site.account);
     let topology = machines::is_a4x(&offer.machine).then_some("1x72");
-    let placement = ResourcePolicyGroupPlacementPolicy::new()
-        .set_collocation("COLLOCATED")
-        .set_or_clear_gpu_topology(topology);
-    let policy = ResourcePolicy::new().set_name(name).set_description(description(owner, &offer.region));
-    let insert = api
-        .policies
-        .insert()
-        .set_project(project)
-        .set_region(&offer.region)
-        .set_body(policy.set_group_placement_policy(placement));
-    api.complete(project, "compute.resourcePolicies.create", || insert.clone().send())
-        .await
-        .tolerate(&[EXISTS])
-        .map(drop)
+    let policy = json!({
+        "name": name,
+        "description": description(owner, &offer.region),
+        "groupPlacementPolicy": {"collocation": "COLLOCATED", "gpuTopology": topology},
+    });
+    api.insert(project, &format!("regions/{}/resourcePolicies", offer.region), None, policy).await
 }
 
 pub async fn reach(api: &Api, order: &Order, names: &[String]) -> Result<Option<Vec<Reached>>> {
@@ -254,7 +231,7 @@ pub async fn reach(api: &Api, order: &Order, names: &[String]) -> Result<Option<
     let instances = garbage::instances_of(api, &order.scope()).await?;
     let mut reached = Vec::new();
     for name in names {
-        let Some(instance) = instances.iter().find(|instance| instance.name.as_ref() == Some(name)) else {
+        let Some(instance) = instances.iter().find(|instance| instance.name == *name) else {
             return Ok(None);
         };
         let expected = order.request.offer.machine.interfaces.len();
@@ -276,21 +253,17 @@ pub async fn reach(api: &Api, order: &Order, names: &[String]) -> Result<Option<
 }
 
 fn addresses(instance: &Instance, is_public: bool) -> Option<Reached> {
-    let first = instance.network_interfaces.first().filter(|_| garbage::status(instance) == "RUNNING")?;
-    let private_address = first.network_ip.as_ref()?.parse().ok()?;
-    let position = instance
-        .resource_status
-        .as_ref()
-        .and_then(|status| status.physical_host_topology.clone())
-        .unwrap_or_default();
+    let first = instance.network_interfaces.first().filter(|_| instance.status == "RUNNING")?;
+    let private_address = first.network_i_p.parse().ok()?;
+    let Topology { cluster, block, subblock } = &instance.resource_status.physical_host_topology;
     Some(Reached {
-        instance: instance.name.clone()?,
+        instance: instance.name.clone(),
         address: if is_public {
-            first.access_configs.first()?.nat_ip.as_ref()?.parse().ok()?
+            first.access_configs.first()?.nat_i_p.parse().ok()?
         } else {
             private_address
         },
         private_address,
-        topology: [position.cluster, position.block, position.subblock].into_iter().flatten().collect(),
+        topology: [cluster, block, subblock].into_iter().flatten().cloned().collect(),
     })
 }

@@ -2,8 +2,8 @@
 
 use fabrun_protocol::cloud::{Fabric, Interface, Machine, Market, Offer};
 use fabrun_spec::{Arch, Backend, GcpConfig, Problem};
-use google_cloud_compute_v1::model::MachineType;
 
+use super::model::MachineType;
 use super::networks::Names;
 use crate::{OfferQuery, catalogue};
 
@@ -33,36 +33,31 @@ pub fn is_special(machine: &Machine, is_cluster: bool) -> bool {
 
 /// `None` for a machine with a GPU that fabrun does not know, whose interfaces it could only guess.
 pub fn from_api(info: &MachineType) -> Option<Machine> {
-    let name = info.name.clone()?;
+    let name = info.name.clone();
     let bundled = catalogue::machines(Backend::Gcp)
         .map(|entry| &entry.machine)
         .find(|machine| machine.instance_type == base_name(&name));
     let gpu = match info.accelerators.first() {
         Some(attached) => {
-            let known = catalogue::gpus()
-                .iter()
-                .find(|gpu| attached.guest_accelerator_type.as_deref() == Some(gpu.accelerator))?;
+            let known =
+                catalogue::gpus().iter().find(|gpu| attached.guest_accelerator_type == gpu.accelerator)?;
             // From Hopper's second generation on, each machine has a fabric of its own.
             if bundled.is_none() && known.memory_gb > 100.0 {
                 return None;
             }
-            Some(catalogue::machine_gpus(
-                known.model,
-                attached.guest_accelerator_count? as u32,
-                known.memory_gb,
-            ))
+            Some(catalogue::machine_gpus(known.model, attached.guest_accelerator_count?, known.memory_gb))
         }
         None => None,
     };
-    let is_arm = info.architecture.as_ref().and_then(|arch| arch.name()) == Some("ARM64");
-    let local_ssds = info.bundled_local_ssds.as_ref().and_then(|ssds| ssds.partition_count);
+    let is_arm = info.architecture == "ARM64";
+    let local_ssds = info.bundled_local_ssds.partition_count;
     Some(Machine {
         arch: bundled.map_or(if is_arm { Arch::Arm } else { Arch::X86 }, |machine| machine.arch),
-        cpus: info.guest_cpus? as u32,
+        cpus: info.guest_cpus?,
         memory_gb: f64::from(info.memory_mb?) / 1024.0,
         gpu,
         scratch_gb: local_ssds
-            .map(|count| count as u32 * LOCAL_SSD_GB)
+            .map(|count| count * LOCAL_SSD_GB)
             .or(bundled.filter(|machine| machine.instance_type == name).map(|machine| machine.scratch_gb))
             .unwrap_or(0),
         fabric: None,

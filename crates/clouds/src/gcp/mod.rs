@@ -7,18 +7,19 @@ mod garbage;
 mod instance;
 mod launch;
 mod machines;
+mod model;
 mod networks;
 mod offers;
 mod prices;
 
 use fabrun_protocol::cloud::Offer;
 use fabrun_spec::{Backend, GcpConfig};
-use google_cloud_compute_v1::model::{Firewall, MachineType, Network, Region, UsableSubnetwork};
 use serde_json::Value;
 use tokio::sync::OnceCell;
 use uuid::Uuid;
 
 use self::api::Api;
+use self::model::{Firewall, MachineType, Network, Region, UsableSubnetwork};
 use crate::memo::Memo;
 use crate::ssh_sources::SshSources;
 use crate::{
@@ -119,8 +120,8 @@ impl Cloud for Gcp {
 }
 
 /// The name at the end of a resource's URL.
-fn name_in(url: &Option<String>) -> &str {
-    url.as_deref().and_then(|url| url.rsplit('/').next()).unwrap_or_default()
+fn name_in(url: &str) -> &str {
+    url.rsplit('/').next().unwrap_or_default()
 }
 
 fn region_of(zone: &str) -> &str {
@@ -134,7 +135,7 @@ fn description(owner: &Owner, region: &str) -> String {
     serde_json::json!(tags).to_string()
 }
 
-fn described(description: &Option<String>) -> Option<(Owner, String)> {
-    let tags: Value = serde_json::from_str(description.as_deref()?).ok()?;
+fn described(description: &str) -> Option<(Owner, String)> {
+    let tags: Value = serde_json::from_str(description).ok()?;
     Some((Owner::from_tags(|key| tags[key].as_str())?, tags["region"].as_str()?.to_owned()))
 }

@@ -4,13 +4,14 @@ use std::sync::Arc;
 
 use fabrun_protocol::cloud::Machine;
 use futures_util::future::join_all;
-use google_cloud_compute_v1::model::{Network, Subnetwork, UsableSubnetwork};
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 use tokio::sync::RwLock;
 
-use super::api::{Api, call, list_all};
-use super::errors::{EXISTS, NOT_FOUND};
+use super::api::Api;
+use super::errors::NOT_FOUND;
+use super::model::{Network, Router, UsableSubnetwork};
 use super::{Gcp, description, machines, name_in};
 use crate::error::Tolerate;
 use crate::order::short;
@@ -106,8 +107,7 @@ async fn configured_network(gcp: &Gcp, name: &str) -> Result<Arc<Option<Network>
 }
 
 async fn get(api: &Api, project: &str, name: &str) -> Result<Option<Network>> {
-    let request = api.networks.get().set_project(project).set_network(name);
-    call("compute.networks.get", || request.clone().send()).await.tolerate(&[NOT_FOUND])
+    api.get(project, &format!("global/networks/{name}")).await.tolerate(&[NOT_FOUND])
 }
 
 /// The configured RoCE VPC and the one zone that its profile binds it to.
@@ -129,18 +129,14 @@ pub async fn roce_zone(gcp: &Gcp) -> Result<Option<(String, String)>> {
 
 /// A VPC's subnets in a region, in one order whatever order GCP lists them in.
 fn subnets_of(all: &[UsableSubnetwork], vpc: &str, region: &str) -> Vec<(String, Ipv4Net)> {
-    let own = all.iter().filter(|subnet| {
+    let usable = all.iter().filter(|subnet| {
         name_in(&subnet.network) == vpc
-            && subnet.subnetwork.as_ref().is_some_and(|url| url.contains(&format!("/regions/{region}/")))
-            && subnet
-                .purpose
-                .as_ref()
-                .and_then(|purpose| purpose.name())
-                .is_none_or(|name| matches!(name, "PRIVATE" | "PRIVATE_RFC_1918"))
+            && subnet.subnetwork.contains(&format!("/regions/{region}/"))
+            && matches!(subnet.purpose.as_str(), "" | "PRIVATE" | "PRIVATE_RFC_1918")
     });
-    let mut subnets: Vec<_> = own
+    let mut subnets: Vec<_> = usable
         .filter_map(|subnet| {
-            Some((name_in(&subnet.subnetwork).to_owned(), subnet.ip_cidr_range.as_ref()?.parse().ok()?))
+            Some((name_in(&subnet.subnetwork).to_owned(), subnet.ip_cidr_range.parse().ok()?))
         })
         .collect();
     subnets.sort_by_key(|(name, _)| (name.len(), name.clone()));
@@ -150,8 +146,8 @@ fn subnets_of(all: &[UsableSubnetwork], vpc: &str, region: &str) -> Vec<(String,
 /// The VPCs of the request's interfaces, the first one first.
 pub async fn choose(gcp: &Gcp, request: &Request) -> Result<Vec<Vpc>> {
     let (config, region, zone) = (&gcp.config, &request.offer.region, request.zone());
-    let listing = gcp.api().await?.subnetworks.list_usable().set_project(gcp.network_project());
-    let all = gcp.subnets.get("", list_all!("compute.subnetworks.list", listing)).await?;
+    let listing = gcp.api().await?.list(gcp.network_project(), "aggregated/subnetworks/listUsable", None);
+    let all = gcp.subnets.get("", listing).await?;
     let has_default = !subnets_of(&all, "default", region).is_empty();
     let roles = Names { gcp, zone, has_default }.roles(&request.offer.machine);
     let mut vpcs = Vec::new();
@@ -219,7 +215,8 @@ fn number_own_subnets(vpcs: &mut [Vpc]) -> Result<()> {
 pub async fn check_mtu(gcp: &Gcp, request: &Request, vpcs: &[Vpc]) -> Result<Option<String>> {
     for vpc in vpcs.iter().skip(1).filter(|vpc| !vpc.is_own && machines::runs_cos(&request.offer.machine)) {
         let network = configured_network(gcp, &vpc.name).await?;
-        if let Some(mtu) = Option::as_ref(&network).and_then(|own| own.mtu).filter(|mtu| *mtu < GPUDIRECT_MTU)
+        if let Some(mtu) =
+            Option::as_ref(&network).and_then(|network| network.mtu).filter(|mtu| *mtu < GPUDIRECT_MTU)
         {
             let name = &vpc.name;
             return Ok(Some(format!(
@@ -232,8 +229,8 @@ pub async fn check_mtu(gcp: &Gcp, request: &Request, vpcs: &[Vpc]) -> Result<Opt
 
 /// With no public address, a node gets its packages and images through Cloud NAT.
 pub async fn check_nat(gcp: &Gcp, vpc: &Vpc, region: &str) -> Result<()> {
-    let request = gcp.api().await?.routers.list().set_project(&vpc.project).set_region(region);
-    let routers = list_all!("compute.routers.list", request).await?;
+    let routers: Vec<Router> =
+        gcp.api().await?.list(&vpc.project, &format!("regions/{region}/routers"), None).await?;
     if routers.iter().any(|router| name_in(&router.network) == vpc.name && !router.nats.is_empty()) {
         return Ok(());
     }
@@ -249,33 +246,24 @@ pub async fn make(api: &Api, request: &Request, vpc: &Vpc) -> Result<()> {
     if existing.is_none() {
         let profile =
             format!("projects/{project}/global/networkProfiles/{}{ROCE_PROFILE_SUFFIX}", request.zone());
-        let network =
-            Network::new().set_name(&vpc.name).set_description(&tags).set_auto_create_subnetworks(false);
         let mtu = if machines::runs_cos(&request.offer.machine) { GPUDIRECT_MTU } else { JUMBO_MTU };
-        let network = network.set_mtu(mtu).set_or_clear_network_profile(vpc.is_roce.then_some(profile));
-        let insert = api.networks.insert().set_project(project).set_body(network);
-        api.complete(project, "compute.networks.create", || insert.clone().send())
-            .await
-            .tolerate(&[EXISTS])?;
+        let network = json!({
+            "name": vpc.name,
+            "description": tags,
+            "autoCreateSubnetworks": false,
+            "mtu": mtu,
+            "networkProfile": vpc.is_roce.then_some(profile),
+        });
+        api.insert(project, "global/networks", None, network).await?;
     }
     let present = existing.map(|network| network.subnetworks).unwrap_or_default();
     let missing =
         vpc.subnets.iter().filter(|(name, _)| !present.iter().any(|url| url.ends_with(&format!("/{name}"))));
-    let insert = async |(name, range): &(String, Ipv4Net)| {
-        let subnet = Subnetwork::new().set_name(name).set_description(&tags).set_network(vpc.path());
-        let insert = api
-            .subnetworks
-            .insert()
-            .set_project(project)
-            .set_region(region)
-            .set_body(subnet.set_ip_cidr_range(range.to_string()));
-        api.complete(project, "compute.subnetworks.create", || insert.clone().send())
-            .await
-            .tolerate(&[EXISTS])
-    };
+    let path = format!("regions/{region}/subnetworks");
+    let inserts = Vec::from_iter(missing.map(|(name, range)| {
+        let subnet = json!({"name": name, "description": tags, "network": vpc.path(), "ipCidrRange": range});
+        api.insert(project, &path, None, subnet)
+    }));
     // Every call ends before an error is reported, so that none is still under way during a rollback.
-    join_all(missing.map(insert).collect::<Vec<_>>())
-        .await
-        .into_iter()
-        .try_for_each(|result| result.map(drop))
+    join_all(inserts).await.into_iter().collect()
 }

@@ -4,9 +4,8 @@ use std::sync::Arc;
 
 use fabrun_protocol::cloud::{Market, Offer};
 use fabrun_spec::{Backend, Problem};
-use google_cloud_compute_v1::model::{MachineType, Region, Reservation};
 
-use super::api::list_all;
+use super::model::{MachineType, Region, Reservation};
 use super::networks::{self, Names};
 use super::{Gcp, machines, name_in, region_of};
 use crate::listing::{self, Terms};
@@ -40,15 +39,14 @@ fn literal(name: &str) -> String {
 }
 
 pub async fn regions(gcp: &Gcp) -> Result<Arc<Vec<Region>>> {
-    let request = gcp.api().await?.regions.list().set_project(&gcp.config.project_id);
-    gcp.regions.get("", list_all!("compute.regions.list", request)).await
+    gcp.regions.get("", gcp.api().await?.list(&gcp.config.project_id, "regions", None)).await
 }
 
 pub async fn list(gcp: &Gcp, want: &OfferQuery) -> Result<Listing> {
     let (selection, regions) = (&want.selection, regions(gcp).await?);
     let zones = regions.iter().flat_map(|region| &region.zones).filter_map(|url| url.rsplit('/').next());
     let mut listing = Listing {
-        regions: regions.iter().filter_map(|region| region.name.clone()).collect(),
+        regions: regions.iter().map(|region| region.name.clone()).collect(),
         zones: Some(zones.map(str::to_owned).collect()),
         ..Listing::default()
     };
@@ -59,9 +57,11 @@ pub async fn list(gcp: &Gcp, want: &OfferQuery) -> Result<Listing> {
     };
     let pattern = match (&reserved, &selection.instance_types) {
         (Some(reserved), _) if reserved.is_empty() => return Ok(listing),
-        (Some(reserved), _) => {
-            reserved.iter().map(|one| literal(reserved_machine(one))).collect::<Vec<_>>().join("|")
-        }
+        (Some(reserved), _) => reserved
+            .iter()
+            .map(|reservation| literal(reserved_machine(reservation)))
+            .collect::<Vec<_>>()
+            .join("|"),
         (None, Some(names)) => names.iter().map(|name| literal(name)).collect::<Vec<_>>().join("|"),
         (None, None) if selection.needs_gpus() => GPU_FAMILIES.to_owned(),
         (None, None) => format!("{GPU_FAMILIES}|{CPU_FAMILIES}"),
@@ -76,8 +76,8 @@ pub async fn list(gcp: &Gcp, want: &OfferQuery) -> Result<Listing> {
             {
                 continue;
             }
-            let is_reserved = |one: &Reservation| {
-                name_in(&one.zone) == zone && reserved_machine(one) == machine.instance_type
+            let is_reserved = |reservation: &Reservation| {
+                name_in(&reservation.zone) == zone && reserved_machine(reservation) == machine.instance_type
             };
             let markets = match &reserved {
                 Some(reserved) => {
@@ -106,13 +106,9 @@ pub async fn list(gcp: &Gcp, want: &OfferQuery) -> Result<Listing> {
 }
 
 async fn machine_types(gcp: &Gcp, pattern: &str) -> Result<Vec<MachineType>> {
-    let request = gcp.api().await?.machine_types.aggregated_list().set_project(&gcp.config.project_id);
-    let request = request.set_filter(format!("name eq \"{pattern}\""));
-    let mut types = list_all!("compute.machineTypes.list", request, |page| page
-        .items
-        .into_values()
-        .flat_map(|zone| zone.machine_types))
-    .await?;
+    let filter = format!("name eq \"{pattern}\"");
+    let mut types: Vec<MachineType> =
+        gcp.api().await?.aggregated(&gcp.config.project_id, "machineTypes", Some(&filter)).await?.items;
     types.sort_by(|first, second| first.zone.cmp(&second.zone));
     Ok(types)
 }
@@ -125,17 +121,10 @@ pub fn split_reservation<'a>(gcp: &'a Gcp, written: &'a str) -> (&'a str, &'a st
 /// A name is unique only in its zone.
 pub async fn reservations(gcp: &Gcp, written: &str) -> Result<Vec<Reservation>> {
     let (project, name) = split_reservation(gcp, written);
-    let request = gcp.api().await?.reservations.aggregated_list().set_project(project);
-    let request = request.set_filter(format!("name eq \"{}\"", literal(name)));
-    list_all!("compute.reservations.list", request, |page| page
-        .items
-        .into_values()
-        .flat_map(|zone| zone.reservations))
-    .await
+    let filter = format!("name eq \"{}\"", literal(name));
+    Ok(gcp.api().await?.aggregated(project, "reservations", Some(&filter)).await?.items)
 }
 
 fn reserved_machine(reservation: &Reservation) -> &str {
-    let properties =
-        reservation.specific_reservation.as_ref().and_then(|own| own.instance_properties.as_ref());
-    properties.map_or("", |properties| name_in(&properties.machine_type))
+    name_in(&reservation.specific_reservation.instance_properties.machine_type)
 }

@@ -1,13 +1,13 @@
 //! Prices from the Cloud Billing Catalog, which sells a machine as cores, memory, GPUs and disks.
 
 use fabrun_protocol::cloud::{Market, Offer};
-use google_cloud_billing_v1::model::Sku;
 
-use super::api::{Api, list_all};
+use super::api::Api;
+use super::model::Sku;
 use crate::prices::LIST_PRICES_LAST;
 use crate::{PriceList, PriceQuery, Result, catalogue};
 
-const COMPUTE_ENGINE: &str = "services/6F81-5844-456A";
+const COMPUTE_ENGINE: &str = "6F81-5844-456A";
 const LOCAL_SSD: &str = "ssd backed local storage";
 const HOURS_IN_A_MONTH: f64 = 730.0;
 /// Words that one SKU has and its twin lacks.
@@ -63,23 +63,16 @@ pub fn query(offer: &Offer) -> Option<PriceQuery> {
 }
 
 pub async fn fetch(api: &Api) -> Result<PriceList> {
-    let request = api.catalog.list_skus().set_parent(COMPUTE_ENGINE).set_currency_code("USD");
-    let entries = list_all!("the Cloud Billing Catalog", request, |page| page
-        .skus
-        .iter()
-        .filter_map(entries)
-        .flatten());
-    Ok(entries.await?.into_iter().collect())
+    Ok(api.skus(COMPUTE_ENGINE).await?.filter_map(|sku| entries(&sku)).flatten().collect())
 }
 
 fn entries(sku: &Sku) -> Option<Vec<(String, f64)>> {
-    if !matches!(sku.category.as_ref()?.usage_type.as_str(), "OnDemand" | "Preemptible") {
+    if !matches!(sku.category.usage_type.as_str(), "OnDemand" | "Preemptible") {
         return None;
     }
     let item = shorten(&sku.description)?;
-    let money =
-        sku.pricing_info.first()?.pricing_expression.as_ref()?.tiered_rates.last()?.unit_price.as_ref()?;
-    let price = money.units as f64 + f64::from(money.nanos) / 1e9;
+    let money = &sku.pricing_info.first()?.pricing_expression.tiered_rates.last()?.unit_price;
+    let price = money.units.parse().unwrap_or(0.0) + f64::from(money.nanos) / 1e9;
     (price > 0.0)
         .then(|| sku.service_regions.iter().map(|region| (format!("{region} {item}"), price)).collect())
 }

@@ -1,0 +1,83 @@
+//! Has fabrun send every kind of cloud request, for fixtures/wire_format.py to check. It needs no hosts.
+
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::Result;
+use serde_json::json;
+use xtask::clouds::{Clouds, configure};
+use xtask::user::User;
+use xtask::wait_until;
+
+use crate::lab::{Lab, cached};
+use crate::{repository, run};
+
+super::tests![requests_and_responses_match_the_clouds_own_definitions];
+
+fn requests_and_responses_match_the_clouds_own_definitions(lab: &Lab) {
+    check(&lab.folder.join("fabrun"), &cached("cloud-sdks/bin/python")).unwrap();
+}
+
+/// `python` has botocore and google-api-python-client.
+pub fn check(fabrun: &Path, python: &Path) -> Result<()> {
+    let clouds = Clouds::without_hosts();
+    for (id, kind) in [("cr-lent", "default"), ("cr-block", "capacity-block")] {
+        clouds.world().aws.set("capacityReservationSet").push(json!({
+            "_region": "us-east-1", "capacityReservationId": id, "instanceType": "g6.xlarge", "state": "active",
+            "availabilityZone": "us-east-1a", "availableInstanceCount": 1, "reservationType": kind,
+            "interruptible": id == "cr-lent", "endDate": "2099-01-01T00:00:00Z", "tenancy": "dedicated",
+        }));
+    }
+    clouds.world().gcp.add("regions/us-central1/routers/nat", json!({"network": "default", "nats": [{}]}));
+    clouds.world().gcp.add(
+        "zones/us-central1-a/reservations/held",
+        json!({
+            "status": "READY", "specificReservationRequired": true,
+            "specificReservation": {
+                "count": "1", "instanceProperties": {"machineType": "g2-standard-4", "localSsds": [{}]},
+            },
+        }),
+    );
+    clouds.world().gcp.add(
+        "zones/us-central1-a/reservations/rack",
+        json!({
+            "status": "READY", "specificReservationRequired": true,
+            "specificReservation": {"count": "1", "instanceProperties": {"machineType": "a4x-highgpu-4g"}},
+        }),
+    );
+    for (backend, settings, fleet) in [
+        (
+            "aws",
+            "iam_instance_profile: trainers",
+            "placement: cluster\nresources: {gpu: 'H100:8'}\ntags: {job: a+b c}",
+        ),
+        ("aws", "", "spot_policy: spot\nresources: {gpu: L4}"),
+        ("aws", "", "reservation: cr-lent"),
+        ("aws", "", "reservation: cr-block"),
+        ("gcp", "vm_service_account: nodes@training.iam", "placement: cluster\nreservation: rack"),
+        ("gcp", "", "spot_policy: flex-start\nresources: {gpu: L4}"),
+        ("gcp", "public_ips: false", "reservation: held\nttl: 2d"),
+    ] {
+        let mut user = clouds.admit(User::new(fabrun), backend, "");
+        user.env.push(("AWS_SESSION_TOKEN".into(), "session".into()));
+        user.write("home/server/arm", "");
+        configure(&user, backend, settings, "agent_binaries: {aarch64: arm}");
+        user.fleet(&format!("nodes: 1\n{fleet}"), &["-d"]).exits(0);
+        user.wait_for_fleet("the instance", |fleet| {
+            assert!(fleet["error"].is_null(), "{fleet:#}");
+            fleet["activity"].to_string().contains("booting")
+        });
+        if clouds.calls("ec2:RevokeSecurityGroupIngress").is_empty() {
+            user.run(&["server", "stop"]).exits(0);
+            configure(&user, backend, "ssh_sources: [203.0.113.0/24]", "");
+            user.run(&["fleet", "sweep", "--dry-run"]).exits(0);
+            wait_until("the old rule to go", || !clouds.calls("ec2:RevokeSecurityGroupIngress").is_empty());
+        }
+        user.run(&["delete", "-y", "-f", "fleet.yml"]).exits(0);
+    }
+    let requests = tempfile::NamedTempFile::new()?;
+    std::fs::write(&requests, serde_json::to_vec(&clouds.world().requests)?)?;
+    let [script, source] =
+        ["xtask/fixtures/wire_format.py", "crates/clouds/src"].map(|path| repository().join(path));
+    run(Command::new(python).arg(script).arg(requests.path()).arg(source))
+}
