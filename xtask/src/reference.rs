@@ -17,7 +17,7 @@ pub fn files(binary: &Path) -> Vec<(String, String)> {
     let kinds = ["configuration", "profiles", "server", "openapi"];
     let mut files = Vec::from(kinds.map(|kind| (format!("schemas/{kind}.json"), schema(kind).stdout)));
     let mut commands = format!(
-        "# Command reference\n\n{GENERATED} from `--help`. [Commands](../commands.md) has the exit codes and the JSON.\n"
+        "# Command reference\n\n{GENERATED} from `--help`. [Output](output.md) has the exit codes and the JSON.\n"
     );
     add_help(&user, &[], &mut commands);
     files.extend([
@@ -88,7 +88,7 @@ fn value_of(root: &Value, schema: &Value) -> String {
                 return written.trim_end_matches('.').to_owned() + &long.map(|form| format!("; or {}", map_of(form))).unwrap_or_default();
             }
             (_, Some("array")) => words.push(match form["items"]["$ref"].as_str() {
-                Some("#/definitions/BackendConfig") => "see [AWS](../aws.md), [GCP](../gcp.md), [Slurm](../slurm.md) and [Kubernetes](../kubernetes.md)".into(),
+                Some("#/definitions/BackendConfig") => "see [AWS](aws.md), [GCP](gcp.md), [Slurm](slurm.md) and [Kubernetes](kubernetes.md)".into(),
                 _ => format!("a list of ({})", value_of(root, &form["items"])),
             }),
             (_, Some("object")) => words.push(map_of(form)),
@@ -127,7 +127,7 @@ fn add_keys(root: &Value, schema: &Value, path: &str, page: &mut String) {
 
 fn keys(configuration: &Value, server: &Value) -> String {
     let mut page = format!(
-        "# File reference\n\n{GENERATED} from [the JSON Schemas](../../schemas). A few of these keys are only read, and are [refused by name](../dstack.md#refused-by-name).\n"
+        "# File reference\n\n{GENERATED} from [the JSON Schemas](../../schemas). A few of these keys are only read, and are [refused by name](dstack.md#refused-by-name).\n"
     );
     let kinds = items(&configuration["oneOf"])
         .map(|form| (format!("type: {}", text(&form["properties"]["type"]["const"])), configuration, form));
@@ -140,7 +140,7 @@ fn keys(configuration: &Value, server: &Value) -> String {
 
 fn routes(document: &Value) -> String {
     let mut page = format!(
-        "# Route reference\n\n{GENERATED} from [the OpenAPI document](../../schemas/openapi.json), which has each body and parameter. [The HTTP API](../api.md) has the rules that all routes share.\n\n| Route | Least role | Does |\n|---|---|---|\n"
+        "# Route reference\n\n{GENERATED} from [the OpenAPI document](../../schemas/openapi.json), which has each body and parameter. [The HTTP API](api.md) has the rules that all routes share.\n\n| Route | Least role | Does |\n|---|---|---|\n"
     );
     for (path, methods) in document["paths"].as_object().into_iter().flatten() {
         for (method, operation) in methods.as_object().into_iter().flatten() {

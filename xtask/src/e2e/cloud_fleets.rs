@@ -120,7 +120,7 @@ fn an_efa_cluster_trains_and_leaves_nothing(lab: &Lab) {
     account.machines.hosts().values().for_each(|host| drop(host.shell("umount '/mnt/my data'")));
     user.task(look).exits(125).says("nothing is mounted on /mnt/my data");
     account.delete();
-    account.assert_permissions_are_documented(include_str!("../../../docs/aws.md"));
+    account.assert_permissions_are_documented(include_str!("../../../docs/reference/aws.md"));
 }
 
 fn a_roce_cluster_trains_and_leaves_nothing(lab: &Lab) {
@@ -141,7 +141,7 @@ fn a_roce_cluster_trains_and_leaves_nothing(lab: &Lab) {
     let look = "image: debian\ncommands: ['echo $NCCL_NET $LD_LIBRARY_PATH', ls /usr/local/gib/scripts]";
     user.task(look).exits(0).prints("gIB /usr/local/gib/lib64\nset_nccl_env.sh");
     account.delete();
-    account.assert_permissions_are_documented(include_str!("../../../docs/gcp.md"));
+    account.assert_permissions_are_documented(include_str!("../../../docs/reference/gcp.md"));
 }
 
 /// `keys` give a task the stand-in for NCCL and the host's /tmp. Only RxDM's stand-in moves the counters.
@@ -188,7 +188,7 @@ fn an_a3_mega_cluster_is_proven_over_tcpxo_in_containers(lab: &Lab) {
         "image: debian\nresources: {gpu: 1}\ncommands: ['echo $LD_LIBRARY_PATH $NCCL_PROTO /dev/nvidia*']";
     user.task(alone).exits(0).prints("/var/lib/nvidia/lib64 /dev/nvidia-uvm /dev/nvidia0 /dev/nvidiactl\n");
     account.delete();
-    account.assert_permissions_are_documented(include_str!("../../../docs/gcp.md"));
+    account.assert_permissions_are_documented(include_str!("../../../docs/reference/gcp.md"));
 }
 
 fn an_a3_high_cluster_is_proven_over_tcpx_in_processes(lab: &Lab) {

@@ -4,7 +4,7 @@ use crate::rules::{self, Rule};
 
 const INTRODUCTION: &str = "# The doctor's rules
 
-`cargo xtask generate` writes this page from the rules, and `fabrun doctor --explain RULE` prints one. [The doctor](doctor.md) says how to run and waive them. Later releases may add rules.
+`cargo xtask generate` writes this page from the rules, and `fabrun doctor --explain RULE` prints one. [The doctor](reference/doctor.md) says how to run and waive them. Later releases may add rules.
 
 Rules about the fabric say nothing of a job that has one node. An error is reported as a warning where part of its case is not known, such as the number of nodes.";
 

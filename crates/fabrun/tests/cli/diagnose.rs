@@ -95,7 +95,7 @@ fn an_exit_code_or_a_signal_alone_claims_no_more_than_it_shows() {
 fn the_manual_lists_every_cause() {
     for cause in fabrun_fabric::diagnosis::causes() {
         assert!(
-            include_str!("../../../../docs/diagnose.md").contains(&format!("`{}`", cause.name)),
+            include_str!("../../../../docs/reference/diagnose.md").contains(&format!("`{}`", cause.name)),
             "{}",
             cause.name
         );

@@ -28,7 +28,7 @@ fn make_certificate(operator: &User) {
 
 /// nginx, with the manual's own settings.
 fn start_proxy(operator: &User) -> Running {
-    let manual = std::fs::read_to_string(repository().join("docs/team.md")).unwrap();
+    let manual = std::fs::read_to_string(repository().join("docs/how-to/team-server.md")).unwrap();
     let server =
         manual.split("```nginx").nth(1).unwrap().split("```").next().unwrap().replace("/etc/ssl/fabrun/", "");
     let folders = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
