@@ -7,8 +7,8 @@ use uuid::Uuid;
 pub(crate) const ANYWHERE: &str = "0.0.0.0/0";
 
 /// Enough of an id to keep names apart.
-pub(crate) fn short(id: Uuid) -> String {
-    id.simple().to_string()[..8].to_owned()
+pub(crate) fn short(id: impl Into<Uuid>) -> String {
+    id.into().simple().to_string()[..8].to_owned()
 }
 
 pub(crate) fn resource(kind: ResourceKind, id: &str) -> Resource {

@@ -170,7 +170,6 @@ pub enum ResourceKind {
     PlacementPolicy,
     #[serde(rename = "security group")]
     SecurityGroup,
-    Subnet,
 }
 
 impl ResourceKind {

@@ -95,7 +95,7 @@ impl Client {
             _ if NEVER_RETRIED.contains(&action) => false,
             _ if (skew() - first_skew).abs() > MAX_SKEW_SECONDS => true,
             ErrorKind::Credentials => error.code.starts_with("ExpiredToken"),
-            _ => error.is_passing() && !errors::NOT_YET.contains(&error.code.as_str()),
+            _ => error.is_transient() && !errors::NOT_YET.contains(&error.code.as_str()),
         };
         (|| self.attempt(service, region, action, input)).retry(http::BACKOFF).when(is_retried).await
     }

@@ -1,5 +1,6 @@
 //! Finds what has fabrun's tags, and removes what a fleet no longer needs.
 
+use fabrun_protocol::cloud::ResourceKind;
 use fabrun_protocol::cloud::Resource;
 use fabrun_spec::{Backend, is_allowed};
 use futures_util::future::join_all;
@@ -37,12 +38,12 @@ fn owner_of(tags: &[Tag]) -> Option<Owner> {
 
 /// What costs most goes first, and a failure with one kind does not spare the others.
 pub async fn garbage_collect(ec2: &Ec2<'_>, owner: &Owner, keep: &DesiredResources) -> Result<Collected> {
-    let mut pass = Pass { ec2, owner, keep, tidied: Collected::default() };
+    let mut pass = Pass { ec2, owner, keep, collected: Collected::default() };
     let instances = pass.end_instances().await;
-    if !pass.tidied.spared.is_empty() {
-        return instances.map(|()| pass.tidied);
+    if !pass.collected.spared.is_empty() {
+        return instances.map(|()| pass.collected);
     }
-    let has_instances_to_end = !pass.tidied.found.is_empty();
+    let has_instances_to_end = !pass.collected.found.is_empty();
     let addresses = pass.release_addresses().await;
     instances?;
     // Groups cannot be deleted until their instances are gone.
@@ -51,14 +52,14 @@ pub async fn garbage_collect(ec2: &Ec2<'_>, owner: &Owner, keep: &DesiredResourc
     } else {
         pass.delete_security_groups().await.and(pass.delete_placement_groups().await)
     };
-    addresses.and(groups).map(|()| pass.tidied)
+    addresses.and(groups).map(|()| pass.collected)
 }
 
 struct Pass<'a> {
     ec2: &'a Ec2<'a>,
     owner: &'a Owner,
     keep: &'a DesiredResources,
-    tidied: Collected,
+    collected: Collected,
 }
 
 impl Pass<'_> {
@@ -74,19 +75,19 @@ impl Pass<'_> {
             };
             unseen.remove(id);
             match (state(&instance), self.keep.instances.contains(id)) {
-                ("pending" | "running", true) => drop(self.tidied.running.insert(id.to_owned())),
+                ("pending" | "running", true) => drop(self.collected.running.insert(id.to_owned())),
                 ("terminated", _) | (_, true) => {}
                 ("pending" | "running", false) if self.keep.spares(id) => {
-                    self.tidied.spared.push(id.to_owned())
+                    self.collected.spared.push(id.to_owned())
                 }
                 (state, false) => {
-                    self.tidied.found.push(resource(ResourceKind::Instance, id));
+                    self.collected.found.push(resource(ResourceKind::Instance, id));
                     unwanted.extend((state != "shutting-down").then(|| id.to_owned()));
                 }
             }
         }
-        self.tidied.running.extend(unseen.intersection(&self.keep.instances).cloned());
-        self.tidied
+        self.collected.running.extend(unseen.intersection(&self.keep.instances).cloned());
+        self.collected
             .found
             .extend(unseen.difference(&self.keep.instances).map(|id| resource(ResourceKind::Instance, id)));
         if !unwanted.is_empty() {
@@ -104,7 +105,7 @@ impl Pass<'_> {
             let Some(id) = address.allocation_id.filter(|_| self.owns(&address.tag_set) && !is_kept) else {
                 continue;
             };
-            self.tidied.found.push(resource(ResourceKind::Address, ip.unwrap_or(&id)));
+            self.collected.found.push(resource(ResourceKind::Address, ip.unwrap_or(&id)));
             // An instance that ends lets go of its address, which a later pass then releases.
             if address.association_id.is_none() {
                 let input = json!({"AllocationId": id, "NetworkBorderGroup": address.network_border_group});
@@ -121,7 +122,7 @@ impl Pass<'_> {
         }
         for group in placement_groups(self.ec2, fleet_filter(self.owner)).await? {
             if self.owns(&group.tag_set) && !self.keep.parts.contains(&group.group_name) {
-                self.tidied.found.push(resource(ResourceKind::PlacementGroup, &group.group_name));
+                self.collected.found.push(resource(ResourceKind::PlacementGroup, &group.group_name));
                 let deleted =
                     self.ec2.execute("DeletePlacementGroup", json!({"GroupName": group.group_name})).await;
                 deleted.tolerate(&["InvalidPlacementGroup.Unknown", "InvalidPlacementGroup.InUse"])?;
@@ -136,7 +137,7 @@ impl Pass<'_> {
         }
         for group in self.ec2.describe::<SecurityGroup>(fleet_filter(self.owner)).await? {
             if self.owns(&group.tag_set) {
-                self.tidied.found.push(resource(ResourceKind::SecurityGroup, &group.group_id));
+                self.collected.found.push(resource(ResourceKind::SecurityGroup, &group.group_id));
                 let deleted =
                     self.ec2.execute("DeleteSecurityGroup", json!({"GroupId": group.group_id})).await;
                 deleted.tolerate(&["InvalidGroup.NotFound", "DependencyViolation"])?;
@@ -169,7 +170,7 @@ pub async fn tagged(aws: &Aws) -> Result<Tagged> {
 
 async fn tagged_in(aws: &Aws, region: &str) -> [Result<Vec<(Owner, Resource)>>; 4] {
     fn owned<T>(
-        kind: &str,
+        kind: ResourceKind,
         listed: Result<Vec<T>>,
         identify: impl Fn(&T) -> (Option<&String>, &[Tag]),
     ) -> Result<Vec<(Owner, Resource)>> {
@@ -187,11 +188,11 @@ async fn tagged_in(aws: &Aws, region: &str) -> [Result<Vec<(Owner, Resource)>>; 
         ec2.describe::<SecurityGroup>(any())
     );
     [
-        owned("instance", instances, |instance| {
+        owned(ResourceKind::Instance, instances, |instance| {
             ((state(instance) != "terminated").then_some(&instance.instance_id), &instance.tag_set)
         }),
-        owned("address", addresses, |address| (address.public_ip.as_ref(), &address.tag_set)),
-        owned("placement group", placement_groups, |group| (Some(&group.group_name), &group.tag_set)),
-        owned("security group", security_groups, |group| (Some(&group.group_id), &group.tag_set)),
+        owned(ResourceKind::Address, addresses, |address| (address.public_ip.as_ref(), &address.tag_set)),
+        owned(ResourceKind::PlacementGroup, placement_groups, |group| (Some(&group.group_name), &group.tag_set)),
+        owned(ResourceKind::SecurityGroup, security_groups, |group| (Some(&group.group_id), &group.tag_set)),
     ]
 }

@@ -56,7 +56,7 @@ pub fn of_operation(permission: &str, operation: &Operation) -> Option<CloudErro
         .or(http.map(|_| ("", operation.http_error_message.as_str())))?;
     let error = classify(permission, reason, message, http.unwrap_or(400));
     // The operation is over, and sending its token again would only fetch this result again.
-    let is_final = error.is_passing() && permission == "compute.instances.create";
+    let is_final = error.is_transient() && permission == "compute.instances.create";
     Some(if is_final { CloudError::setup(error.message, "try again, or allow other zones") } else { error })
 }
 

@@ -1,5 +1,6 @@
 //! Finds what has fabrun's tags, and removes what a fleet no longer needs.
 
+use fabrun_protocol::cloud::ResourceKind;
 use std::collections::BTreeSet;
 
 use fabrun_spec::Backend;
@@ -68,29 +69,29 @@ async fn delete_all(api: &Api, project: &str, paths: Vec<String>) -> Result<()> 
 
 /// What costs most goes first, and each kind only once what depends on it is gone.
 pub async fn garbage_collect(api: &Api, scope: &Scope, keep: &DesiredResources) -> Result<Collected> {
-    let (project, mut tidied) = (&scope.account, Collected::default());
+    let (project, mut collected) = (&scope.account, Collected::default());
     let (kept, mut unwanted): (Vec<_>, Vec<_>) = instances_of(api, scope)
         .await?
         .into_iter()
         .partition(|instance| keep.instances.contains(&instance.name));
-    tidied.running =
+    collected.running =
         kept.iter().filter(|instance| is_alive(instance)).map(|instance| instance.name.clone()).collect();
     let spared = unwanted.extract_if(.., |instance| is_alive(instance) && keep.spares(&instance.name));
-    tidied.spared = spared.map(|instance| instance.name).collect();
-    tidied.found.extend(unwanted.iter().map(|instance| resource(ResourceKind::Instance, &instance.name)));
+    collected.spared = spared.map(|instance| instance.name).collect();
+    collected.found.extend(unwanted.iter().map(|instance| resource(ResourceKind::Instance, &instance.name)));
     let paths = unwanted
         .iter()
         .map(|instance| format!("zones/{}/instances/{}", name_in(&instance.zone), instance.name));
     delete_all(api, project, paths.collect()).await?;
 
-    if !tidied.spared.is_empty() {
-        return Ok(tidied);
+    if !collected.spared.is_empty() {
+        return Ok(collected);
     }
     let is_unwanted =
         |name: &str, description: &str| is_in(scope, described(description)) && !keep.parts.contains(name);
     let mut policies = policies(api, project).await?.whole_in(&scope.region)?;
     policies.retain(|policy| is_unwanted(&policy.name, &policy.description));
-    tidied.found.extend(policies.iter().map(|policy| resource(ResourceKind::PlacementPolicy, &policy.name)));
+    collected.found.extend(policies.iter().map(|policy| resource(ResourceKind::PlacementPolicy, &policy.name)));
     let paths =
         policies.iter().map(|policy| format!("regions/{}/resourcePolicies/{}", scope.region, policy.name));
     delete_all(api, project, paths.collect()).await?;
@@ -98,19 +99,19 @@ pub async fn garbage_collect(api: &Api, scope: &Scope, keep: &DesiredResources) 
     let mut rules = rules(api, project).await?;
     let is_kept = |name: &str| keep.parts.iter().any(|part| super::firewall::closing_rule(part) == name);
     rules.retain(|rule| is_unwanted(&rule.name, &rule.description) && !is_kept(&rule.name));
-    tidied.found.extend(rules.iter().map(|rule| resource(ResourceKind::FirewallRule, &rule.name)));
+    collected.found.extend(rules.iter().map(|rule| resource(ResourceKind::FirewallRule, &rule.name)));
     let paths = rules.iter().map(|rule| format!("global/firewalls/{}", rule.name));
     delete_all(api, project, paths.collect()).await?;
 
     // A fleet that still needs its rules and policy here is between two calls of a launch, or has instances.
-    if tidied.running.is_empty() && keep.parts.is_empty() {
-        delete_unused_networks(api, scope, &mut tidied).await?;
+    if collected.running.is_empty() && keep.parts.is_empty() {
+        delete_unused_networks(api, scope, &mut collected).await?;
     }
-    Ok(tidied)
+    Ok(collected)
 }
 
 /// Whichever fleet is the last to leave removes a network, whichever of the server's fleets made it.
-async fn delete_unused_networks(api: &Api, scope: &Scope, tidied: &mut Collected) -> Result<()> {
+async fn delete_unused_networks(api: &Api, scope: &Scope, collected: &mut Collected) -> Result<()> {
     let project = &scope.account;
     let unused = async || {
         let mut networks = own_networks(api, project).await?;
@@ -144,7 +145,7 @@ async fn delete_unused_networks(api: &Api, scope: &Scope, tidied: &mut Collected
     networks.retain(|network| {
         others.iter().all(|rule| zone_of(name_in(&rule.network)) != zone_of(&network.name))
     });
-    tidied.found.extend(networks.iter().map(|network| resource(ResourceKind::Network, &network.name)));
+    collected.found.extend(networks.iter().map(|network| resource(ResourceKind::Network, &network.name)));
     let subnets = networks.iter().flat_map(|network| &network.subnetworks);
     let paths = subnets.map(|url| format!("regions/{}/subnetworks/{}", scope.region, name_in(url)));
     delete_all(api, project, paths.collect()).await?;
@@ -159,16 +160,16 @@ pub async fn tagged(api: &Api, project: &str) -> Result<Tagged> {
         policies(api, project),
         async { without_instances(api, project, own_networks(api, project).await?).await },
     )?;
-    let found = (instances.items.iter().map(|instance| ("instance", &instance.name, place_of(instance))))
-        .chain(rules.iter().map(|rule| ("firewall rule", &rule.name, described(&rule.description))))
+    let found = (instances.items.iter().map(|instance| (ResourceKind::Instance, &instance.name, place_of(instance))))
+        .chain(rules.iter().map(|rule| (ResourceKind::FirewallRule, &rule.name, described(&rule.description))))
         .chain(
             policies
                 .items
                 .iter()
-                .map(|policy| ("placement policy", &policy.name, described(&policy.description))),
+                .map(|policy| (ResourceKind::PlacementPolicy, &policy.name, described(&policy.description))),
         )
         .chain(
-            networks.items.iter().map(|network| ("network", &network.name, described(&network.description))),
+            networks.items.iter().map(|network| (ResourceKind::Network, &network.name, described(&network.description))),
         );
     let silent: BTreeSet<_> = instances.unreachable.iter().chain(&policies.unreachable).collect();
     let warnings = silent.into_iter().map(|place| format!("{place} did not answer, and was left out"));
