@@ -14,7 +14,8 @@ use crate::{cargo, repository, run, target_folder};
 const ARCHITECTURES: [&str; 2] = ["x86_64", "aarch64"];
 /// At a fixed address, the binary also has no relocations to keep in every process's memory.
 const STATIC: [&str; 4] = ["-C", "target-feature=+crt-static", "-C", "relocation-model=static"];
-const CONTENTS: [&str; 6] = ["README.md", "LICENSE", "docs", "examples", "schemas", "packaging"];
+const CONTENTS: [&str; 8] =
+    ["README.md", "CHANGELOG.md", "CONTRIBUTING.md", "LICENSE", "docs", "examples", "schemas", "packaging"];
 
 #[derive(clap::Args)]
 pub struct Options {

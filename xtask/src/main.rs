@@ -29,6 +29,11 @@ enum Task {
         /// Only these [default: all]
         parts: Vec<bench::Part>,
     },
+    /// Play seeded schedules of faults through the control core, in a release build
+    Simulate {
+        #[arg(default_value_t = 1_000_000)]
+        schedules: u64,
+    },
     /// Start the test hosts and open a shell beside them. Needs root
     Lab {
         /// A command to run in place of the shell
@@ -108,6 +113,19 @@ fn main() -> ExitCode {
 fn perform() -> Result<()> {
     match (Task::parse(), Lab::inside()?) {
         (Task::Generate, _) => generate(),
+        (Task::Simulate { schedules }, _) => run(cargo()
+            .args([
+                "test",
+                "--locked",
+                "--release",
+                "--package",
+                "fabrun-control",
+                "--test",
+                "simulation",
+                "--",
+                "--nocapture",
+            ])
+            .env("FABRUN_SCHEDULES", schedules.to_string())),
         (Task::WireFormat { python, fabrun }, _) => {
             e2e::wire_format::check(&fabrun.map_or_else(build_for_tests, Ok)?.canonicalize()?, &python)
         }

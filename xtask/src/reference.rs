@@ -85,10 +85,14 @@ fn value_of(root: &Value, schema: &Value) -> String {
             _ if !constants.is_empty() => words.extend(constants),
             (Some(written), _) => {
                 let long = forms(root, schema).into_iter().find(|form| form.get("properties").is_some());
-                return written.trim_end_matches('.').to_owned() + &long.map(|form| format!("; or {}", map_of(form))).unwrap_or_default();
+                return written.trim_end_matches('.').to_owned()
+                    + &long.map(|form| format!("; or {}", map_of(form))).unwrap_or_default();
             }
             (_, Some("array")) => words.push(match form["items"]["$ref"].as_str() {
-                Some("#/definitions/BackendConfig") => "see [AWS](aws.md), [GCP](gcp.md), [Slurm](slurm.md) and [Kubernetes](kubernetes.md)".into(),
+                Some("#/definitions/BackendConfig") => {
+                    "see [AWS](aws.md), [GCP](gcp.md), [Slurm](slurm.md) and [Kubernetes](kubernetes.md)"
+                        .into()
+                }
                 _ => format!("a list of ({})", value_of(root, &form["items"])),
             }),
             (_, Some("object")) => words.push(map_of(form)),

@@ -93,11 +93,15 @@ pub enum DesiredJob {
 }
 
 impl DesiredJob {
-/// Whether a leased job gets another renewal. A server that may have been replaced gives none: to its successor
-/// it counts as silent, and another attempt is then started.
-pub fn is_renewed(&self, is_leader: bool) -> bool { is_leader && !matches!(self, Self::Killed) } }
+    /// Whether a leased job gets another renewal. A server that may have been replaced gives none: to its successor
+    /// it counts as silent, and another attempt is then started.
+    pub fn is_renewed(&self, is_leader: bool) -> bool {
+        is_leader && !matches!(self, Self::Killed)
+    }
+}
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)] pub enum DesiredAllocation {
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum DesiredAllocation {
     Wanted,
     /// Its gang has been placed, so it can no longer be traded for another.
     Placed,

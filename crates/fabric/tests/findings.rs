@@ -55,7 +55,7 @@ fn findings(change: fn(&mut Inventory)) -> Vec<(String, Severity)> {
     change(&mut inventories[0]);
     let found = of_fleet(&inventories.each_ref().map(|inventory| Host { inventory, offer: None }));
     assert_eq!(found[1..], [[], []]);
-    found[0].iter().map(|finding| (finding.rule.clone(), finding.severity)).collect()
+    found[0].iter().map(|finding| (finding.rule.to_string(), finding.severity)).collect()
 }
 
 fn log_xid(host: &mut Inventory, code: u32) {
@@ -141,7 +141,7 @@ fn a_fabric_that_is_down_everywhere_is_not_replaced_by_another_card() {
         let group = |(kind, count), is_active| vec![RdmaPort { kind, is_active, ..model.clone() }; count];
         host.hardware.rdma_ports = [group(down, false), group(up, true)].concat();
         let found = of_fleet(&[Host { inventory: &host, offer: None }; 2]).remove(0);
-        let found: Vec<_> = found.iter().map(|finding| (finding.rule.as_str(), finding.severity)).collect();
+        let found: Vec<_> = found.iter().map(|finding| (&*finding.rule, finding.severity)).collect();
         assert_eq!(found, Vec::from_iter(severity.map(|severity| ("nic-down", severity))), "{down:?} {up:?}");
         assert_eq!(ports::kind(&host.hardware.rdma_ports).is_none(), severity.is_some());
     }

@@ -1,10 +1,15 @@
 use std::collections::BTreeMap;
 
-use fabrun_plan::{Capacity, Decision, FleetCapacity, HostCapacity, Launcher, LocalCapacity, Reach};
+use std::sync::Arc;
+
+use fabrun_plan::{
+    Candidate, Claims, Decision, FleetCapacity, Group, HostCapacity, Launcher, Planner, Reach, Slot,
+};
 use fabrun_protocol::api::Submission;
 use fabrun_protocol::inventory::{DockerAccess, GpuInfo, InterfaceAddress, Inventory};
 use fabrun_protocol::job::{Command, JobId};
 use fabrun_protocol::placement::Placement;
+use fabrun_protocol::{HostId, RunId};
 use fabrun_spec::{Configuration, Document, Env, Runtime};
 use uuid::Uuid;
 
@@ -38,35 +43,69 @@ fn host(gpus: u32, addresses: &[(&str, &str)]) -> Inventory {
     }
 }
 
-fn fleet(inventories: &[Inventory]) -> Capacity<'_> {
-    let hosts =
-        inventories.iter().zip(["a", "b", "c"]).zip(0..).map(|((inventory, name), number)| HostCapacity {
-            id: Uuid::from_u128(u128::from(number) + 1),
-            number,
-            name,
-            internal_ip: None,
-            reach: Reach::Connected,
-            inventory: Some(inventory),
-            taken_by: None,
-            rented: None,
-            cordon: None,
-            findings: Vec::new(),
-        });
-    let fleet = FleetCapacity {
-        name: "lab",
-        cluster: true,
-        runtime: None,
-        network: None,
-        hosts: hosts.collect(),
-        cloud: None,
-    };
-    Capacity { fleets: vec![fleet], ..Capacity::default() }
+/// One fleet, or this machine alone, and what has been placed there so far.
+struct Lab<'a> {
+    hosts: Vec<HostCapacity<'a>>,
+    network: Option<ipnet::IpNet>,
+    planner: Option<Planner>,
 }
 
-fn local(inventory: &Inventory) -> Capacity<'_> {
-    let local =
-        LocalCapacity { reach: Reach::Connected, inventory: Some(inventory), ..LocalCapacity::default() };
-    Capacity { local, ..Capacity::default() }
+fn fleet(inventories: &[Inventory]) -> Lab<'_> {
+    let hosts =
+        inventories.iter().zip(["a", "b", "c"]).zip(0..).map(|((inventory, name), number)| HostCapacity {
+            id: HostId(Uuid::from_u128(u128::from(number) + 1)),
+            number,
+            name,
+            reach: Reach::Connected,
+            inventory: Some(inventory),
+            ..HostCapacity::default()
+        });
+    Lab { hosts: hosts.collect(), network: None, planner: None }
+}
+
+fn local(inventory: &Inventory) -> Lab<'_> {
+    let host =
+        HostCapacity { reach: Reach::Connected, inventory: Some(inventory), ..HostCapacity::default() };
+    Lab { hosts: vec![host], network: None, planner: None }
+}
+
+impl Lab<'_> {
+    fn decide(&mut self, candidate: &Candidate<'_>) -> Decision {
+        let (hosts, mut claims) = (&self.hosts, Claims::default());
+        for (index, host) in hosts.iter().enumerate().filter(|(_, host)| host.reach == Reach::Connected) {
+            claims.set_available(host.id, Some(Slot { fleet: "lab".into(), index }));
+        }
+        let fleet = FleetCapacity {
+            name: "lab".into(),
+            cluster: true,
+            runtime: None,
+            network: self.network,
+            size: hosts.len(),
+            host: Box::new(|index| hosts[index].clone()),
+            fewest_gpus: 0,
+            has_docker: hosts
+                .iter()
+                .flat_map(|host| host.inventory)
+                .any(|host| host.docker == DockerAccess::Ready),
+            is_draining: false,
+            cloud: None,
+        };
+        self.planner.get_or_insert_with(|| Planner::new(claims)).place(&[fleet], candidate)
+    }
+
+    fn place(&mut self, name: &str, submission: &Submission) -> Decision {
+        self.decide(&Candidate::new(name, &Arc::new(submission.clone())))
+    }
+
+    fn place_locally(&mut self, name: &str, submission: &Submission) -> Decision {
+        let submission = Arc::new(submission.clone());
+        self.planner.get_or_insert_default().place_locally(&self.hosts[0], &Candidate::new(name, &submission))
+    }
+}
+
+fn waits(decision: Decision) -> String {
+    let Decision::Wait(reason) = decision else { panic!("{decision:?}") };
+    reason.to_string()
 }
 
 fn placed(decision: Decision) -> Placement {
@@ -99,8 +138,10 @@ fn only_resources_that_were_written_exclude_a_host() {
         ("fleets: [lob]", Some("fleets")),
         ("instances: [lab-7]", Some("instances")),
     ] {
-        match fleet(&hosts).place_on_fleets("run", &submission(lines).task) {
-            Decision::Never(problem) => assert_eq!(problem.key.as_deref(), refused_key, "{lines}: {problem}"),
+        match fleet(&hosts).place("run", &submission(lines)) {
+            Decision::Never(fabrun_plan::Misfit { problem, .. }) => {
+                assert_eq!(problem.key.as_deref(), refused_key, "{lines}: {problem}")
+            }
             decision => assert!(matches!(decision, Decision::Place(_)) && refused_key.is_none(), "{lines}"),
         }
     }
@@ -110,12 +151,10 @@ fn only_resources_that_were_written_exclude_a_host() {
 fn a_waiting_gang_is_not_starved_by_smaller_runs() {
     let hosts = [host(8, &[]), host(8, &[])];
     let mut capacity = fleet(&hosts);
-    placed(capacity.place_on_fleets("first", &submission("").task));
-    let Decision::Busy(reason) = capacity.place_on_fleets("gang", &submission("nodes: 2").task) else {
-        panic!()
-    };
+    placed(capacity.place("first", &submission("")));
+    let reason = waits(capacity.place("gang", &submission("nodes: 2")));
     assert_eq!(reason, "needs 2 hosts of fleet lab, which has 1 free; in use by first");
-    let Decision::Busy(reason) = capacity.place_on_fleets("small", &submission("").task) else { panic!() };
+    let reason = waits(capacity.place("small", &submission("")));
     assert!(reason.contains("gang (ahead in the queue)"), "{reason}");
 }
 
@@ -123,19 +162,30 @@ fn a_waiting_gang_is_not_starved_by_smaller_runs() {
 fn a_gang_that_waits_for_a_lost_host_holds_nothing_back() {
     let hosts = [host(8, &[]), host(8, &[])];
     let mut capacity = fleet(&hosts);
-    capacity.fleets[0].hosts[1].reach = Reach::Away("Connection refused");
-    let decision = capacity.place_on_fleets("gang", &submission("nodes: 2").task);
+    capacity.hosts[1].reach = Reach::Away("Connection refused");
+    let decision = capacity.place("gang", &submission("nodes: 2"));
+    assert_eq!(waits(decision), "fleet lab is not ready: b is out of reach: Connection refused");
+    placed(capacity.place("small", &submission("")));
+}
+
+#[test]
+fn each_group_of_a_gang_gets_hosts_that_fit_it() {
+    let hosts = [host(8, &[("eth0", "10.0.0.1/24")]), host(0, &[("eth0", "10.0.0.2/24")])];
+    let (gang, learners) = (Arc::new(submission("nodes: 2")), submission("nodes: 2\nresources: {gpu: 8}"));
+    let mut candidate = Candidate::new("run", &gang);
+    candidate.workload.groups =
+        vec![Group { nodes: 1, task: &gang.task }, Group { nodes: 1, task: &learners.task }];
+    let placement = placed(fleet(&hosts).decide(&candidate));
     assert_eq!(
-        decision,
-        Decision::Wait("fleet lab is not ready: b is out of reach: Connection refused".into())
+        Vec::from_iter(placement.nodes.iter().map(|node| (&*node.name, node.gpus.len()))),
+        [("b", 0), ("a", 8)]
     );
-    placed(capacity.place_on_fleets("small", &submission("").task));
 }
 
 #[test]
 fn docker_is_the_default_where_the_whole_gang_has_it() {
     let hosts = [Inventory { docker: DockerAccess::Ready, ..host(0, &[]) }, host(0, &[])];
-    let runtime = |lines| placed(fleet(&hosts).place_on_fleets("run", &submission(lines).task)).runtime;
+    let runtime = |lines| placed(fleet(&hosts).place("run", &submission(lines))).runtime;
     assert_eq!((runtime("nodes: 1"), runtime("nodes: 2")), (Runtime::Docker, Runtime::Process));
     assert_eq!(placed(local(&hosts[0]).place_locally("run", &submission(""))).runtime, Runtime::Process);
 }
@@ -144,8 +194,8 @@ fn docker_is_the_default_where_the_whole_gang_has_it() {
 fn a_host_that_has_not_joined_holds_up_no_task_that_fits_the_others() {
     let hosts = [host(0, &[]), host(0, &[])];
     let mut capacity = fleet(&hosts);
-    (capacity.fleets[0].hosts[0].reach, capacity.fleets[0].hosts[0].inventory) = (Reach::Connecting, None);
-    assert_eq!(placed(capacity.place_on_fleets("run", &submission("").task)).nodes[0].name, "b");
+    (capacity.hosts[0].reach, capacity.hosts[0].inventory) = (Reach::Connecting, None);
+    assert_eq!(placed(capacity.place("run", &submission(""))).nodes[0].name, "b");
 }
 
 #[test]
@@ -161,13 +211,13 @@ fn peers_use_a_private_network_that_they_share() {
             ],
         )
     });
-    let placement = placed(fleet(&hosts).place_on_fleets("run", &submission("nodes: 2").task));
+    let placement = placed(fleet(&hosts).place("run", &submission("nodes: 2")));
     assert_eq!(placement.nodes[1].address.to_string(), "10.0.0.2");
     assert_eq!(placement.nodes[1].interface.as_deref(), Some("eth1"));
 
     let mut capacity = fleet(&hosts);
-    capacity.fleets[0].network = "203.0.113.0/24".parse().ok();
-    let placement = placed(capacity.place_on_fleets("run", &submission("nodes: 2").task));
+    capacity.network = "203.0.113.0/24".parse().ok();
+    let placement = placed(capacity.place("run", &submission("nodes: 2")));
     assert_eq!(placement.nodes[1].address.to_string(), "203.0.113.2");
 }
 
@@ -177,7 +227,7 @@ fn mpi_loses_only_the_interfaces_that_lead_nowhere() {
         let hosts = [1, 2].map(|n| {
             host(0, &[("eth10", &format!("10.0.0.{n}/24")), ("ib0", &format!("10.1.0.{n}/24")), third[n - 1]])
         });
-        let placement = placed(fleet(&hosts).place_on_fleets("run", &submission("nodes: 2").task));
+        let placement = placed(fleet(&hosts).place("run", &submission("nodes: 2")));
         let settings = placement.nodes.into_iter().flat_map(|node| node.settings);
         Vec::from_iter(settings.filter(|own| own.name.contains("MPI")).map(|own| own.value))
     };
@@ -199,7 +249,7 @@ fn local_runs_share_no_gpu() {
     assert_eq!(gpu_indexes(&placed(capacity.place_locally("one", &two_each))), [[0, 1], [2, 3]]);
     assert_eq!(gpu_indexes(&placed(capacity.place_locally("two", &two_each))), [[4, 5], [6, 7]]);
     let decision = capacity.place_locally("three", &two_each);
-    assert_eq!(decision, Decision::Busy("8 of this machine's 8 GPUs are in use by one, two".into()));
+    assert_eq!(waits(decision), "8 of this machine's 8 GPUs are in use by one, two");
     assert!(
         placed(capacity.place_locally("four", &submission(""))).notes[0].starts_with("the nodes get no GPU")
     );
@@ -213,13 +263,13 @@ fn ranks_run_on_across_nodes_and_the_users_env_wins() {
     let hosts = [host(8, &[("eth0", "10.0.0.1/24")]), host(4, &[("eth0", "10.0.0.2/24")])];
     let submission =
         submission("nodes: 2\nlaunch: gpu\nenv: ['MASTER_PORT=1234', 'TOKEN=a${{ secrets.token }}']");
-    let placement = placed(fleet(&hosts).place_on_fleets("run", &submission.task));
+    let placement = placed(fleet(&hosts).place("run", &submission));
     let launcher = |secrets| Launcher::new(&submission, "run", &Env::default(), &secrets, "image");
     assert_eq!(launcher(BTreeMap::new()).err().unwrap().message, "there is no secret `token`");
 
     let launcher = launcher(BTreeMap::from([("token".into(), "${{ x }}".into())])).unwrap();
     let spec =
-        launcher.job_spec(&placement, JobId { run: Uuid::new_v4(), attempt: 1, rank: 1 }, "key").unwrap();
+        launcher.job_spec(&placement, JobId { run: RunId::random(), attempt: 1, rank: 1 }, "key").unwrap();
     assert!(matches!(spec.command, Command::Ranks { first_rank: 8, count: 4, .. }));
     assert_eq!(spec.hostfile, "10.0.0.1 slots=8\n10.0.0.2 slots=4\n");
     for (name, value) in
@@ -235,8 +285,8 @@ fn ssh_hosts_with_efa_get_its_image_and_no_network_is_named() {
     let mut efa = Inventory { docker: DockerAccess::Ready, ..host(8, &[]) };
     let port = "rdmap0s0/ports/1/state:4: ACTIVE";
     efa.hardware.rdma_ports = fabrun_fabric::tools::rdma::from_listing(port).unwrap();
-    let (hosts, task) = ([efa.clone(), efa], submission("nodes: 2").task);
-    let placement = placed(fleet(&hosts).place_on_fleets("run", &task));
-    assert!(fabrun_plan::image_needs(&task, Some(&placement)).efa);
+    let (hosts, submission) = ([efa.clone(), efa], submission("nodes: 2"));
+    let placement = placed(fleet(&hosts).place("run", &submission));
+    assert!(fabrun_plan::image_needs(&submission.task, Some(&placement)).efa);
     assert!(placement.nodes[0].settings.iter().all(|setting| setting.name != "NCCL_NET"));
 }

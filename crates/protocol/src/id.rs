@@ -46,7 +46,11 @@ ids! {
     FleetId;
 }
 
-impl From<FleetId> for Uuid { fn from(fleet: FleetId) -> Self { fleet.0 } }
+impl From<FleetId> for Uuid {
+    fn from(fleet: FleetId) -> Self {
+        fleet.0
+    }
+}
 
 /// On Slurm, an allocation's jobs share one folder, as if they were on one host.
 impl From<AllocationId> for HostId {

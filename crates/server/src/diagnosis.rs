@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use fabrun_control::run::{DiagnosisRequest, SIGKILLED};
 use fabrun_engines::LogFolder;
 use fabrun_fabric::diagnosis::{Origin, Scanner, hang};
-use fabrun_protocol::api::{RunStatus, RunView};
+use fabrun_protocol::api::RunStatus;
 use fabrun_protocol::evidence::{Diagnosis, Verdict};
 use fabrun_protocol::job::JobId;
 use fabrun_protocol::spool::{COMMANDS, INTERNAL, Source};

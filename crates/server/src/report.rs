@@ -7,7 +7,7 @@ use fabrun_plan::recovery::StepReader;
 use fabrun_plan::recovery::report::{self, Steps};
 use fabrun_protocol::api::RunView;
 use fabrun_protocol::job::JobId;
-use fabrun_protocol::report::{AttemptView, RunReport};
+use fabrun_protocol::report::RunReport;
 use fabrun_protocol::spool::INTERNAL;
 
 /// Blocks while it reads.

@@ -115,15 +115,19 @@ impl Node {
                 self.jobs.insert(job, Job::default());
                 self.say(&FromAgent::Heartbeat(now()));
             }
-            ToAgent::Order { job, order } => self.obey(job, order),
-            _ => {}
+            message => self.obey(message),
         }
     }
 
-    fn obey(&mut self, id: JobId, order: Order) {
+    fn obey(&mut self, message: ToAgent) {
+        let id = match &message {
+            ToAgent::Prepare(spec) => spec.id,
+            ToAgent::Start { job } | ToAgent::Order { job, .. } => *job,
+            _ => return,
+        };
         let Some(job) = self.jobs.get_mut(&id) else { return };
-        match order {
-            Order::Prepare(_) => {
+        match message {
+            ToAgent::Prepare(_) => {
                 let of_master = |port| (id.rank == 0).then_some(port);
                 job.state.ports = Some(Ports {
                     peer: Some(20_000),
@@ -134,11 +138,11 @@ impl Node {
                 job.state.working_dir = Some(format!("/home/trainer/.fabrun/agent/work/{id}/run"));
                 job.state.phase = Phase::Ready;
             }
-            Order::Start(_) => {
+            ToAgent::Start { .. } => {
                 (job.state.phase, job.state.started_at) = (Phase::Running, Some(now()));
                 job.print(id, "started\n", &mut self.outbox);
             }
-            Order::Stop | Order::Kill => {
+            ToAgent::Order { order: Order::Stop | Order::Kill, .. } => {
                 job.state.stop = Some(Stop { cause: StopCause::Ordered, at: now() });
                 job.state.exit = Some(Exit { at: now(), code: Some(130), error: None, process: None });
                 job.state.phase = Phase::Ended;

@@ -1,7 +1,7 @@
 //! Finds what has fabrun's tags, and removes what a fleet no longer needs.
 
-use fabrun_protocol::cloud::ResourceKind;
 use fabrun_protocol::cloud::Resource;
+use fabrun_protocol::cloud::ResourceKind;
 use fabrun_spec::{Backend, is_allowed};
 use futures_util::future::join_all;
 use serde_json::{Value, json};
@@ -192,7 +192,9 @@ async fn tagged_in(aws: &Aws, region: &str) -> [Result<Vec<(Owner, Resource)>>; 
             ((state(instance) != "terminated").then_some(&instance.instance_id), &instance.tag_set)
         }),
         owned(ResourceKind::Address, addresses, |address| (address.public_ip.as_ref(), &address.tag_set)),
-        owned(ResourceKind::PlacementGroup, placement_groups, |group| (Some(&group.group_name), &group.tag_set)),
+        owned(ResourceKind::PlacementGroup, placement_groups, |group| {
+            (Some(&group.group_name), &group.tag_set)
+        }),
         owned(ResourceKind::SecurityGroup, security_groups, |group| (Some(&group.group_id), &group.tag_set)),
     ]
 }

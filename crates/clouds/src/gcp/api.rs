@@ -124,7 +124,7 @@ impl Api {
                 Err(errors::of_response(permission, status.as_u16(), &text))
             }
         };
-        attempt.retry(http::BACKOFF).when(CloudError::is_passing).await
+        attempt.retry(http::BACKOFF).when(CloudError::is_transient).await
     }
 
     pub async fn get<T: DeserializeOwned>(&self, project: &str, path: &str) -> Result<T> {

@@ -91,7 +91,9 @@ pub async fn garbage_collect(api: &Api, scope: &Scope, keep: &DesiredResources) 
         |name: &str, description: &str| is_in(scope, described(description)) && !keep.parts.contains(name);
     let mut policies = policies(api, project).await?.whole_in(&scope.region)?;
     policies.retain(|policy| is_unwanted(&policy.name, &policy.description));
-    collected.found.extend(policies.iter().map(|policy| resource(ResourceKind::PlacementPolicy, &policy.name)));
+    collected
+        .found
+        .extend(policies.iter().map(|policy| resource(ResourceKind::PlacementPolicy, &policy.name)));
     let paths =
         policies.iter().map(|policy| format!("regions/{}/resourcePolicies/{}", scope.region, policy.name));
     delete_all(api, project, paths.collect()).await?;
@@ -160,17 +162,23 @@ pub async fn tagged(api: &Api, project: &str) -> Result<Tagged> {
         policies(api, project),
         async { without_instances(api, project, own_networks(api, project).await?).await },
     )?;
-    let found = (instances.items.iter().map(|instance| (ResourceKind::Instance, &instance.name, place_of(instance))))
-        .chain(rules.iter().map(|rule| (ResourceKind::FirewallRule, &rule.name, described(&rule.description))))
-        .chain(
-            policies
-                .items
-                .iter()
-                .map(|policy| (ResourceKind::PlacementPolicy, &policy.name, described(&policy.description))),
-        )
-        .chain(
-            networks.items.iter().map(|network| (ResourceKind::Network, &network.name, described(&network.description))),
-        );
+    let found = (instances
+        .items
+        .iter()
+        .map(|instance| (ResourceKind::Instance, &instance.name, place_of(instance))))
+    .chain(rules.iter().map(|rule| (ResourceKind::FirewallRule, &rule.name, described(&rule.description))))
+    .chain(
+        policies
+            .items
+            .iter()
+            .map(|policy| (ResourceKind::PlacementPolicy, &policy.name, described(&policy.description))),
+    )
+    .chain(
+        networks
+            .items
+            .iter()
+            .map(|network| (ResourceKind::Network, &network.name, described(&network.description))),
+    );
     let silent: BTreeSet<_> = instances.unreachable.iter().chain(&policies.unreachable).collect();
     let warnings = silent.into_iter().map(|place| format!("{place} did not answer, and was left out"));
     let mut tagged = Tagged { warnings: warnings.collect(), ..Tagged::default() };

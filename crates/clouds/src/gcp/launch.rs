@@ -10,7 +10,7 @@ use super::api::Api;
 use super::firewall::{self, Rule};
 use super::model::{Instance, Region, Topology};
 use super::networks::{self, Vpc};
-use super::{Gcp, description, instance, machines, name_in, offers, tidy};
+use super::{Gcp, description, garbage, instance, machines, name_in, offers};
 use crate::order::short;
 use crate::{CloudError, ErrorKind, Order, Reached, Request, Result, Site};
 

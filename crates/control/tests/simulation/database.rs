@@ -23,19 +23,35 @@ pub struct Database {
 
 impl Database {
     pub fn load(&self) -> Stored {
-        Stored { fleets: self.fleet.iter().cloned().collect(), cloud_fleets: self.cloud_fleets.values().map(|fleet| (**fleet).clone()).collect(), conditions: self.conditions.clone().into_iter().collect(), runs: self.runs.values().cloned().collect(), ..Stored::default() }
+        Stored {
+            fleets: self.fleet.iter().cloned().collect(),
+            cloud_fleets: self.cloud_fleets.values().map(|fleet| (**fleet).clone()).collect(),
+            conditions: self.conditions.clone().into_iter().collect(),
+            runs: self.runs.values().cloned().collect(),
+            ..Stored::default()
+        }
     }
 
-    pub fn has_run(&self, id: RunId) -> bool { self.runs.contains_key(&id) || self.finished.contains_key(&id) }
+    pub fn has_run(&self, id: RunId) -> bool {
+        self.runs.contains_key(&id) || self.finished.contains_key(&id)
+    }
 
-    fn run(&mut self, id: RunId) -> &mut StoredRun { self.runs.get_mut(&id).expect("a write is for a run that is not unfinished") }
+    fn run(&mut self, id: RunId) -> &mut StoredRun {
+        self.runs.get_mut(&id).expect("a write is for a run that is not unfinished")
+    }
 
     pub fn apply(&mut self, write: &Write) {
         match write.clone() {
-            Write::RunSubmitted(record) => { assert!(!self.has_run(record.id), "a run is inserted twice"); self.runs.insert(record.id, StoredRun { record, attempt: None }); }
+            Write::RunSubmitted(record) => {
+                assert!(!self.has_run(record.id), "a run is inserted twice");
+                self.runs.insert(record.id, StoredRun { record, attempt: None });
+            }
             Write::RunPlaced(id, attempt) => {
                 let (run, jobs) = (self.run(id), vec![Default::default(); attempt.placement.nodes.len()]);
-                assert!(run.attempt.is_none() && attempt.number as usize == run.record.past.len() + 1, "an attempt is placed out of turn");
+                assert!(
+                    run.attempt.is_none() && attempt.number as usize == run.record.past.len() + 1,
+                    "an attempt is placed out of turn"
+                );
                 run.attempt = Some((attempt, jobs));
             }
             Write::Job(job, state) => {
@@ -48,12 +64,22 @@ impl Database {
             Write::AttemptEnded(id, past) => {
                 let run = self.run(id);
                 assert_eq!(run.attempt.take().map(|(attempt, _)| attempt.number), Some(past.view.number));
-                run.record.past.push(past); run.record.doubt = None;
+                run.record.past.push(past);
+                run.record.doubt = None;
             }
-            Write::RunFinished(view) => { self.runs.remove(&view.id).expect("a run finishes twice"); self.finished.insert(view.id, view); }
+            Write::RunFinished(view) => {
+                self.runs.remove(&view.id).expect("a run finishes twice");
+                self.finished.insert(view.id, view);
+            }
             Write::Fleet(fleet) => self.fleet = Some((*fleet).clone()),
             Write::FleetDeleted(_) => self.fleet = None,
-            Write::Inventory(id, inventory) => if let Some(host) = self.fleet.iter_mut().flat_map(|fleet| &mut fleet.hosts).find(|host| host.id == id) { host.inventory = Some(inventory); },
+            Write::Inventory(id, inventory) => {
+                if let Some(host) =
+                    self.fleet.iter_mut().flat_map(|fleet| &mut fleet.hosts).find(|host| host.id == id)
+                {
+                    host.inventory = Some(inventory);
+                }
+            }
             Write::NodeConditions(host, conditions) => drop(self.conditions.insert(host, conditions)),
             Write::CloudFleet(fleet) if fleet.is_over() => drop(self.cloud_fleets.remove(&fleet.id())),
             Write::CloudFleet(fleet) => drop(self.cloud_fleets.insert(fleet.id(), fleet)),

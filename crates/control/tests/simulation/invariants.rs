@@ -11,20 +11,56 @@ use crate::server::Server;
 use crate::world::{FLEET, Request, World};
 
 impl World {
-    fn had(&self, faults: &[Fault]) -> bool { self.schedule.incidents.iter().any(|incident| faults.contains(&incident.fault)) }
+    fn had(&self, faults: &[Fault]) -> bool {
+        self.schedule.incidents.iter().any(|incident| faults.contains(&incident.fault))
+    }
 
     /// After every tick.
     pub fn check_hosts_and_instances(&self) {
         let running = || self.jobs.iter().filter(|job| job.is_running());
         for (one, other) in running().flat_map(|one| running().map(move |other| (one, other))) {
-            assert!(one.id.run != other.id.run || one.id.attempt == other.id.attempt, "two live attempts: {} and {}", one.id, other.id);
-            assert!(one.machine != other.machine || one.id == other.id || self.had(&[Fault::RemoveHost]), "a host runs {} and {}", one.id, other.id);
+            assert!(
+                one.id.run != other.id.run || one.id.attempt == other.id.attempt,
+                "two live attempts: {} and {}",
+                one.id,
+                other.id
+            );
+            assert!(
+                one.machine != other.machine || one.id == other.id || self.had(&[Fault::RemoveHost]),
+                "a host runs {} and {}",
+                one.id,
+                other.id
+            );
         }
-        for (index, instance) in self.instances.iter().enumerate().filter(|(_, instance)| instance.ends_at.is_none()) {
-            let record = self.database.cloud_fleets.get(&instance.scope.owner.fleet_id).expect("an instance has no fleet on record");
-            let is_ordered = record.purchase.as_ref().and_then(|purchase| purchase.order()).is_some_and(|order| order.token == instance.token);
-            let is_kept = || record.batches.iter().flat_map(|batch| &batch.nodes).any(|node| node.instance == crate::cloud::name(index));
-            assert!(is_ordered || is_kept() || record.regions.iter().any(|region| region.scope == instance.scope && region.has_garbage), "instance {index} has no record");
+        for (index, instance) in
+            self.instances.iter().enumerate().filter(|(_, instance)| instance.ends_at.is_none())
+        {
+            let record = self
+                .database
+                .cloud_fleets
+                .get(&instance.scope.owner.fleet_id)
+                .expect("an instance has no fleet on record");
+            let is_ordered = record
+                .purchase
+                .as_ref()
+                .and_then(|purchase| purchase.order())
+                .is_some_and(|order| order.token == instance.token);
+            let is_kept = || {
+                record
+                    .batches
+                    .iter()
+                    .flat_map(|batch| &batch.nodes)
+                    .any(|node| node.instance == crate::cloud::name(index))
+            };
+            assert!(
+                is_ordered
+                    || is_kept()
+                    || record
+                        .regions
+                        .iter()
+                        .any(|region| region.scope == instance.scope && region.has_garbage),
+                "instance {index} has no record"
+            );
         }
     }
 
@@ -34,20 +70,55 @@ impl World {
         let task = self.task_of(*run).unwrap();
         assert!(attempt.number <= task.max_restarts + 1, "a run is over its `max_restarts`");
         assert!(!self.is_draining(), "a run is placed on a fleet that drains");
-        let others = self.database.runs.values().filter_map(|other| other.attempt.as_ref()).flat_map(|(other, _)| &other.placement.nodes);
-        assert!(others.clone().all(|taken| attempt.placement.nodes.iter().all(|node| node.host != taken.host)), "a host is in two gangs");
-        let earlier = || self.jobs.iter().filter(|job| job.id.run == *run && job.id.attempt + 1 == attempt.number);
-        let has_idled_out = earlier().all(|job| job.has_succeeded() && self.instances.get(job.machine).is_some_and(|instance| instance.has_idled_out));
-        assert!(earlier().count() < task.nodes as usize || !has_idled_out, "a run that finished unseen runs again");
-        assert!(!self.schedule.is_harmless || earlier().filter(|job| job.state.started_at.is_some()).count() < task.nodes as usize, "losing only the server has restarted a run");
+        let others = self
+            .database
+            .runs
+            .values()
+            .filter_map(|other| other.attempt.as_ref())
+            .flat_map(|(other, _)| &other.placement.nodes);
+        assert!(
+            others.clone().all(|taken| attempt.placement.nodes.iter().all(|node| node.host != taken.host)),
+            "a host is in two gangs"
+        );
+        let earlier =
+            || self.jobs.iter().filter(|job| job.id.run == *run && job.id.attempt + 1 == attempt.number);
+        let has_idled_out = earlier().all(|job| {
+            job.has_succeeded()
+                && self.instances.get(job.machine).is_some_and(|instance| instance.has_idled_out)
+        });
+        assert!(
+            earlier().count() < task.nodes as usize || !has_idled_out,
+            "a run that finished unseen runs again"
+        );
+        assert!(
+            !self.schedule.is_harmless
+                || earlier().filter(|job| job.state.started_at.is_some()).count() < task.nodes as usize,
+            "losing only the server has restarted a run"
+        );
     }
 
     /// After every commit, with the requests that it has answered.
     pub fn check_turn(&self, server: &Server, effects: &[Effect]) {
         let (state, links) = (server.core.state(), &server.executor.links);
-        let connects = effects.iter().filter_map(|effect| if let Effect::Execute(Command::Connect { host, .. }) = effect { Some(host) } else { None });
-        for host in connects.filter(|host| links.get(host).is_some_and(|link| link.is_connected) && !self.requests.iter().any(|request| matches!(request, Request::Apply | Request::Delete { .. }))) {
-            let has_job = self.jobs.iter().any(|job| job.is_running() && Some(job.machine) == links[host].machine && self.database.runs.get(&job.id.run).is_some_and(|run| run.record.past.len() < job.id.attempt as usize));
+        let connects = effects.iter().filter_map(|effect| {
+            if let Effect::Execute(Command::Connect { host, .. }) = effect { Some(host) } else { None }
+        });
+        for host in connects.filter(|host| {
+            links.get(host).is_some_and(|link| link.is_connected)
+                && !self
+                    .requests
+                    .iter()
+                    .any(|request| matches!(request, Request::Apply | Request::Delete { .. }))
+        }) {
+            let has_job = self.jobs.iter().any(|job| {
+                job.is_running()
+                    && Some(job.machine) == links[host].machine
+                    && self
+                        .database
+                        .runs
+                        .get(&job.id.run)
+                        .is_some_and(|run| run.record.past.len() < job.id.attempt as usize)
+            });
             assert!(!has_job, "a busy host is asked for an inventory");
         }
         for stored in self.database.runs.values() {
@@ -79,14 +150,25 @@ impl World {
     pub fn check_endings(&self) {
         for run in self.database.finished.values() {
             let task = self.task_of(run.id).unwrap();
-            let succeeded = self.jobs.iter().filter(|job| job.id.run == run.id && job.id.attempt == run.attempts && job.has_succeeded()).count();
+            let succeeded = self
+                .jobs
+                .iter()
+                .filter(|job| job.id.run == run.id && job.id.attempt == run.attempts && job.has_succeeded())
+                .count();
             let reason = run.reason.as_deref().unwrap_or_default();
             let is_true = match run.status {
                 RunStatus::Done => succeeded == task.nodes as usize,
                 RunStatus::Terminated => self.had(&[Fault::Stop, Fault::Abort, Fault::RemoveHost]),
                 // With no attempt to fail, it was refused hosts.
-                _ if run.jobs[0].node.is_none() => self.had(&[Fault::RemoveHost, Fault::NoCapacity, Fault::ServerAsleep]) || (run.attempts == 0 && self.had(&[Fault::SpotReclaim])),
-                _ => run.attempts == task.max_restarts + 1 || reason.contains("it is not restarted, because") || self.had(&[Fault::Stop, Fault::Abort, Fault::RemoveHost]),
+                _ if run.jobs[0].node.is_none() => {
+                    self.had(&[Fault::RemoveHost, Fault::NoCapacity, Fault::ServerAsleep])
+                        || (run.attempts == 0 && self.had(&[Fault::SpotReclaim]))
+                }
+                _ => {
+                    run.attempts == task.max_restarts + 1
+                        || reason.contains("it is not restarted, because")
+                        || self.had(&[Fault::Stop, Fault::Abort, Fault::RemoveHost])
+                }
             };
             assert!(is_true, "{} is {} after {} attempts: {reason}", run.name, run.status, run.attempts);
         }

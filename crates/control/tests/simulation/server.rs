@@ -35,16 +35,34 @@ pub struct Link {
     jobs: BTreeMap<JobId, Wanted>,
 }
 
-struct Wanted { desired: DesiredJob, is_leased: bool, is_released: bool, reported: Option<JobState> }
+struct Wanted {
+    desired: DesiredJob,
+    is_leased: bool,
+    is_released: bool,
+    reported: Option<JobState>,
+}
 
-impl Wanted { fn no_longer() -> Self { Self { desired: DesiredJob::Killed, is_leased: false, is_released: true, reported: None } } }
+impl Wanted {
+    fn no_longer() -> Self {
+        Self { desired: DesiredJob::Killed, is_leased: false, is_released: true, reported: None }
+    }
+}
 
-pub struct Executor { pub links: BTreeMap<HostId, Link>, random: Mutex<Rng> }
+pub struct Executor {
+    pub links: BTreeMap<HostId, Link>,
+    random: Mutex<Rng>,
+}
 
 impl Environment for Executor {
-    fn random(&self) -> [u8; 32] { let mut bytes = [0; 32]; self.random.lock().unwrap().fill(&mut bytes); bytes }
+    fn random(&self) -> [u8; 32] {
+        let mut bytes = [0; 32];
+        self.random.lock().unwrap().fill(&mut bytes);
+        bytes
+    }
 
-    fn last_seen(&self, host: HostId) -> Option<LastSeen> { self.links.get(&host).map(|link| link.last_seen) }
+    fn last_seen(&self, host: HostId) -> Option<LastSeen> {
+        self.links.get(&host).map(|link| link.last_seen)
+    }
 }
 
 pub struct Server {
@@ -65,43 +83,100 @@ pub struct Server {
 impl Server {
     pub fn start(world: &mut World) -> Self {
         world.database.epoch += 1;
-        let executor = Executor { links: BTreeMap::new(), random: Rng::with_seed(world.random.u64(..)).into() };
-        let config = ServerConfig { node_timeout: Some(fabrun_spec::Duration(NODE_TIMEOUT as u64)), ..ServerConfig::default() };
-        let core = Core::load(world.database.load(), Arc::new(config), &executor, Time { wall: world.now, steady: Instant(0) });
-        Self { core, executor, inbox: Vec::new(), epoch: world.database.epoch, deposed: None, is_behind: true, check: None, started_at: world.now, calls: Vec::new() }
+        let executor =
+            Executor { links: BTreeMap::new(), random: Rng::with_seed(world.random.u64(..)).into() };
+        let config = ServerConfig {
+            node_timeout: Some(fabrun_spec::Duration(NODE_TIMEOUT as u64)),
+            ..ServerConfig::default()
+        };
+        let core = Core::load(
+            world.database.load(),
+            Arc::new(config),
+            &executor,
+            Time { wall: world.now, steady: Instant(0) },
+        );
+        Self {
+            core,
+            executor,
+            inbox: Vec::new(),
+            epoch: world.database.epoch,
+            deposed: None,
+            is_behind: true,
+            check: None,
+            started_at: world.now,
+            calls: Vec::new(),
+        }
     }
 
-    pub fn time(&self, now: Millis) -> Time { Time { wall: now, steady: Instant(now - self.started_at) } }
+    pub fn time(&self, now: Millis) -> Time {
+        Time { wall: now, steady: Instant(now - self.started_at) }
+    }
 
-    fn is_leader(&self, now: Millis) -> bool { self.deposed.is_none_or(|(since, _)| now < since + LEADER_TERM) }
+    fn is_leader(&self, now: Millis) -> bool {
+        self.deposed.is_none_or(|(since, _)| now < since + LEADER_TERM)
+    }
 
     fn link(&mut self, host: HostId, now: Millis) -> &mut Link {
         let last_seen = LastSeen::starting(self.time(now).steady);
-        self.executor.links.entry(host).or_insert(Link { machine: None, is_connected: false, is_asked: false, last_seen, idle_limit: None, jobs: BTreeMap::new() })
+        self.executor.links.entry(host).or_insert(Link {
+            machine: None,
+            is_connected: false,
+            is_asked: false,
+            last_seen,
+            idle_limit: None,
+            jobs: BTreeMap::new(),
+        })
     }
 
     pub fn run_effect(&mut self, effect: Effect, now: Millis) {
         match effect {
             Effect::Execute(Command::Connect { host, endpoint, .. }) => {
-                let name = match &*endpoint { Endpoint::Listed { host, .. } => host.hostname(), Endpoint::Instance { instance, .. } => instance, Endpoint::Route(_) => unreachable!() };
+                let name = match &*endpoint {
+                    Endpoint::Listed { host, .. } => host.hostname(),
+                    Endpoint::Instance { instance, .. } => instance,
+                    Endpoint::Route(_) => unreachable!(),
+                };
                 let link = self.link(host, now);
                 (link.machine, link.is_asked) = (name[2..].parse().ok(), true);
             }
             Effect::Execute(Command::Disconnect(host)) => drop(self.executor.links.remove(&host)),
-            Effect::Execute(Command::Reconnect(host)) => if let Some(link) = self.executor.links.get_mut(&host) { (link.is_connected, link.is_asked) = (false, true); },
-            Effect::Execute(Command::SetLimits(host, limits)) => self.link(host, now).idle_limit = limits.idle_seconds.map(|seconds| seconds as Millis * 1000),
+            Effect::Execute(Command::Reconnect(host)) => {
+                if let Some(link) = self.executor.links.get_mut(&host) {
+                    (link.is_connected, link.is_asked) = (false, true);
+                }
+            }
+            Effect::Execute(Command::SetLimits(host, limits)) => {
+                self.link(host, now).idle_limit = limits.idle_seconds.map(|seconds| seconds as Millis * 1000)
+            }
             Effect::Execute(Command::Job { host, job, desired, is_leased }) => {
                 let wanted = self.link(host, now).jobs.entry(job).or_insert_with(Wanted::no_longer);
                 (wanted.desired, wanted.is_leased, wanted.is_released) = (desired, is_leased, false);
             }
-            Effect::Execute(Command::Release(host, job)) => if let Some(wanted) = self.executor.links.get_mut(&host).and_then(|link| link.jobs.get_mut(&job)) { (wanted.desired, wanted.is_released) = (DesiredJob::Killed, true); },
-            Effect::Execute(Command::CloseLog { job, state, .. }) => self.inbox.push(Event::Executor(ExecutorEvent::Job { job, state })),
+            Effect::Execute(Command::Release(host, job)) => {
+                if let Some(wanted) =
+                    self.executor.links.get_mut(&host).and_then(|link| link.jobs.get_mut(&job))
+                {
+                    (wanted.desired, wanted.is_released) = (DesiredJob::Killed, true);
+                }
+            }
+            Effect::Execute(Command::CloseLog { job, state, .. }) => {
+                self.inbox.push(Event::Executor(ExecutorEvent::Job { job, state }))
+            }
             Effect::CallCloud(fleet, call) => self.calls.push((fleet, call)),
             Effect::RunCheck { .. } => self.check = Some((now + 4000, false)),
             Effect::Diagnose(request) => {
                 let (cause, node) = request.ending.unzip();
-                let diagnosis = Diagnosis { blames: cause.as_ref().map(|_| Culprit::Node), cause: cause.unwrap_or(Cause::UNKNOWN), host: node.and_then(|node| request.run.jobs[node as usize].node.clone()), ..Diagnosis::default() };
-                self.inbox.push(Event::Diagnosed { run: request.run.id, attempt: request.run.attempts, diagnosis: diagnosis.into() });
+                let diagnosis = Diagnosis {
+                    blames: cause.as_ref().map(|_| Culprit::Node),
+                    cause: cause.unwrap_or(Cause::UNKNOWN),
+                    host: node.and_then(|node| request.run.jobs[node as usize].node.clone()),
+                    ..Diagnosis::default()
+                };
+                self.inbox.push(Event::Diagnosed {
+                    run: request.run.id,
+                    attempt: request.run.attempts,
+                    diagnosis: diagnosis.into(),
+                });
             }
             _ => {}
         }
@@ -111,17 +186,27 @@ impl Server {
     pub fn work(&mut self, world: &mut World) {
         let (time, is_leader) = (self.time(world.now), self.is_leader(world.now));
         for (fleet, call) in self.calls.extract_if(.., |_| is_leader) {
-            let result = (!world.has(&[Fault::ServerOffline], None)).then(|| world.call_cloud(&call)).filter(|_| !world.has(&[Fault::CloudSilent], None));
+            let result = (!world.has(&[Fault::ServerOffline], None))
+                .then(|| world.call_cloud(&call))
+                .filter(|_| !world.has(&[Fault::CloudSilent], None));
             let lost = || match (CloudError::new(ErrorKind::Unanswered, "no answer", "wait"), &call) {
-                (error, CloudCall::Refresh(_)) => CloudResult::Refreshed { ends: Vec::new(), firewall_error: Some(error) },
+                (error, CloudCall::Refresh(_)) => {
+                    CloudResult::Refreshed { ends: Vec::new(), firewall_error: Some(error) }
+                }
                 (error, _) => CloudResult::Failed(error),
             };
             self.inbox.push(Event::Cloud { fleet, result: result.unwrap_or_else(lost) });
         }
         if self.check.take_if(|(ends_at, _)| *ends_at <= world.now).is_some() {
             let hosts: Vec<_> = self.core.state().check_nodes(FLEET).0.iter().map(|node| node.host).collect();
-            let report = CheckReport { nodes: vec![CheckedNode { status: NodeStatus::Ok, ..CheckedNode::default() }; hosts.len()], ..CheckReport::default() };
-            self.inbox.push(Event::Check { fleet: FLEET.into(), event: CheckEvent::Finished { hosts, report: report.into(), is_void: false } });
+            let report = CheckReport {
+                nodes: vec![CheckedNode { status: NodeStatus::Ok, ..CheckedNode::default() }; hosts.len()],
+                ..CheckReport::default()
+            };
+            self.inbox.push(Event::Check {
+                fleet: FLEET.into(),
+                event: CheckEvent::Finished { hosts, report: report.into(), is_void: false },
+            });
         }
         for (&host, link) in &mut self.executor.links {
             let Some(machine) = link.machine else { continue };
@@ -130,20 +215,42 @@ impl Server {
             if !is_reached {
                 let has_broken = link.is_connected && time.steady - link.last_seen.at >= SILENCE_LIMIT;
                 link.is_connected &= !has_broken;
-                if has_broken || (!link.is_connected && std::mem::take(&mut link.is_asked)) { emit(ExecutorEvent::HostUnreachable { host, error: ConnectError::transient("no route") }); }
+                if has_broken || (!link.is_connected && std::mem::take(&mut link.is_asked)) {
+                    emit(ExecutorEvent::HostUnreachable { host, error: ConnectError::transient("no route") });
+                }
                 continue;
             }
             if !std::mem::replace(&mut link.is_connected, true) {
-                (world.machines[machine].epoch, link.last_seen, link.is_asked) = (self.epoch, LastSeen::starting(time.steady), true);
-                for job in world.jobs.iter().filter(|job| job.machine == machine && !job.is_removed) { link.jobs.entry(job.id).or_insert_with(Wanted::no_longer).reported = None; }
+                (world.machines[machine].epoch, link.last_seen, link.is_asked) =
+                    (self.epoch, LastSeen::starting(time.steady), true);
+                for job in world.jobs.iter().filter(|job| job.machine == machine && !job.is_removed) {
+                    link.jobs.entry(job.id).or_insert_with(Wanted::no_longer).reported = None;
+                }
             }
             link.last_seen.note(time);
-            if std::mem::take(&mut link.is_asked) { emit(ExecutorEvent::HostSeen { host, inventory: world.machines[machine].inventory.clone(), tried: Vec::new() }); }
-            if std::mem::replace(&mut world.machines[machine].idle_limit, link.idle_limit) != link.idle_limit { world.machines[machine].busy_at = world.now; }
+            if std::mem::take(&mut link.is_asked) {
+                emit(ExecutorEvent::HostSeen {
+                    host,
+                    inventory: world.machines[machine].inventory.clone(),
+                    tried: Vec::new(),
+                });
+            }
+            if std::mem::replace(&mut world.machines[machine].idle_limit, link.idle_limit) != link.idle_limit
+            {
+                world.machines[machine].busy_at = world.now;
+            }
             link.jobs.retain(|&job, wanted| {
-                if let Some(state) = world.direct(machine, job, wanted, is_leader) { emit(ExecutorEvent::Job { job, state: state.clone().into() }); wanted.reported = Some(state); }
-                let is_removed = wanted.is_released && wanted.reported.as_ref().is_some_and(|state| state.phase == Phase::Ended);
-                world.jobs.iter_mut().filter(|known| is_removed && known.id == job).for_each(|known| known.is_removed = true);
+                if let Some(state) = world.direct(machine, job, wanted, is_leader) {
+                    emit(ExecutorEvent::Job { job, state: state.clone().into() });
+                    wanted.reported = Some(state);
+                }
+                let is_removed = wanted.is_released
+                    && wanted.reported.as_ref().is_some_and(|state| state.phase == Phase::Ended);
+                world
+                    .jobs
+                    .iter_mut()
+                    .filter(|known| is_removed && known.id == job)
+                    .for_each(|known| known.is_removed = true);
                 !is_removed
             });
         }
@@ -154,22 +261,43 @@ impl World {
     /// Passes an order on to a job, and gives its state if that is new.
     fn direct(&mut self, machine: usize, id: JobId, wanted: &Wanted, is_leader: bool) -> Option<JobState> {
         let now = self.now;
-        let Some(job) = self.jobs.iter_mut().find(|job| job.id == id && job.machine == machine && !job.is_removed) else {
+        let Some(job) =
+            self.jobs.iter_mut().find(|job| job.id == id && job.machine == machine && !job.is_removed)
+        else {
             return match &wanted.desired {
                 _ if wanted.reported.is_some() => None,
                 DesiredJob::Prepared(spec, _) => {
                     assert!(self.jobs.iter().all(|job| job.id != id), "{id} is created twice");
                     let work = self.task_of(id.run).map_or(3600, |task| task.work) * 1000;
-                    Some(self.jobs.push_mut(Job::new(id, machine, &self.machines, spec.watchdog.peer_heartbeat, work)).state.clone())
+                    Some(
+                        self.jobs
+                            .push_mut(Job::new(
+                                id,
+                                machine,
+                                &self.machines,
+                                spec.watchdog.peer_heartbeat,
+                                work,
+                            ))
+                            .state
+                            .clone(),
+                    )
                 }
-                DesiredJob::Stopped | DesiredJob::Killed => Some(JobState { phase: Phase::Ended, stop: Some(Stop { cause: StopCause::Ordered, at: now }), ..JobState::default() }),
+                DesiredJob::Stopped | DesiredJob::Killed => Some(JobState {
+                    phase: Phase::Ended,
+                    stop: Some(Stop { cause: StopCause::Ordered, at: now }),
+                    ..JobState::default()
+                }),
                 _ => Some(JobState::lost("the host no longer has the job", now)),
             };
         };
-        if wanted.is_leased && wanted.desired.is_renewed(is_leader) { job.renew(now); }
+        if wanted.is_leased && wanted.desired.is_renewed(is_leader) {
+            job.renew(now);
+        }
         match wanted.desired {
             DesiredJob::Started(_) => job.start(now),
-            DesiredJob::Warned | DesiredJob::Stopped | DesiredJob::Killed => job.stop(StopCause::Ordered, now),
+            DesiredJob::Warned | DesiredJob::Stopped | DesiredJob::Killed => {
+                job.stop(StopCause::Ordered, now)
+            }
             _ => {}
         }
         (wanted.reported.as_ref() != Some(&job.state)).then(|| job.state.clone())

@@ -26,9 +26,19 @@ const HORIZON: i64 = 3000;
 
 /// What a user asks for, again and again until the server has stored it.
 #[derive(Debug, Clone)]
-pub enum Request { Apply, Submit(usize), Stop(usize, bool), Uncordon, MistypedPlan, CheckGang,
-/// With the runs that an earlier call has aborted for it.
-Delete { instances: Vec<u32>, aborted: Vec<RunId> } }
+pub enum Request {
+    Apply,
+    Submit(usize),
+    Stop(usize, bool),
+    Uncordon,
+    MistypedPlan,
+    CheckGang,
+    /// With the runs that an earlier call has aborted for it.
+    Delete {
+        instances: Vec<u32>,
+        aborted: Vec<RunId>,
+    },
+}
 
 pub struct World {
     pub schedule: Schedule,
@@ -47,38 +57,87 @@ pub struct World {
     is_traced: bool,
 }
 
-pub fn run_id(index: usize) -> RunId { RunId(Uuid::from_u128((index as u128 + 1) << 64)) }
+pub fn run_id(index: usize) -> RunId {
+    RunId(Uuid::from_u128((index as u128 + 1) << 64))
+}
 
 impl World {
     pub fn new(schedule: Schedule, is_traced: bool) -> Self {
-        let machines = (0..HOSTS).filter(|_| !schedule.is_rented).map(|number| Machine::new(number, START)).collect();
-        Self { random: Rng::with_seed(!schedule.seed), schedule, now: START, machines, instances: Vec::new(), jobs: Vec::new(), database: Database::default(), requests: vec![Request::Apply], crash: None, split: None, tally: Tally::new(), is_traced }
+        let machines =
+            (0..HOSTS).filter(|_| !schedule.is_rented).map(|number| Machine::new(number, START)).collect();
+        Self {
+            random: Rng::with_seed(!schedule.seed),
+            schedule,
+            now: START,
+            machines,
+            instances: Vec::new(),
+            jobs: Vec::new(),
+            database: Database::default(),
+            requests: vec![Request::Apply],
+            crash: None,
+            split: None,
+            tally: Tally::new(),
+            is_traced,
+        }
     }
 
-    fn second(&self) -> i64 { (self.now - START) / 1000 }
+    fn second(&self) -> i64 {
+        (self.now - START) / 1000
+    }
 
-    pub fn has(&self, faults: &[Fault], machine: Option<usize>) -> bool { self.schedule.has(faults, machine, self.second()) }
+    pub fn has(&self, faults: &[Fault], machine: Option<usize>) -> bool {
+        self.schedule.has(faults, machine, self.second())
+    }
 
-    pub fn count(&mut self, what: &'static str) { *self.tally.entry(what).or_default() += 1; }
+    pub fn count(&mut self, what: &'static str) {
+        *self.tally.entry(what).or_default() += 1;
+    }
 
-    pub fn task_of(&self, run: RunId) -> Option<&Task> { self.schedule.tasks.iter().enumerate().find(|(index, _)| run_id(*index) == run).map(|(_, task)| task) }
+    pub fn task_of(&self, run: RunId) -> Option<&Task> {
+        self.schedule.tasks.iter().enumerate().find(|(index, _)| run_id(*index) == run).map(|(_, task)| task)
+    }
 
     /// A deposed server has `only` one machine on its side.
     pub fn reaches(&self, epoch: u64, only: Option<usize>, machine: usize) -> bool {
-        let is_on_its_side = only.map_or_else(|| self.split.is_none_or(|(other, _)| other != machine % HOSTS), |only| only == machine % HOSTS);
-        self.machines[machine].is_on && epoch >= self.machines[machine].epoch && is_on_its_side && !self.has(&[Fault::ServerOffline], None) && (only.is_some() || !self.has(&[Fault::Partition, Fault::CutFromServer], Some(machine)))
+        let is_on_its_side = only.map_or_else(
+            || self.split.is_none_or(|(other, _)| other != machine % HOSTS),
+            |only| only == machine % HOSTS,
+        );
+        self.machines[machine].is_on
+            && epoch >= self.machines[machine].epoch
+            && is_on_its_side
+            && !self.has(&[Fault::ServerOffline], None)
+            && (only.is_some() || !self.has(&[Fault::Partition, Fault::CutFromServer], Some(machine)))
     }
 
     /// Gives the tally, and how each run ended.
     pub fn play(mut self) -> (Tally, String) {
         let (mut active, mut deposed, mut is_closing) = (None::<Server>, None::<Server>, false);
-        while !(is_closing && self.requests.is_empty() && self.instances.iter().all(|instance| !instance.exists(self.now)) && !self.jobs.iter().any(Job::is_running)) {
-            assert!(self.second() < HORIZON, "it is stuck: {:?} {:#?}", self.requests, active.map(|server| Vec::from_iter(server.core.state().run_views().map(|run| (run.status, run.reason.clone())))));
+        while !(is_closing
+            && self.requests.is_empty()
+            && self.instances.iter().all(|instance| !instance.exists(self.now))
+            && !self.jobs.iter().any(Job::is_running))
+        {
+            assert!(
+                self.second() < HORIZON,
+                "it is stuck: {:?} {:#?}",
+                self.requests,
+                active.map(|server| Vec::from_iter(
+                    server.core.state().run_views().map(|run| (run.status, run.reason.clone()))
+                ))
+            );
             self.begin_incidents(&mut active, &mut deposed);
             self.tick_machines();
-            if self.split.take_if(|(_, until)| *until <= self.now).is_some() { deposed = None; }
-            if let Some(server) = &mut deposed { server.work(&mut self); }
-            let is_standby_waiting = deposed.as_ref().and_then(|server| server.deposed).is_some_and(|(since, _)| self.now <= since + LEADER_TERM);
+            if self.split.take_if(|(_, until)| *until <= self.now).is_some() {
+                deposed = None;
+            }
+            if let Some(server) = &mut deposed {
+                server.work(&mut self);
+            }
+            let is_standby_waiting = deposed
+                .as_ref()
+                .and_then(|server| server.deposed)
+                .is_some_and(|(since, _)| self.now <= since + LEADER_TERM);
             if self.has(&[Fault::ServerDown, Fault::ServerAsleep], None) || is_standby_waiting {
                 active = None;
             } else {
@@ -88,11 +147,29 @@ impl World {
             }
             self.check_hosts_and_instances();
             if self.schedule.is_over(self.second()) && self.requests.is_empty() {
-                if self.database.conditions.iter().any(|(host, conditions)| conditions.cordon.is_some() && active.as_ref().is_some_and(|server| server.core.state().host(*host).is_some())) && !self.database.runs.is_empty() { self.requests.push(Request::Uncordon); }
-                if self.database.runs.is_empty() && !std::mem::replace(&mut is_closing, true) && self.schedule.is_rented { self.requests.push(Request::Delete { instances: Vec::new(), aborted: Vec::new() }); }
+                if self.database.conditions.iter().any(|(host, conditions)| {
+                    conditions.cordon.is_some()
+                        && active.as_ref().is_some_and(|server| server.core.state().host(*host).is_some())
+                }) && !self.database.runs.is_empty()
+                {
+                    self.requests.push(Request::Uncordon);
+                }
+                if self.database.runs.is_empty()
+                    && !std::mem::replace(&mut is_closing, true)
+                    && self.schedule.is_rented
+                {
+                    self.requests.push(Request::Delete { instances: Vec::new(), aborted: Vec::new() });
+                }
             }
             // Nothing happens quickly while the server sleeps and no job runs.
-            self.now += if self.has(&[Fault::ServerAsleep], None) && self.second() > 100 && !self.jobs.iter().any(Job::is_running) { 20_000 } else { 1000 };
+            self.now += if self.has(&[Fault::ServerAsleep], None)
+                && self.second() > 100
+                && !self.jobs.iter().any(Job::is_running)
+            {
+                20_000
+            } else {
+                1000
+            };
         }
         self.check_endings();
         let endings = serde_json::to_string(&Vec::from_iter(self.database.finished.values())).unwrap();
@@ -103,28 +180,52 @@ impl World {
         self.trace(format_args!("a server starts"));
         // Their callers have lost the connection, and begin again.
         self.requests.retain(|request| !matches!(request, Request::CheckGang));
-        self.requests.iter_mut().for_each(|request| if let Request::Delete { aborted, .. } = request { aborted.clear(); });
+        self.requests.iter_mut().for_each(|request| {
+            if let Request::Delete { aborted, .. } = request {
+                aborted.clear();
+            }
+        });
         Server::start(self)
     }
 
     fn begin_incidents(&mut self, active: &mut Option<Server>, deposed: &mut Option<Server>) {
         let (second, tasks) = (self.second(), self.schedule.tasks.len());
-        self.requests.extend((0..tasks).filter(|index| self.schedule.tasks[*index].submitted_at == second).map(Request::Submit));
-        for incident in Vec::from_iter(self.schedule.incidents.iter().copied().filter(|incident| incident.from == second)) {
+        self.requests.extend(
+            (0..tasks)
+                .filter(|index| self.schedule.tasks[*index].submitted_at == second)
+                .map(Request::Submit),
+        );
+        for incident in
+            Vec::from_iter(self.schedule.incidents.iter().copied().filter(|incident| incident.from == second))
+        {
             self.trace(format_args!("{incident:?}"));
             let target = incident.target;
-            let job = self.jobs.iter().position(|job| job.is_running() && job.machine % HOSTS == target && self.task_of(job.id.run).is_some());
+            let job = self.jobs.iter().position(|job| {
+                job.is_running() && job.machine % HOSTS == target && self.task_of(job.id.run).is_some()
+            });
             match (incident.fault, job) {
-                (Fault::JobCrash, Some(job)) => machine::exit(&mut self.jobs, job, 137, &self.machines, self.now),
-                (Fault::EarlySuccess, Some(job)) => machine::exit(&mut self.jobs, job, 0, &self.machines, self.now),
+                (Fault::JobCrash, Some(job)) => {
+                    machine::exit(&mut self.jobs, job, 137, &self.machines, self.now)
+                }
+                (Fault::EarlySuccess, Some(job)) => {
+                    machine::exit(&mut self.jobs, job, 0, &self.machines, self.now)
+                }
                 (Fault::CrashBeforeCommit | Fault::CrashAfterCommit, _) => self.crash = Some(incident.fault),
-                (Fault::Stop | Fault::Abort, _) => self.requests.push(Request::Stop(target % tasks, incident.fault == Fault::Abort)),
+                (Fault::Stop | Fault::Abort, _) => {
+                    self.requests.push(Request::Stop(target % tasks, incident.fault == Fault::Abort))
+                }
                 (Fault::MistypedPlan, _) => self.requests.push(Request::MistypedPlan),
-                (Fault::RemoveHost, _) => self.requests.extend([Request::Delete { instances: vec![target as u32], aborted: Vec::new() }, Request::Apply]),
+                (Fault::RemoveHost, _) => self.requests.extend([
+                    Request::Delete { instances: vec![target as u32], aborted: Vec::new() },
+                    Request::Apply,
+                ]),
                 (Fault::SpotReclaim, _) => {
-                    let living: Vec<_> = self.instances.iter_mut().filter(|instance| instance.ends_at.is_none()).collect();
+                    let living: Vec<_> =
+                        self.instances.iter_mut().filter(|instance| instance.ends_at.is_none()).collect();
                     let chosen = target % living.len().max(1);
-                    if let Some(instance) = living.into_iter().nth(chosen) { instance.ends_at = Some(self.now + incident.length % 4 * 1000); }
+                    if let Some(instance) = living.into_iter().nth(chosen) {
+                        instance.ends_at = Some(self.now + incident.length % 4 * 1000);
+                    }
                 }
                 (Fault::Deposed, _) if deposed.is_none() && active.is_some() => {
                     self.count("takeovers");
@@ -139,12 +240,18 @@ impl World {
 
     fn tick_machines(&mut self) {
         for index in 0..self.machines.len() {
-            let (is_cut, has_power) = (self.has(&[Fault::Partition, Fault::CutFromPeers], Some(index)), !self.has(&[Fault::PowerCut], Some(index)));
+            let (is_cut, has_power) = (
+                self.has(&[Fault::Partition, Fault::CutFromPeers], Some(index)),
+                !self.has(&[Fault::PowerCut], Some(index)),
+            );
             let machine = &mut self.machines[index];
             let instance = self.instances.get_mut(index);
             let is_up = instance.as_ref().is_none_or(|instance| instance.is_up(self.now));
             (machine.is_on, machine.reaches_peers) = (has_power && is_up, !is_cut);
-            if let Some(instance) = instance.filter(|instance| instance.ends_at.is_none() && machine.idle_limit.is_some_and(|limit| self.now > machine.busy_at + limit)) {
+            if let Some(instance) = instance.filter(|instance| {
+                instance.ends_at.is_none()
+                    && machine.idle_limit.is_some_and(|limit| self.now > machine.busy_at + limit)
+            }) {
                 (instance.ends_at, instance.has_idled_out) = (Some(self.now), true);
                 self.count("idled out");
             }
@@ -155,10 +262,18 @@ impl World {
     /// One turn of the actor. `None` if the server dies in it.
     fn turn(&mut self, mut server: Server) -> Option<Server> {
         let time = server.time(self.now);
-        if let Some((_, has_gang @ false)) = &mut server.check { *has_gang = true; self.requests.push(Request::CheckGang); }
-        server.inbox.extend((self.second() % 2 == 0 && (self.schedule.is_rented || self.second() % 8 == 0)).then_some(Event::Tick));
+        if let Some((_, has_gang @ false)) = &mut server.check {
+            *has_gang = true;
+            self.requests.push(Request::CheckGang);
+        }
+        server.inbox.extend(
+            (self.second() % 2 == 0 && (self.schedule.is_rented || self.second() % 8 == 0))
+                .then_some(Event::Tick),
+        );
         let is_due = server.core.state().next_deadline().is_some_and(|deadline| deadline <= time.steady);
-        if server.inbox.is_empty() && self.requests.is_empty() && !is_due && !server.is_behind { return Some(server); }
+        if server.inbox.is_empty() && self.requests.is_empty() && !is_due && !server.is_behind {
+            return Some(server);
+        }
         server.core.observe(server.inbox.drain(..), &server.executor, time);
 
         let mut step = server.core.begin(&server.executor, time);
@@ -171,18 +286,37 @@ impl World {
         step.reconcile();
         let writes: Vec<_> = server.core.writes(&step).collect();
         let crash = self.crash.take_if(|_| !writes.is_empty());
-        server.is_behind = crash == Some(Fault::CrashBeforeCommit) || (!writes.is_empty() && self.has(&[Fault::WritesFail], None));
-        if server.is_behind { self.count("failed commits"); } else { writes.into_iter().for_each(|write| self.store(write)); }
-        if crash.is_some() { self.count("crashes"); return None; }
-        if server.is_behind { return Some(server); }
+        server.is_behind = crash == Some(Fault::CrashBeforeCommit)
+            || (!writes.is_empty() && self.has(&[Fault::WritesFail], None));
+        if server.is_behind {
+            self.count("failed commits");
+        } else {
+            writes.into_iter().for_each(|write| self.store(write));
+        }
+        if crash.is_some() {
+            self.count("crashes");
+            return None;
+        }
+        if server.is_behind {
+            return Some(server);
+        }
 
         let effects = server.core.commit(step);
         self.check_turn(&server, &effects);
-        if unanswered.iter().any(|request| matches!(request, Request::Delete { .. })) && !self.is_draining() { self.count("drains"); }
+        if unanswered.iter().any(|request| matches!(request, Request::Delete { .. })) && !self.is_draining() {
+            self.count("drains");
+        }
         self.requests = unanswered;
         server.inbox.extend(events);
         for effect in effects {
-            if let Effect::RunChanged(id) = effect && let Some(run) = server.core.state().run_view(id).or(self.database.finished.get(&id)) { self.trace(format_args!("{} {} attempt {}: {:?}", run.name, run.status, run.attempts, run.reason)); }
+            if let Effect::RunChanged(id) = effect
+                && let Some(run) = server.core.state().run_view(id).or(self.database.finished.get(&id))
+            {
+                self.trace(format_args!(
+                    "{} {} attempt {}: {:?}",
+                    run.name, run.status, run.attempts, run.reason
+                ));
+            }
             server.run_effect(effect, self.now);
         }
         Some(server)
@@ -191,49 +325,129 @@ impl World {
     fn store(&mut self, write: &Write) {
         self.check_write(write);
         match write {
-            Write::AttemptEnded(_, past) => { self.count("restarts"); if past.failure.class == fabrun_plan::recovery::FailureClass::Loss { self.count("lost nodes"); } }
-            Write::CloudFleet(fleet) => self.trace(format_args!("{} nodes, {} leaving, buying {:?}", fleet.size(), fleet.leaving().count(), fleet.purchase.as_ref().map(|purchase| (purchase.count, std::mem::discriminant(&purchase.stage))))),
+            Write::AttemptEnded(_, past) => {
+                self.count("restarts");
+                if past.failure.class == fabrun_plan::recovery::FailureClass::Loss {
+                    self.count("lost nodes");
+                }
+            }
+            Write::CloudFleet(fleet) => self.trace(format_args!(
+                "{} nodes, {} leaving, buying {:?}",
+                fleet.size(),
+                fleet.leaving().count(),
+                fleet
+                    .purchase
+                    .as_ref()
+                    .map(|purchase| (purchase.count, std::mem::discriminant(&purchase.stage)))
+            )),
             _ => {}
         }
         self.database.apply(write);
     }
 
-    pub fn is_draining(&self) -> bool { self.requests.iter().any(|request| matches!(request, Request::Delete { aborted, .. } if !aborted.is_empty())) }
+    pub fn is_draining(&self) -> bool {
+        self.requests
+            .iter()
+            .any(|request| matches!(request, Request::Delete { aborted, .. } if !aborted.is_empty()))
+    }
 
     /// Gives what the user asks next, if that was not all.
-    fn ask(&self, step: &mut Step<'_>, request: &Request, events: &mut Vec<Event>) -> Result<Option<Request>> {
+    fn ask(
+        &self,
+        step: &mut Step<'_>,
+        request: &Request,
+        events: &mut Vec<Event>,
+    ) -> Result<Option<Request>> {
         let caller = Caller::on_socket();
         match request {
             Request::Apply => {
-                let fleet = if self.schedule.is_rented { json!({"placement": "cluster", "nodes": "0..4", "idle_duration": "1m", "check": self.schedule.is_checked}) }
-                else { json!({"placement": "cluster", "ssh_config": {"hosts": Vec::from_iter((0..HOSTS).map(|number| format!("h-{number}")))}}) };
-                let request = FleetRequest { fleet: serde_json::from_value(fleet).unwrap(), origin: None, force: true, offline: false };
+                let fleet = if self.schedule.is_rented {
+                    json!({"placement": "cluster", "nodes": "0..4", "idle_duration": "1m", "check": self.schedule.is_checked})
+                } else {
+                    json!({"placement": "cluster", "ssh_config": {"hosts": Vec::from_iter((0..HOSTS).map(|number| format!("h-{number}")))}})
+                };
+                let request = FleetRequest {
+                    fleet: serde_json::from_value(fleet).unwrap(),
+                    origin: None,
+                    force: true,
+                    offline: false,
+                };
                 step.change_fleet(FLEET, &FleetChange::Apply(Arc::new(request)), &caller, &[]).unwrap();
             }
             Request::Submit(index) if !self.database.has_run(run_id(*index)) => {
                 let Task { nodes, max_restarts, .. } = self.schedule.tasks[*index];
-                let task = fabrun_spec::Task { nodes: Some(nodes), max_restarts: Some(max_restarts), commands: vec!["train".into()], ..Default::default() };
-                let record = step.admit(Submission { id: run_id(*index), task, ..Submission::default() }, format!("run-{index}"), &caller.user).unwrap();
+                let task = fabrun_spec::Task {
+                    nodes: Some(nodes),
+                    max_restarts: Some(max_restarts),
+                    commands: vec!["train".into()],
+                    ..Default::default()
+                };
+                let record = step
+                    .admit(
+                        Submission { id: run_id(*index), task, ..Submission::default() },
+                        format!("run-{index}"),
+                        &caller.user,
+                    )
+                    .unwrap();
                 step.submit(record, None)?;
             }
             Request::Submit(_) => {}
             Request::Stop(index, abort) => step.stop_run(run_id(*index), *abort, &caller.user),
             Request::Uncordon => step.uncordon(FLEET, &HostChoice::default(), &caller)?,
-            Request::MistypedPlan => { let task = fabrun_spec::Task { commands: vec!["train".into()], ..Default::default() }; step.refresh_idle_hosts(&step.admit(Submission { task, ..Submission::default() }, "typo".into(), &caller.user)?); }
-            Request::CheckGang => {
-                let hosts: Vec<_> = step.check_nodes(FLEET).0.iter().filter(|node| node.left_out.is_none()).map(|node| node.host).collect();
-                anyhow::ensure!(!hosts.is_empty());
-                step.start_check_gang(FLEET, Submission { task: fabrun_spec::Task { commands: vec!["hold".into()], ..Default::default() }, ..Submission::default() }, &hosts, None, Default::default())?;
+            Request::MistypedPlan => {
+                let task = fabrun_spec::Task { commands: vec!["train".into()], ..Default::default() };
+                step.refresh_idle_hosts(&step.admit(
+                    Submission { task, ..Submission::default() },
+                    "typo".into(),
+                    &caller.user,
+                )?);
             }
-            Request::Delete { aborted, .. } if aborted.iter().any(|run| step.run(*run).is_some()) => return Ok(Some(request.clone())),
+            Request::CheckGang => {
+                let hosts: Vec<_> = step
+                    .check_nodes(FLEET)
+                    .0
+                    .iter()
+                    .filter(|node| node.left_out.is_none())
+                    .map(|node| node.host)
+                    .collect();
+                anyhow::ensure!(!hosts.is_empty());
+                step.start_check_gang(
+                    FLEET,
+                    Submission {
+                        task: fabrun_spec::Task { commands: vec!["hold".into()], ..Default::default() },
+                        ..Submission::default()
+                    },
+                    &hosts,
+                    None,
+                    Default::default(),
+                )?;
+            }
+            Request::Delete { aborted, .. } if aborted.iter().any(|run| step.run(*run).is_some()) => {
+                return Ok(Some(request.clone()));
+            }
             Request::Delete { instances, aborted } => {
                 events.extend((!aborted.is_empty()).then(|| Event::DrainEnded { fleet: FLEET.into() }));
-                let aborted = step.change_fleet(FLEET, &FleetChange::Delete(FleetDeletion { force: true, instances: instances.clone(), forget: false }), &caller, aborted)?;
-                return Ok((!aborted.is_empty()).then(|| Request::Delete { instances: instances.clone(), aborted }));
+                let aborted = step.change_fleet(
+                    FLEET,
+                    &FleetChange::Delete(FleetDeletion {
+                        force: true,
+                        instances: instances.clone(),
+                        forget: false,
+                    }),
+                    &caller,
+                    aborted,
+                )?;
+                return Ok(
+                    (!aborted.is_empty()).then(|| Request::Delete { instances: instances.clone(), aborted })
+                );
             }
         }
         Ok(None)
     }
 
-    fn trace(&self, what: std::fmt::Arguments<'_>) { if self.is_traced { println!("{:4} s  {what}", self.second()); } }
+    fn trace(&self, what: std::fmt::Arguments<'_>) {
+        if self.is_traced {
+            println!("{:4} s  {what}", self.second());
+        }
+    }
 }

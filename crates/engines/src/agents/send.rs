@@ -125,7 +125,10 @@ impl<'a> Sender<'a> {
         self.send_desired(job, desired).await?;
         let heartbeat = {
             let state = self.link.state();
-            let is_renewed = |job: &Job| job.is_leased && job.desired.is_renewed(self.link.context.lease.is_held()); state.heartbeat.filter(|_| state.jobs.get(&job).is_some_and(is_renewed))};
+            let is_renewed =
+                |job: &Job| job.is_leased && job.desired.is_renewed(self.link.context.lease.is_held());
+            state.heartbeat.filter(|_| state.jobs.get(&job).is_some_and(is_renewed))
+        };
         match heartbeat.filter(|time| self.renewed.insert(job, *time) != Some(*time)) {
             Some(time) => self.send(ToAgent::Order { job, order: Order::Renew(time) }).await,
             None => Ok(()),

@@ -99,10 +99,10 @@ impl Scanner {
             ("failed", &["consequence", "ended", "exited", "sigkill"][..]),
             ("started", &["initialised", "progress", "finished"]),
         ] {
-            found.extend(parts.iter().find_map(|part| Some((whole, self.marks.get(part)?.clone()))));
+            found.extend(parts.iter().find_map(|part| Some((whole, self.marks.get(*part)?.clone()))));
         }
         let is_off_fabric = found.contains_key("tcp-between-nodes")
-            || ["network-refused", "left-fabric"].iter().any(|mark| self.marks.contains_key(mark));
+            || ["network-refused", "left-fabric"].iter().any(|mark| self.marks.contains_key(*mark));
         found.extend(is_off_fabric.then(|| ("off-fabric", Vec::new())));
         let verdict =
             match (found.contains_key("tcp-between-nodes"), found.contains_key("rdma-between-nodes")) {
@@ -110,8 +110,9 @@ impl Scanner {
                 (false, true) => Verdict::Proven,
                 (false, false) => Verdict::Unproven,
             };
-        found.append(&mut self.marks);
-        self.marks = found;
+        for (mark, quotes) in found {
+            self.marks.entry(mark.into()).or_insert(quotes);
+        }
         verdict
     }
 

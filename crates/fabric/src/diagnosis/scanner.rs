@@ -36,7 +36,7 @@ pub struct Scanner {
     /// restart.
     pub(super) outlived: BTreeMap<usize, Quote>,
     pub(super) summaries: Summaries,
-    pub(super) marks: BTreeMap<&'static str, Vec<Quote>>,
+    pub(super) marks: BTreeMap<String, Vec<Quote>>,
     pub(super) account: Account<Quote>,
     pub(super) versions: BTreeMap<String, Quote>,
     pub(super) watchdog: Watchdog,
@@ -124,7 +124,7 @@ impl Scanner {
     }
 
     /// Adds what the caller knows and no log says: one of the marks that the causes' file leaves to it.
-    pub fn note(&mut self, mark: &'static str, origin: Origin, text: &str) {
+    pub fn note(&mut self, mark: &str, origin: Origin, text: &str) {
         self.origins.push(origin);
         self.mark(mark, self.remark(self.origins.len() - 1, text));
     }
@@ -138,8 +138,8 @@ impl Scanner {
         Quote { text: printable(text.as_bytes()), log, line: 0, column: 0, millis: None }
     }
 
-    pub(super) fn mark(&mut self, name: &'static str, quote: Quote) {
-        self.marks.entry(name).or_insert_with(|| vec![quote]);
+    pub(super) fn mark(&mut self, name: &str, quote: Quote) {
+        self.marks.entry(name.into()).or_insert_with(|| vec![quote]);
     }
 
     fn take_reading(&mut self, log: usize, reading: tools::Reading) {
@@ -157,7 +157,7 @@ impl Scanner {
         }
         let facts: Vec<_> = reading.facts.iter().map(|fact| self.remark(log, fact)).collect();
         if reading.has_dead_port {
-            self.marks.entry("dead-port").or_insert_with(|| facts.clone());
+            self.marks.entry("dead-port".into()).or_insert_with(|| facts.clone());
         }
         self.readings.extend(facts);
     }

@@ -87,7 +87,7 @@ fn of_logs(targets: &[PathBuf]) -> Result<Diagnosis, Problem> {
 
 pub fn render(diagnosis: &Diagnosis) -> String {
     let Diagnosis { cause, summary, host, rank, evidence, fix, .. } = diagnosis;
-    let painted = match cause.as_str() {
+    let painted = match &**cause {
         HEALTHY => style::good(cause),
         _ if diagnosis.blames.is_some() => style::bad(cause),
         _ => style::notable(cause),
@@ -99,13 +99,13 @@ pub fn render(diagnosis: &Diagnosis) -> String {
         .iter()
         .filter_map(|other| Some(format!("{other}: look at {}", diagnosis.to_tell_apart.get(other)?)));
     let fabric =
-        (cause == HEALTHY && diagnosis.fabric != Verdict::None).then(|| style::status(diagnosis.fabric));
+        (*cause == HEALTHY && diagnosis.fabric != Verdict::None).then(|| style::status(diagnosis.fabric));
     let sections = [
         ("Cause", vec![format!("{painted}. {summary}")]),
         ("Where", Vec::from_iter((!place.is_empty()).then_some(place))),
         ("Fabric", Vec::from_iter(fabric)),
         ("Evidence", evidence.clone()),
-        ("Fix", Vec::from_iter((cause != HEALTHY).then(|| fix.clone()))),
+        ("Fix", Vec::from_iter((*cause != HEALTHY).then(|| fix.clone()))),
         ("Or else", alternatives.collect()),
     ];
     let section = |(title, lines): (&str, Vec<String>)| {

@@ -13,7 +13,8 @@ use axum::handler::Handler;
 use axum::http::Method;
 use axum::middleware::{self, Next};
 use axum::routing::{MethodFilter, on};
-use axum::{Json, Router};
+use axum::{Extension, Json, Router};
+use fabrun_control::Caller;
 use fabrun_protocol::api::ErrorBody;
 use fabrun_protocol::team::Role;
 use schemars::generate::SchemaSettings;
@@ -22,9 +23,7 @@ use serde_json::{Value, json};
 
 use super::extract::{Path, Payload, Query};
 use super::{ApiError, Server};
-use crate::access::Caller;
 
-impl OperationInput for Caller {}
 /// Its parameters are named only in the route, so `describe` takes them from there.
 impl<T> OperationInput for Path<T> {}
 
@@ -157,11 +156,13 @@ impl Routes {
     ) where
         H: Handler<T, Arc<Server>> + OperationHandler<I, O>,
     {
-        let guard = middleware::from_fn(move |caller: Caller, request: Request, next: Next| async move {
-            caller.check_role(role)?;
-            check_query(request.uri().query().unwrap_or_default(), I::operation_input)?;
-            Ok::<_, ApiError>(next.run(request).await)
-        });
+        let guard = middleware::from_fn(
+            move |Extension(caller): Extension<Caller>, request: Request, next: Next| async move {
+                caller.check_role(role)?;
+                check_query(request.uri().query().unwrap_or_default(), I::operation_input)?;
+                Ok::<_, ApiError>(next.run(request).await)
+            },
+        );
         let filter = MethodFilter::try_from(method.clone()).expect("only standard methods are routed");
         self.router = std::mem::take(&mut self.router).route(&path, on(filter, handler).route_layer(guard));
         self.entries.push(Entry { method, path, role, about, describe: describe::<I, O> });

@@ -16,7 +16,6 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::ApiError;
-use crate::access::Caller;
 use fabrun_control::refusal::Kind;
 
 /// Between two pieces of a body.
@@ -27,14 +26,6 @@ pub struct Path<T>(pub T);
 pub struct Query<T>(pub T);
 /// An empty body counts as `{}`.
 pub struct Payload<T>(pub T);
-
-impl<S: Sync> FromRequestParts<S> for Caller {
-    type Rejection = ApiError;
-
-    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, ApiError> {
-        Ok(parts.extensions.get().cloned().ok_or_else(super::gate::no_token)?)
-    }
-}
 
 impl<S: Send + Sync, T: DeserializeOwned + Send> FromRequestParts<S> for Path<T> {
     type Rejection = ApiError;

@@ -1,4 +1,5 @@
 use anyhow::{Result, ensure};
+use axum::Extension;
 use axum::Json;
 use axum::extract::State;
 use fabrun_protocol::api::{
@@ -86,7 +87,7 @@ pub async fn get(
 
 pub async fn plan(
     State(server): Shared,
-    caller: Caller,
+    Extension(caller): Extension<Caller>,
     Payload(request): Payload<FleetRequest>,
 ) -> Reply<FleetPlan> {
     Ok(Json(server.control.plan_fleet(&request, &caller, true).await?))
@@ -94,7 +95,7 @@ pub async fn plan(
 
 pub async fn apply(
     State(server): Shared,
-    caller: Caller,
+    Extension(caller): Extension<Caller>,
     Payload(request): Payload<FleetRequest>,
 ) -> Reply<FleetView> {
     finish(async move {
@@ -111,7 +112,7 @@ pub async fn apply(
 
 pub async fn delete(
     State(server): Shared,
-    caller: Caller,
+    Extension(caller): Extension<Caller>,
     Path(name): Path<String>,
     Payload(deletion): Payload<FleetDeletion>,
 ) -> Reply<()> {
@@ -130,7 +131,11 @@ pub async fn delete(
     .await
 }
 
-pub async fn cancel(State(server): Shared, caller: Caller, Path(name): Path<String>) -> Reply<()> {
+pub async fn cancel(
+    State(server): Shared,
+    Extension(caller): Extension<Caller>,
+    Path(name): Path<String>,
+) -> Reply<()> {
     finish(async move {
         let (fleet, user) = (name.clone(), caller.clone());
         server.control.request(move |step| step.cancel_purchase(&fleet, &user)).await?;
@@ -142,7 +147,7 @@ pub async fn cancel(State(server): Shared, caller: Caller, Path(name): Path<Stri
 
 pub async fn check(
     State(server): Shared,
-    caller: Caller,
+    Extension(caller): Extension<Caller>,
     Path(name): Path<String>,
     Payload(request): Payload<CheckRequest>,
 ) -> Reply<CheckProgress> {
@@ -160,13 +165,17 @@ pub async fn report(State(server): Shared, Path(name): Path<String>) -> Reply<Ch
     Ok(Json(server.check_report(&fleet).await?.ok_or_else(unchecked)?))
 }
 
-pub async fn cancel_check(State(server): Shared, caller: Caller, Path(name): Path<String>) -> Reply<()> {
+pub async fn cancel_check(
+    State(server): Shared,
+    Extension(caller): Extension<Caller>,
+    Path(name): Path<String>,
+) -> Reply<()> {
     Ok(Json(server.control.request(move |step| step.cancel_check(&name, &caller)).await?))
 }
 
 pub async fn cordon(
     State(server): Shared,
-    caller: Caller,
+    Extension(caller): Extension<Caller>,
     Path(name): Path<String>,
     Payload(choice): Payload<HostChoice>,
 ) -> Reply<()> {
@@ -181,7 +190,7 @@ pub async fn cordon(
 
 pub async fn uncordon(
     State(server): Shared,
-    caller: Caller,
+    Extension(caller): Extension<Caller>,
     Path(name): Path<String>,
     Payload(choice): Payload<HostChoice>,
 ) -> Reply<()> {
@@ -197,7 +206,7 @@ pub async fn uncordon(
 
 pub async fn replace(
     State(server): Shared,
-    caller: Caller,
+    Extension(caller): Extension<Caller>,
     Path(name): Path<String>,
     Payload(choice): Payload<HostChoice>,
 ) -> Reply<()> {
@@ -224,7 +233,7 @@ pub async fn strays(State(server): Shared) -> Reply<StrayList> {
 
 pub async fn remove_stray(
     State(server): Shared,
-    caller: Caller,
+    Extension(caller): Extension<Caller>,
     Payload(removal): Payload<StrayRemoval>,
 ) -> Reply<Vec<Resource>> {
     finish(async move {

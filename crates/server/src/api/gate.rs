@@ -16,10 +16,9 @@ use super::{ApiError, Server, Shared, routes};
 use crate::access::{Caller, Credential};
 use crate::listener::{Entrance, Site};
 use crate::pages;
-use crate::store::AuditEvent;
 use fabrun_control::refusal::{Kind, forbidden, not_found};
 
-pub fn no_token() -> anyhow::Error {
+fn no_token() -> anyhow::Error {
     Kind::Unknown.because(
         "the token is missing, wrong, expired or revoked, or is suspended after a restore",
         "set FABRUN_TOKEN, or send `Authorization: Bearer TOKEN`; an administrator makes one with `fabrun token create`",

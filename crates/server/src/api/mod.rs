@@ -19,6 +19,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use axum::Extension;
 use axum::extract::State;
 use axum::{Json, Router, middleware};
 use fabrun_protocol::api::ServerInfo;
@@ -114,7 +115,7 @@ async fn info(State(server): Shared) -> Reply<ServerInfo> {
     Ok(Json(ServerInfo { url: server.service.url(), ..server.info.clone() }))
 }
 
-async fn stop(State(server): Shared, caller: Caller) -> Reply<()> {
+async fn stop(State(server): Shared, Extension(caller): Extension<Caller>) -> Reply<()> {
     if !caller.is_on_socket() {
         return Err(forbidden(
             "a server is not stopped over the network",

@@ -1,7 +1,7 @@
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Context, Result};
+use axum::Extension;
 use axum::Json;
 use axum::body::Body;
 use axum::extract::{Request, State};
@@ -28,7 +28,12 @@ use crate::control::RunPage;
 use fabrun_control::refusal::{Kind, conflict, not_found};
 
 impl Server {
-    pub async fn stop_run(&self, name_or_id: &str, abort: bool, caller: Caller) -> Result<Arc<RunView>> {
+    pub async fn stop_run(
+        &self,
+        name_or_id: &str,
+        abort: bool,
+        Extension(caller): Extension<Caller>,
+    ) -> Result<Arc<RunView>> {
         let run = self.run(name_or_id).await?;
         caller.check_owns(&run.user, format_args!("the run {}", run.name))?;
         let id = run.id;
@@ -164,7 +169,7 @@ pub async fn usage(State(server): Shared, Path(run): Path<String>) -> Reply<RunU
 
 pub async fn plan(
     State(server): Shared,
-    caller: Caller,
+    Extension(caller): Extension<Caller>,
     Payload(submission): Payload<Submission>,
 ) -> Reply<RunPlan> {
     Ok(Json(server.control.plan_run(server.among_team(submission, &caller), &caller).await?))
@@ -172,7 +177,7 @@ pub async fn plan(
 
 pub async fn submit(
     State(server): Shared,
-    caller: Caller,
+    Extension(caller): Extension<Caller>,
     Payload(submission): Payload<Submission>,
 ) -> Reply<Arc<RunView>> {
     let id = server.control.submit(server.among_team(submission, &caller), &caller).await?;
@@ -181,11 +186,11 @@ pub async fn submit(
 
 pub async fn stop(
     State(server): Shared,
-    caller: Caller,
+    Extension(caller): Extension<Caller>,
     Path(run): Path<String>,
     Payload(request): Payload<StopRequest>,
 ) -> Reply<Arc<RunView>> {
-    Ok(Json(server.stop_run(&run, request.abort, caller).await?))
+    Ok(Json(server.stop_run(&run, request.abort, Extension(caller)).await?))
 }
 
 answer! {
@@ -218,7 +223,7 @@ pub async fn stream(
 
 pub async fn logs(
     State(server): Shared,
-    caller: Caller,
+    Extension(caller): Extension<Caller>,
     Path(run): Path<String>,
     Payload(request): Payload<LogRequest>,
 ) -> Result<Frames, ApiError> {
@@ -237,7 +242,7 @@ pub async fn logs(
 /// Turns the connection into a stream to the job's SSH server.
 pub async fn shell(
     State(server): Shared,
-    caller: Caller,
+    Extension(caller): Extension<Caller>,
     Path((run, rank)): Path<(String, u32)>,
     request: Request,
 ) -> Result<Upgrade, ApiError> {

@@ -1,5 +1,6 @@
 //! Secrets go in and never come back out, except to a job.
 
+use axum::Extension;
 use axum::Json;
 use axum::extract::State;
 use fabrun_protocol::api::{SecretList, SecretValue};
@@ -19,7 +20,7 @@ pub async fn list(State(server): Shared) -> Reply<SecretList> {
 
 pub async fn set(
     State(server): Shared,
-    caller: Caller,
+    Extension(caller): Extension<Caller>,
     Path(name): Path<String>,
     Payload(secret): Payload<SecretValue>,
 ) -> Reply<()> {
@@ -41,6 +42,10 @@ pub async fn set(
     Ok(Json(server.control.request(move |step| step.set_secret(&name, secret, &caller)).await?))
 }
 
-pub async fn delete(State(server): Shared, caller: Caller, Path(name): Path<String>) -> Reply<()> {
+pub async fn delete(
+    State(server): Shared,
+    Extension(caller): Extension<Caller>,
+    Path(name): Path<String>,
+) -> Reply<()> {
     Ok(Json(server.control.request(move |step| step.delete_secret(&name, &caller)).await?))
 }

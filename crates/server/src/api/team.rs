@@ -1,3 +1,4 @@
+use axum::Extension;
 use axum::Json;
 use axum::extract::State;
 use fabrun_protocol::team::{
@@ -13,7 +14,7 @@ use crate::listener::Listen;
 use crate::pages::SIGN_IN;
 use fabrun_control::refusal::forbidden;
 
-pub async fn caller(caller: Caller) -> Json<UserView> {
+pub async fn caller(Extension(caller): Extension<Caller>) -> Json<UserView> {
     Json(UserView { name: caller.user, role: caller.role })
 }
 
@@ -23,7 +24,7 @@ pub async fn users(State(server): Shared) -> Json<UserList> {
 
 pub async fn set_user(
     State(server): Shared,
-    caller: Caller,
+    Extension(caller): Extension<Caller>,
     Path(name): Path<String>,
     Payload(UserSettings { role }): Payload<UserSettings>,
 ) -> Reply<UserView> {
@@ -44,34 +45,46 @@ pub async fn set_user(
     .await
 }
 
-pub async fn delete_user(State(server): Shared, caller: Caller, Path(name): Path<String>) -> Reply<()> {
+pub async fn delete_user(
+    State(server): Shared,
+    Extension(caller): Extension<Caller>,
+    Path(name): Path<String>,
+) -> Reply<()> {
     finish(async move { server.directory.delete_user(&caller, &name).await }).await
 }
 
-pub async fn tokens(State(server): Shared, caller: Caller) -> Json<TokenList> {
+pub async fn tokens(State(server): Shared, Extension(caller): Extension<Caller>) -> Json<TokenList> {
     Json(TokenList { tokens: server.directory.tokens(&caller) })
 }
 
 pub async fn create_token(
     State(server): Shared,
-    caller: Caller,
+    Extension(caller): Extension<Caller>,
     Payload(request): Payload<TokenRequest>,
 ) -> Reply<NewToken> {
     finish(async move { server.directory.create_token(&caller, request).await }).await
 }
 
-pub async fn revoke_token(State(server): Shared, caller: Caller, Path(id): Path<Uuid>) -> Reply<()> {
+pub async fn revoke_token(
+    State(server): Shared,
+    Extension(caller): Extension<Caller>,
+    Path(id): Path<Uuid>,
+) -> Reply<()> {
     finish(async move { server.directory.revoke_token(&caller, id).await }).await
 }
 
-pub async fn resume_token(State(server): Shared, caller: Caller, Path(id): Path<Uuid>) -> Reply<()> {
+pub async fn resume_token(
+    State(server): Shared,
+    Extension(caller): Extension<Caller>,
+    Path(id): Path<Uuid>,
+) -> Reply<()> {
     finish(async move { server.directory.resume_token(&caller, id).await }).await
 }
 
 /// A server that a command has started listens on TCP only from the first such request on.
 pub async fn sign_in_link(
     State(server): Shared,
-    caller: Caller,
+    Extension(caller): Extension<Caller>,
     Payload(SignInRequest { port }): Payload<SignInRequest>,
 ) -> Reply<SignInLink> {
     if port.is_some() && !caller.is_on_socket() {

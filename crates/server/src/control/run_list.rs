@@ -113,7 +113,7 @@ mod tests {
 
         #[test]
         fn a_cursor_reads_back_and_a_cut_one_is_refused(time: i64, id: u128, cut in 1..32usize) {
-            let (place, cursor) = ((time, RunId::from_u128(id)), write_cursor((time, RunId::from_u128(id))));
+            let (place, cursor) = ((time, RunId(uuid::Uuid::from_u128(id))), write_cursor((time, RunId(uuid::Uuid::from_u128(id)))));
             prop_assert_eq!(read_cursor(&cursor).unwrap(), place);
             prop_assert!(read_cursor(&cursor[..cursor.len() - cut]).is_err());
         }

@@ -1,5 +1,6 @@
 //! The event log.
 
+use axum::Extension;
 use axum::extract::State;
 use maud::html;
 use serde::Deserialize;
@@ -18,7 +19,11 @@ pub struct Choice {
     cursor: Option<String>,
 }
 
-pub async fn list(State(server): Shared, caller: Caller, Query(choice): Query<Choice>) -> Answer {
+pub async fn list(
+    State(server): Shared,
+    Extension(caller): Extension<Caller>,
+    Query(choice): Query<Choice>,
+) -> Answer {
     let list = server.events(choice.cursor.as_deref(), ROWS).await?;
     let rows = html! {
         @for event in &list.events {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use axum::Extension;
 use axum::extract::State;
 use fabrun_protocol::api::{FleetView, HostStatus, HostView};
 use fabrun_protocol::evidence::Severity;
@@ -100,7 +101,7 @@ fn summary(fleet: &FleetView) -> Markup {
     ])
 }
 
-pub async fn list(State(server): Shared, caller: Caller) -> Answer {
+pub async fn list(State(server): Shared, Extension(caller): Extension<Caller>) -> Answer {
     let fleets = server.control.snapshot().fleet_views("", usize::MAX).fleets;
     let body = html! {
         div.heading { h1 { "Fleets" } }
@@ -127,7 +128,11 @@ pub async fn list(State(server): Shared, caller: Caller) -> Answer {
     Ok(Page::new("Fleets", "/fleets", Some(&caller), body))
 }
 
-pub async fn show(State(server): Shared, caller: Caller, Path(name): Path<String>) -> Answer {
+pub async fn show(
+    State(server): Shared,
+    Extension(caller): Extension<Caller>,
+    Path(name): Path<String>,
+) -> Answer {
     let fleet = server.control.snapshot().fleet_view(&name)?;
     let report = server.check_report(&fleet).await;
     let mut troubles = Vec::from_iter(troubles(&fleet));

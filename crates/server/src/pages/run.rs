@@ -1,5 +1,6 @@
 //! One run.
 
+use axum::Extension;
 use axum::extract::State;
 use axum::http::HeaderMap;
 use axum::response::Redirect;
@@ -23,7 +24,7 @@ const MOST_JOBS: usize = 32;
 
 pub async fn show(
     State(server): Shared,
-    caller: Caller,
+    Extension(caller): Extension<Caller>,
     headers: HeaderMap,
     Path(run): Path<String>,
     Query(choice): Query<log::Choice>,
@@ -67,11 +68,11 @@ pub struct Stop {
 
 pub async fn stop(
     State(server): Shared,
-    caller: Caller,
+    Extension(caller): Extension<Caller>,
     Path(run): Path<String>,
     Query(stop): Query<Stop>,
 ) -> Result<Redirect, ApiError> {
-    Ok(Redirect::to(&format!("/runs/{}", server.stop_run(&run, stop.abort, caller).await?.id)))
+    Ok(Redirect::to(&format!("/runs/{}", server.stop_run(&run, stop.abort, Extension(caller)).await?.id)))
 }
 
 fn stop_button(run: &RunView) -> Markup {

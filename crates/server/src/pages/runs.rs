@@ -1,5 +1,6 @@
 //! The list of runs.
 
+use axum::Extension;
 use axum::extract::State;
 use fabrun_protocol::Cause;
 use fabrun_protocol::api::RunView;
@@ -74,7 +75,11 @@ fn row(run: &RunView) -> Markup {
     }
 }
 
-pub async fn list(State(server): Shared, caller: Caller, Query(choice): Query<Choice>) -> Answer {
+pub async fn list(
+    State(server): Shared,
+    Extension(caller): Extension<Caller>,
+    Query(choice): Query<Choice>,
+) -> Answer {
     let page = RunPage {
         cursor: choice.cursor.as_deref(),
         user: choice.user.as_deref(),

@@ -123,7 +123,7 @@ pub async fn out(
     State(server): Shared,
     Extension(entrance): Extension<Entrance>,
     path: Option<Extension<SessionPath>>,
-    caller: Caller,
+    Extension(caller): Extension<Caller>,
 ) -> Result<Response, ApiError> {
     server.directory.close_session(&caller).await?;
     Ok(lead_on(&server, &entrance, None, path.as_ref().map_or("", |path| &path.0.0), "/"))

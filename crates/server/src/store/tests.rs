@@ -1,157 +1,146 @@
-use fabrun_engines::Deadline;
+use fabrun_control::cloud::{CloudFleet, FleetEnding};
+use fabrun_control::run::{Doubt, RunRecord};
+use fabrun_control::secrets::Secret;
+use fabrun_control::{Stored, Write};
+use fabrun_engines::{Deadline, OnRecord};
 use fabrun_plan::lifecycle::UserStop;
-use fabrun_protocol::api::RunView;
 use fabrun_protocol::check::CheckReport;
-use fabrun_protocol::inventory::Inventory;
-use fabrun_protocol::job::{JobId, JobState, Phase};
+use fabrun_protocol::job::{JobId, JobState};
 use fabrun_protocol::team::Role;
-use fabrun_spec::{Backend, Fleet, ServerConfig};
+use fabrun_protocol::{HostId, RunId};
+use fabrun_spec::{Backend, ServerConfig};
 use serde_json::{from_value, json};
 use tempfile::TempDir;
 use uuid::Uuid;
 
-use fabrun_engines::OnRecord;
-
 use super::*;
-use crate::rental::{CloudFleet, Ending};
 
 fn keyring(folder: &TempDir) -> Keyring {
     Keyring::load(&folder.path().join("key"), &ServerConfig::default()).unwrap()
 }
 
-/// Runs every statement that the store has.
-async fn keeps_what_it_is_given(store: &Store) {
-    store.set_secret("token", "old", "ada", false).await.unwrap();
-    store.share_secret("token", "ada", true).await.unwrap();
-    store.set_secret("token", "it's $new", "bo", false).await.unwrap();
-    assert_eq!(store.secret_values().await.unwrap()["token"], "it's $new");
-    assert_eq!(store.secrets().await.unwrap()[0].user, "ada");
-    store.delete_secret("token", "ada").await.unwrap();
-    assert!(store.secrets().await.unwrap().is_empty());
-    keeps_a_team(store).await;
+async fn commit(store: &Store, writes: impl IntoIterator<Item = Write>) -> Result<Stored> {
+    store.commit(&Vec::from_iter(&Vec::from_iter(writes))).await?;
+    store.load().await
+}
 
-    let host = HostRecord { id: Uuid::new_v4(), number: 3, account: "@a:22".into(), inventory: None };
-    let mut fleet = FleetRecord {
-        name: "lab".into(),
-        user: "ada".into(),
-        is_confined: true,
-        origin: None,
-        spec: Fleet::default(),
-        created_at: 1,
-        hosts: vec![host],
-    };
-    store.save_fleet(&fleet).await.unwrap();
+fn secret(name: &str, value: Result<&str, &str>) -> Write {
+    let value = value.map(Into::into).map_err(Into::into);
+    Write::Secret(name.into(), Some(Secret { value, user: "ada".into(), is_shared: false, updated_at: 1 }))
+}
+
+fn secrets(stored: &Stored) -> Vec<(&str, &str)> {
+    stored.secrets.iter().map(|(name, secret)| (&**name, secret.value.as_deref().unwrap())).collect()
+}
+
+/// Runs every statement that the store has, with the records of the fixtures.
+async fn keeps_what_it_is_given(store: &Store) {
+    let writes =
+        [secret("token", Ok("old")), secret("token", Ok("it's $new")), secret("token", Err("no key"))];
+    assert_eq!(secrets(&commit(store, writes).await.unwrap()), [("token", "it's $new")]);
+    let renamed = commit(store, [Write::OwnerRenamed { old: "ada".into(), new: "bo".into() }]).await.unwrap();
+    assert_eq!((&*renamed.secrets[0].1.user, renamed.server), ("bo", store.server_id().await.unwrap()));
+    assert!(commit(store, [Write::Secret("token".into(), None)]).await.unwrap().secrets.is_empty());
+    keeps_a_team(store).await;
+    keeps_fleets(store).await;
+    keeps_runs(store).await;
+}
+
+async fn keeps_fleets(store: &Store) {
+    let mut fleet = loaded(TEAM).await.fleets.remove(0);
+    commit(store, [Write::Fleet(fleet.clone().into())]).await.unwrap();
     fleet.origin = Some("/fleet.yml".into());
-    store.save_fleet(&fleet).await.unwrap();
-    let id = fleet.hosts[0].id;
-    store
-        .save_inventories(&[(id, fleet.hosts[0].inventory.insert(Inventory::default().into()).clone())])
-        .await
-        .unwrap();
+    let (host, changed) = (fleet.hosts[0].id, Write::Fleet(fleet.clone().into()));
+    let inventory = Write::Inventory(host, fleet.hosts[0].inventory.insert(Arc::default()).clone());
+    assert_eq!(commit(store, [changed, inventory]).await.unwrap().fleets, [fleet]);
     for rounds in [1, 2] {
-        store.save_check_report("lab", &CheckReport { rounds, ..CheckReport::default() }).await.unwrap();
+        let report = CheckReport { fleet: "lab".into(), rounds, ..CheckReport::default() };
+        commit(store, [Write::CheckReport(report.into())]).await.unwrap();
         assert_eq!(store.check_report("lab").await.unwrap().unwrap().rounds, rounds);
     }
-    assert_eq!(store.fleets().await.unwrap(), [fleet]);
-    store.delete_fleet("lab").await.unwrap();
-    assert_eq!(store.fleets().await.unwrap(), []);
+    assert_eq!(commit(store, [Write::FleetDeleted("lab".into())]).await.unwrap().fleets, []);
 
-    for awaits_check in [true, true, false] {
-        store
-            .save_standings(&[(id, NodeConditions { awaits_check, ..NodeConditions::default() })])
-            .await
-            .unwrap();
-        assert_eq!(store.standings().await.unwrap().contains_key(&id), awaits_check);
+    for (_, conditions) in loaded(CONDITIONS).await.conditions {
+        let stored = commit(store, [Write::NodeConditions(host, conditions.clone())]).await.unwrap();
+        assert_eq!(stored.conditions, [(host, conditions)]);
     }
-
-    let server = store.server_id().await.unwrap();
-    assert_eq!(store.server_id().await.unwrap(), server);
-    let mut rentals =
-        [CloudFleet::new(server, "gpus".into(), None, from_value(json!({"nodes": 2})).unwrap())];
-    store.save_rentals(&rentals, &[], &[]).await.unwrap();
-    rentals[0].give_up(Some("no capacity".into()));
-    store.save_rentals(&rentals, &[], &[]).await.unwrap();
-    assert_eq!(store.rentals().await.unwrap(), rentals);
-    rentals[0].end(Ending::Deleted);
-    store.save_rentals(&rentals, &[], &[]).await.unwrap();
-    assert_eq!(store.rentals().await.unwrap(), []);
-
-    let mut allocation = version_4(&TempDir::new().unwrap()).await.allocations().await.unwrap().remove(0);
-    for job in [None, Some("7".to_owned())] {
-        allocation.progress.job = job;
-        store.save_allocation(&allocation).await.unwrap();
-        let [stored] = &store.allocations().await.unwrap()[..] else { panic!() };
-        assert!(stored.owner == allocation.owner && stored.progress == allocation.progress);
-    }
-    store.delete_allocation(allocation.id).await.unwrap();
-    assert!(store.allocations().await.unwrap().is_empty());
-
-    let node = json!({"host": id, "name": "a", "hostname": "a", "address": "10.0.0.1", "gpus": [],
-                      "host_has_gpus": false, "has_rdma": false, "resources": ""});
-    let placement = from_value(json!({"runtime": "process", "nodes": [node, node], "notes": []})).unwrap();
-    let jobs = vec![JobState::default(), JobState { phase: Phase::Running, ..JobState::default() }];
-    let run = RunRecord {
-        id: Uuid::new_v4(),
-        name: "train".into(),
-        user: "ada".into(),
-        backend: Backend::Remote,
-        submission: from_value(json!({"task": {"commands": ["true"]}})).unwrap(),
-        submitted_at: 1,
-        user_stop: Some(UserStop { abort: true, at: 2 }),
-        attempt: Some(AttemptRecord { number: 1, placement, peer_key: "key".into(), placed_at: 3, jobs }),
-        past: Vec::new(),
-        doubt: Some(Doubt::IdledOut),
-    };
-    let everything =
-        RunChanges { submitted: true, placed: true, doubt: true, jobs: [1].into(), events: vec![event()] };
-    store.save_run(&run, &everything, None).await.unwrap();
-    store.save_stops(&[(run.id, run.user_stop.unwrap())], &[event()]).await.unwrap();
-    for (rank, host, record) in
-        [(1, id, OnRecord::Placed), (1, Uuid::nil(), OnRecord::Denied), (2, id, OnRecord::Denied)]
-    {
-        assert_eq!(store.look_up(JobId { run: run.id, attempt: 1, rank }, host).await.unwrap(), record);
-    }
-    let same_name = RunRecord { id: Uuid::new_v4(), ..run.clone() };
-    assert!(store.save_run(&same_name, &everything, None).await.is_err());
-    let [stored] = &store.unfinished_runs().await.unwrap()[..] else { panic!() };
-    assert!(
-        stored.attempt == run.attempt && stored.user_stop == run.user_stop && stored.backend == run.backend
+    assert_eq!(
+        commit(store, [Write::NodeConditions(host, Default::default())]).await.unwrap().conditions,
+        []
     );
-    assert_eq!((&stored.submission.task, stored.doubt), (&run.submission.task, run.doubt));
 
-    let failure = json!({"harm": "loss", "is_interruption": false, "signature": "", "ran_for": 5});
-    let past: PastAttempt = from_value(
-        json!({"view": {"number": 1}, "failure": failure, "hosts": [id], "blames": [], "not_before": 9}),
-    )
-    .unwrap();
-    store.end_attempt(run.id, &past, event()).await.unwrap();
-    let [stored] = &store.unfinished_runs().await.unwrap()[..] else { panic!() };
-    assert!(stored.attempt.is_none() && stored.past == [past]);
+    let saved =
+        async |fleet: &CloudFleet| commit(store, [Write::CloudFleet(fleet.clone().into())]).await.unwrap();
+    let mut fleet = loaded(CLOUDS).await.cloud_fleets.remove(0);
+    saved(&fleet).await;
+    fleet.end(FleetEnding::Deleted);
+    assert_eq!(saved(&fleet).await.cloud_fleets, [fleet.clone()]);
+    fleet.regions.clear();
+    assert_eq!(saved(&fleet).await.cloud_fleets, []);
+}
 
-    let summary: RunView = from_value(json!({
-        "id": run.id, "name": "train", "user": "ada", "status": "done", "attempts": 1, "backend": "remote", "resources": "any",
-        "priority": 0, "ports": [], "tags": {}, "per_gpu": false, "submitted_at": "2026-01-01T00:00:00Z", "jobs": [],
-    }))
-    .unwrap();
-    store
-        .save_run(&run, &RunChanges { jobs: [1].into(), ..RunChanges::default() }, Some(&summary))
-        .await
-        .unwrap();
-    assert!(store.unfinished_runs().await.unwrap().is_empty());
-    assert_eq!(store.finished_run("train").await.unwrap().as_ref(), Some(&summary));
+async fn keeps_runs(store: &Store) {
+    let Stored { mut runs, mut allocations, .. } = loaded(SCHEDULERS).await;
+    let mut allocation = allocations.remove(0);
+    commit(store, [Write::AllocationCreated(allocation.clone())]).await.unwrap();
+    allocation.grant.job = Some("77".into());
+    let stored = commit(store, [Write::AllocationChanged(allocation.clone())]).await.unwrap().allocations;
+    assert!(stored.len() == 1 && stored[0].owner == allocation.owner && stored[0].grant == allocation.grant);
+    assert!(commit(store, [Write::AllocationDeleted(allocation.id)]).await.unwrap().allocations.is_empty());
+
+    runs.retain(|run| run.record.name == "on-slurm");
+    let (run, (attempt, jobs)) = (runs[0].record.clone(), runs[0].attempt.clone().unwrap());
+    let (job, stop) = (|rank| JobId { run: run.id, attempt: 1, rank }, UserStop { abort: true, at: 2 });
+    let writes = [
+        Write::RunSubmitted(run.clone()),
+        Write::RunPlaced(run.id, attempt.clone()),
+        Write::Job(job(1), Box::default()),
+        Write::Job(job(1), jobs[1].clone().into()),
+        Write::RunStopped(run.id, stop),
+        Write::RunDoubt(run.id, Some(Doubt::IdledOut)),
+        Write::Audit(event().into()),
+    ];
+    let stored = commit(store, writes).await.unwrap().runs.remove(0);
+    assert!(stored.attempt == Some((attempt.clone(), vec![JobState::default(), jobs[1].clone()])));
+    assert_eq!((stored.record.user_stop, stored.record.doubt), (Some(stop), Some(Doubt::IdledOut)));
+    assert_eq!((&stored.record.submission.task, stored.record.backend), (&run.submission.task, run.backend));
+    let host = attempt.placement.nodes[1].host;
+    for (rank, host, record) in
+        [(1, host, OnRecord::Placed), (1, HostId::default(), OnRecord::Denied), (2, host, OnRecord::Denied)]
+    {
+        assert_eq!(store.look_up(job(rank), host).await.unwrap(), record);
+    }
+
+    let same_name = Write::RunSubmitted(RunRecord { id: RunId::random(), ..run.clone() });
+    assert!(commit(store, [secret("with_it", Ok("1")), same_name]).await.is_err());
+    assert!(store.load().await.unwrap().secrets.is_empty(), "a batch is stored whole or not at all");
+
+    let past = loaded(RESTARTS).await.runs.remove(0).record.past.remove(0);
+    let stored = commit(store, [Write::AttemptEnded(run.id, past.clone())]).await.unwrap().runs.remove(0);
+    assert!(stored.attempt.is_none() && stored.record.doubt.is_none() && stored.record.past == [past]);
+
+    let mut summary =
+        released(&TempDir::new().unwrap(), TEAM).await.finished_run("hello").await.unwrap().unwrap();
+    (summary.id, summary.name) = (run.id, run.name.clone());
+    assert!(commit(store, [Write::RunFinished(summary.clone().into())]).await.unwrap().runs.is_empty());
+    assert_eq!(store.finished_run(&run.name).await.unwrap().as_ref(), Some(&summary));
     for (before, user, is_listed) in [
         (None, None, true),
-        (Some((1, Uuid::max())), Some("ada"), true),
-        (Some((1, run.id)), None, false),
+        (Some((run.submitted_at, RunId(Uuid::max()))), Some("admin"), true),
+        (Some((run.submitted_at, run.id)), None, false),
         (None, Some("bo"), false),
     ] {
         let listed =
-            store.finished_runs(&RunFilter { before, user, name: Some("train"), limit: 5 }).await.unwrap();
+            store.finished_runs(&RunFilter { before, user, name: Some(&run.name), limit: 5 }).await.unwrap();
         assert_eq!(listed.first(), is_listed.then_some(&summary));
     }
     assert_eq!(store.runs_with_logs(i64::MAX).await.unwrap().len(), 1);
     store.note_logs_removed(&summary, event()).await.unwrap();
     assert!(store.runs_with_logs(i64::MAX).await.unwrap().is_empty());
+
+    (summary.id, summary.name) = (RunId::random(), "unrecorded".into());
+    commit(store, [Write::UnrecordedRunFinished(summary.clone().into())]).await.unwrap();
+    assert_eq!(store.finished_run("unrecorded").await.unwrap(), Some(summary));
 }
 
 fn user(role: Role) -> UserRecord {
@@ -254,16 +243,16 @@ async fn one_server_at_a_time(url: &str, folder: &TempDir) {
         }
     }
     first.lease.extend(Deadline::after(Duration::from_secs(3600)));
-    first.set_secret("kept", "1", "ada", false).await.unwrap();
+    commit(&first, [secret("kept", Ok("1"))]).await.unwrap();
     let last_write = *first.last_write.lock().await;
     assert!(first.has_committed(last_write).await && !first.has_committed(last_write + 1).await);
 
     let second = active(url, folder).await;
     assert!(second.lease.claim.unwrap().epoch > first.lease.claim.unwrap().epoch);
     assert!(
-        first.set_secret("late", "1", "ada", false).await.unwrap_err().to_string().contains("taken over")
+        commit(&first, [secret("late", Ok("1"))]).await.err().unwrap().to_string().contains("taken over")
     );
-    assert_eq!(Vec::from_iter(second.secret_values().await.unwrap().into_keys()), ["kept"]);
+    assert_eq!(secrets(&second.load().await.unwrap()), [("kept", "1")]);
     first.hold_lease().await;
     assert!(!first.lease.is_held());
 
@@ -281,28 +270,19 @@ async fn a_failed_migration(url: &str, folder: &TempDir) {
 }
 
 async fn moving_in(url: &str, folder: &TempDir) {
-    let (key, rows) =
-        (include_str!("../../fixtures/version-2.key"), include_str!("../../fixtures/version-2.sql"));
-    let old = upgraded(folder, 2, key, rows).await;
+    let old = released(folder, CLOUDS).await;
     let tables = "SELECT COUNT(*) FROM sqlite_master WHERE type = 'table' AND name NOT IN ('migrations', 'leadership')";
     assert_eq!(
         sqlx::query_scalar::<_, i64>(tables).fetch_one(&old.pool).await.unwrap(),
         import::TABLES.len() as i64
     );
-    old.set_secret("token", "value", "ada", false).await.unwrap();
+    commit(&old, [secret("token", Ok("value"))]).await.unwrap();
     let contents = async |store: &Store| {
-        let mut rentals = store.rentals().await.unwrap();
-        rentals.sort_by_key(CloudFleet::id);
-        let runs = Vec::from_iter(
-            store.unfinished_runs().await.unwrap().into_iter().map(|run| (run.user, run.attempt)),
-        );
-        (
-            store.server_id().await.unwrap(),
-            rentals,
-            runs,
-            store.secret_values().await.unwrap(),
-            store.events_after(0).await.unwrap(),
-        )
+        let mut stored = store.load().await.unwrap();
+        stored.cloud_fleets.sort_by_key(CloudFleet::id);
+        assert_eq!(secrets(&stored), [("token", "value")]);
+        let runs = Vec::from_iter(stored.runs.into_iter().map(|run| (run.record.user, run.attempt)));
+        (stored.server, stored.cloud_fleets, runs, store.events_after(0).await.unwrap())
     };
     let before = contents(&old).await;
     old.close().await;
@@ -318,66 +298,53 @@ async fn a_file_of_any_name_is_used_with_no_takeover() {
     assert!(path.exists());
 }
 
-/// Opens a database that an earlier version has filled with `rows`.
-async fn upgraded(folder: &TempDir, version: usize, key: &str, rows: &'static str) -> Store {
+/// A key, and rows in database format 6.
+type Fixture = (&'static str, &'static str);
+
+const TEAM_KEY: &str = include_str!("../../fixtures/6/team.key");
+const CLOUDS: Fixture =
+    (include_str!("../../fixtures/6/clouds.key"), include_str!("../../fixtures/6/clouds.sql"));
+const CONDITIONS: Fixture = (TEAM_KEY, include_str!("../../fixtures/6/conditions.sql"));
+const RESTARTS: Fixture = (TEAM_KEY, include_str!("../../fixtures/6/restarts.sql"));
+const SCHEDULERS: Fixture = (TEAM_KEY, include_str!("../../fixtures/6/schedulers.sql"));
+const TEAM: Fixture = (TEAM_KEY, include_str!("../../fixtures/6/team.sql"));
+
+/// Opens a database as the first release would have left it.
+async fn released(folder: &TempDir, (key, rows): Fixture) -> Store {
     std::fs::write(folder.path().join("key"), key).unwrap();
     let path = folder.path().join("old.db");
     let old =
         Store::connect(&format!("sqlite://{}?mode=rwc", path.display()), keyring(folder)).await.unwrap();
-    migrations::apply(&old.pool, &migrations::ALL[..version]).await.unwrap();
+    migrations::apply(&old.pool, &migrations::ALL[..1]).await.unwrap();
     sqlx::raw_sql(rows).execute(&old.pool).await.unwrap();
     old.close().await;
     Store::open_sqlite(&path, keyring(folder)).await.unwrap()
 }
 
-#[tokio::test]
-async fn what_version_1_stored_still_opens() {
-    let (key, rows) =
-        (include_str!("../../fixtures/version-1.key"), include_str!("../../fixtures/version-1.sql"));
-    let folder = TempDir::new().unwrap();
-    let store = upgraded(&folder, 1, key, rows).await;
-    assert_eq!(store.secret_values().await.unwrap()["token"], "value");
-    let [fleet] = &store.fleets().await.unwrap()[..] else { panic!() };
-    assert_eq!(fleet.spec.ssh_config.as_ref().unwrap().hosts[1].fields().port, Some(22));
-    assert_eq!(fleet.hosts[1].inventory.as_ref().unwrap().gpus.len(), 8);
-    assert_eq!(store.finished_run("failed").await.unwrap().unwrap().exit_code, Some(1));
-
-    let mut runs = store.unfinished_runs().await.unwrap();
-    runs.sort_by_key(|run| run.submitted_at);
-    let [running, queued] = &runs[..] else { panic!() };
-    let attempt = running.attempt.as_ref().unwrap();
-    assert!(attempt.placement.nodes[1].name == "node2" && attempt.jobs[1].ports.is_some());
-    assert!(queued.attempt.is_none() && queued.submission.args == ["true"]);
-    assert_eq!(queued.submission.task.resources.to_string(), "gpu=H100:1");
+async fn loaded(fixture: Fixture) -> Stored {
+    let mut stored = released(&TempDir::new().unwrap(), fixture).await.load().await.unwrap();
+    stored.runs.sort_by_key(|run| run.record.submitted_at);
+    stored.cloud_fleets.sort_by_key(|fleet| fleet.created_at);
+    stored.conditions.sort_by_key(|(host, _)| *host);
+    stored
 }
 
 #[tokio::test]
-async fn what_version_2_stored_still_opens() {
-    let (key, rows) =
-        (include_str!("../../fixtures/version-2.key"), include_str!("../../fixtures/version-2.sql"));
-    let folder = TempDir::new().unwrap();
-    let store = upgraded(&folder, 2, key, rows).await;
-    let mut rentals = store.rentals().await.unwrap();
-    rentals.sort_by_key(|rental| rental.created_at);
-    let [aws, gcp] = &rentals[..] else { panic!() };
-    assert_eq!(aws.owner.server, store.server_id().await.unwrap());
+async fn released_cloud_fleets_still_open() {
+    let stored = loaded(CLOUDS).await;
+    let ([aws, gcp], [run]) = (&stored.cloud_fleets[..], &stored.runs[..]) else { panic!() };
+    let addresses = aws.desired_resources(&aws.regions[0].scope, 0).addresses.len();
     assert_eq!(
-        (aws.size(), aws.hourly_price(), aws.keep(&aws.footprints[0].scope).addresses.len()),
-        (2, Some(110.0), 2)
+        (aws.owner.server, aws.size(), aws.hourly_price(), addresses),
+        (stored.server, 2, Some(110.0), 2)
     );
     assert_eq!(gcp.purchase.as_ref().unwrap().order().unwrap().request.offer.machine.interfaces.len(), 10);
-    let [run] = &store.unfinished_runs().await.unwrap()[..] else { panic!() };
-    assert_eq!(run.attempt.as_ref().unwrap().placement.backend(), Some(Backend::Aws));
+    assert_eq!(run.attempt.as_ref().unwrap().0.placement.backend(), Some(Backend::Aws));
 }
 
 #[tokio::test]
-async fn what_version_3_stored_still_opens() {
-    let (key, rows) =
-        (include_str!("../../fixtures/version-2.key"), include_str!("../../fixtures/version-3.sql"));
-    let folder = TempDir::new().unwrap();
-    let mut standings = Vec::from_iter(upgraded(&folder, 3, key, rows).await.standings().await.unwrap());
-    standings.sort_by_key(|(host, _)| *host);
-    let [(_, cordoned), (_, new)] = &standings[..] else { panic!() };
+async fn released_node_conditions_still_open() {
+    let [(_, cordoned), (_, new)] = &loaded(CONDITIONS).await.conditions[..] else { panic!() };
     assert!(
         cordoned.cordon.as_ref().unwrap().by_check
             && cordoned.accepted == ["shows 7 GPUs"]
@@ -385,52 +352,37 @@ async fn what_version_3_stored_still_opens() {
     );
 }
 
-async fn version_4(folder: &TempDir) -> Store {
-    let (key, rows) =
-        (include_str!("../../fixtures/version-4.key"), include_str!("../../fixtures/version-4.sql"));
-    upgraded(folder, 4, key, rows).await
-}
-
 #[tokio::test]
-async fn what_version_4_stored_still_opens() {
-    let folder = TempDir::new().unwrap();
-    let store = version_4(&folder).await;
-    let (mut runs, allocations) =
-        (store.unfinished_runs().await.unwrap(), store.allocations().await.unwrap());
-    runs.sort_by_key(|run| run.submitted_at);
-    let facts = |run: &RunRecord| {
-        let own = allocations.iter().find(|allocation| allocation.owner == run.id).unwrap();
-        (run.backend, run.attempt.is_some(), own.progress.job.is_some())
-    };
+async fn released_allocations_still_open() {
+    let Stored { runs, allocations, .. } = loaded(SCHEDULERS).await;
+    let facts = runs.iter().map(|run| {
+        let allocation = allocations.iter().find(|allocation| allocation.owner == run.record.id).unwrap();
+        (run.record.backend, run.attempt.is_some(), allocation.grant.job.is_some())
+    });
     assert_eq!(
-        Vec::from_iter(runs.iter().map(facts)),
+        Vec::from_iter(facts),
         [(Backend::Slurm, true, true), (Backend::Slurm, false, true), (Backend::Kubernetes, true, true)]
     );
 }
 
 #[tokio::test]
-async fn what_version_5_stored_still_opens() {
-    let (key, rows) =
-        (include_str!("../../fixtures/version-4.key"), include_str!("../../fixtures/version-5.sql"));
-    let folder = TempDir::new().unwrap();
-    let [run] = &upgraded(&folder, 5, key, rows).await.unfinished_runs().await.unwrap()[..] else { panic!() };
-    let last = run.past.last().unwrap();
-    assert!(run.attempt.is_none() && run.past.len() == last.view.number as usize);
+async fn released_restarts_still_open() {
+    let [run] = &loaded(RESTARTS).await.runs[..] else { panic!() };
+    let last = run.record.past.last().unwrap();
+    assert!(run.attempt.is_none() && run.record.past.len() == last.view.number as usize);
     assert_eq!((last.view.cause.as_deref(), last.failure.highest_step), (Some("user-error"), Some(1)));
 }
 
 #[tokio::test]
-async fn what_version_6_stored_still_opens() {
-    let (key, rows) =
-        (include_str!("../../fixtures/version-4.key"), include_str!("../../fixtures/version-6.sql"));
+async fn a_released_team_still_opens() {
     let folder = TempDir::new().unwrap();
-    let store = upgraded(&folder, 6, key, rows).await;
+    let store = released(&folder, TEAM).await;
+    let stored = store.load().await.unwrap();
     assert!(store.users().await.unwrap().contains(&("grafana".into(), user(Role::Viewer))));
     let [(_, unrevoked)] = &store.tokens().await.unwrap()[..] else { panic!() };
     assert_eq!(unrevoked.view.user, "ada");
-    assert_eq!(store.secret_values().await.unwrap()["hf"], "value");
-    assert!(store.secrets().await.unwrap()[0].shared);
-    let [fleet] = &store.fleets().await.unwrap()[..] else { panic!() };
+    assert!(secrets(&stored) == [("hf", "value")] && stored.secrets[0].1.is_shared);
+    let [fleet] = &stored.fleets[..] else { panic!() };
     assert!(fleet.user == "ada" && fleet.is_confined);
     let pair = &store.check_report("lab").await.unwrap().unwrap().pairs[0];
     assert_eq!((&pair.hosts, pair.instances), (&["gpu1".into(), "gpu2".into()], [0, 1]));
