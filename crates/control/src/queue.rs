@@ -86,7 +86,13 @@ impl State {
             .filter(|fleet| is_untrusted(fleet, record))
             .map(|fleet| &*fleet.name)
             .collect();
-        let candidate = Candidate { previous, untrusted, ..Candidate::new(&record.name, &record.submission) };
+        let is_backing_off = self.run(record.id).is_some_and(|run| run.backoff(self.now.wall).is_some());
+        let candidate = Candidate {
+            previous,
+            untrusted,
+            is_backing_off,
+            ..Candidate::new(&record.name, &record.submission)
+        };
         let decision = if record.backend == Backend::Local {
             let host = self
                 .host(LOCAL_HOST)
@@ -169,7 +175,6 @@ impl Step<'_> {
             let Phase::Queued { reason: known, has_fitted } = &run.phase else { continue };
             let (known, has_fitted, is_restart) = (known.clone(), *has_fitted, !run.record.past.is_empty());
             let reason = match decision {
-                // It keeps those hosts from the runs behind it meanwhile.
                 Decision::Place(_) if run.backoff(self.now.wall).is_some() => None,
                 Decision::Place(placement) => {
                     self.place_run(id, placement, None);

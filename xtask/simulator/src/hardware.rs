@@ -1,6 +1,7 @@
 //! What a simulated node has: 8 H100s, and an InfiniBand port for each.
 
 use std::net::Ipv4Addr;
+use std::sync::LazyLock;
 
 use fabrun_protocol::hardware::Metrics;
 use fabrun_protocol::inventory::Inventory;
@@ -12,15 +13,28 @@ fn eight(part: impl Fn(u32) -> Value) -> Value {
     (0..8).map(part).collect()
 }
 
+/// Copied from one template, since building JSON would be most of what a benchmark measures.
 pub fn inventory(number: u32) -> Inventory {
-    let address = Ipv4Addr::from(u32::from(Ipv4Addr::new(10, 128, 0, 1)) + number);
+    static TEMPLATE: LazyLock<Inventory> = LazyLock::new(template);
+    let (mut inventory, address) =
+        (TEMPLATE.clone(), Ipv4Addr::from(u32::from(Ipv4Addr::new(10, 128, 0, 1)) + number));
+    (inventory.hostname, inventory.machine_id) = (format!("node{number}"), format!("{number:032x}").into());
+    inventory.ssh_address = Some(address.into());
+    inventory.addresses[0].address = format!("{address}/9").parse().expect("it is a network");
+    for gpu in &mut inventory.gpus {
+        gpu.uuid = format!("GPU-{number:08x}-0000-0000-0000-{:012x}", gpu.index);
+    }
+    inventory
+}
+
+fn template() -> Inventory {
     let inventory = json!({
-        "hostname": format!("node{number}"), "machine_id": format!("{number:032x}"), "arch": "x86_64", "user": "trainer",
+        "hostname": "", "machine_id": "", "arch": "x86_64", "user": "trainer",
         "uid": 1000, "cpus": 192, "memory_bytes": 2_u64 << 40, "disk_bytes": 8_u64 << 40, "shm_bytes": 1_u64 << 40,
-        "has_rdma": true, "ssh_address": address,
-        "addresses": [{"interface": "eth0", "address": format!("{address}/16")}],
+        "has_rdma": true,
+        "addresses": [{"interface": "eth0", "address": "10.128.0.1/9"}],
         "gpus": eight(|index| json!({
-            "index": index, "uuid": format!("GPU-{number:08x}-0000-0000-0000-{index:012x}"), "name": GPU,
+            "index": index, "uuid": "", "name": GPU,
             "memory_mib": 81_559, "compute_capability": [9, 0],
         })),
         "hardware": {

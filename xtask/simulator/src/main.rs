@@ -2,7 +2,9 @@
 //!
 //! `simulator SOCKET` plays all the nodes. Under the name `ssh`, with that path in `SIMULATOR_SOCKET`, it
 //! hands its standard input to that process and exits, so the server runs unchanged and no `ssh` stays.
+//! `simulator core NODES` measures the control core alone.
 
+mod core;
 mod hardware;
 mod node;
 
@@ -24,7 +26,8 @@ fn main() -> Result<()> {
         [name, first, ..] if name.ends_with("ssh") && first == "-G" => Ok(()),
         [name, .., host, _shell] if name.ends_with("ssh") => hand_over(host),
         [_, socket] => play(socket),
-        _ => anyhow::bail!("usage: simulator SOCKET"),
+        [_, mode, nodes] if mode == "core" => core::measure(nodes.parse()?),
+        _ => anyhow::bail!("usage: simulator SOCKET, or simulator core NODES"),
     }
 }
 

@@ -127,28 +127,36 @@ impl Node {
         };
         let Some(job) = self.jobs.get_mut(&id) else { return };
         match message {
-            ToAgent::Prepare(_) => {
-                let of_master = |port| (id.rank == 0).then_some(port);
-                job.state.ports = Some(Ports {
-                    peer: Some(20_000),
-                    master: of_master(20_001),
-                    ray: None,
-                    peer_heartbeat: of_master(20_002),
-                });
-                job.state.working_dir = Some(format!("/home/trainer/.fabrun/agent/work/{id}/run"));
-                job.state.phase = Phase::Ready;
-            }
+            ToAgent::Prepare(_) => prepare(id, &mut job.state),
             ToAgent::Start { .. } => {
-                (job.state.phase, job.state.started_at) = (Phase::Running, Some(now()));
+                start(&mut job.state);
                 job.print(id, "started\n", &mut self.outbox);
             }
-            ToAgent::Order { order: Order::Stop | Order::Kill, .. } => {
-                job.state.stop = Some(Stop { cause: StopCause::Ordered, at: now() });
-                job.state.exit = Some(Exit { at: now(), code: Some(130), error: None, process: None });
-                job.state.phase = Phase::Ended;
-            }
+            ToAgent::Order { order: Order::Stop | Order::Kill, .. } => stop(&mut job.state),
             _ => return,
         }
         job.report(id, &mut self.outbox);
     }
+}
+
+pub fn prepare(id: JobId, state: &mut JobState) {
+    let of_master = |port| (id.rank == 0).then_some(port);
+    state.ports = Some(Ports {
+        peer: Some(20_000),
+        master: of_master(20_001),
+        ray: None,
+        peer_heartbeat: of_master(20_002),
+    });
+    state.working_dir = Some(format!("/home/trainer/.fabrun/agent/work/{id}/run"));
+    state.phase = Phase::Ready;
+}
+
+pub fn start(state: &mut JobState) {
+    (state.phase, state.started_at) = (Phase::Running, Some(now()));
+}
+
+pub fn stop(state: &mut JobState) {
+    state.stop = Some(Stop { cause: StopCause::Ordered, at: now() });
+    state.exit = Some(Exit { at: now(), code: Some(130), error: None, process: None });
+    state.phase = Phase::Ended;
 }

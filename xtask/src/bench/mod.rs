@@ -73,7 +73,7 @@ pub fn run(lab: &Lab, parts: &[Part]) -> Result<()> {
 
 fn measure_on_hosts(lab: &Lab) -> Result<Vec<Row>> {
     let hosts = lab.plain_hosts();
-    // So that every launch pays for the checks before it, and for the guard.
+    // So that every launch pays for the checks before it, and for the fabric monitor.
     hosts.iter().for_each(|host| host.present_rdma(&lab.folder, "efa", 32));
     lab.slurm();
     let user = lab.user_with(hosts);
@@ -92,7 +92,7 @@ fn measure_on_hosts(lab: &Lab) -> Result<Vec<Row>> {
         own,
         peer_name: "`srun -N2`",
         peer,
-        highest_ratio: 1.0,
+        highest_ratio: 0.5,
     });
 
     let (small, large) = (make_log(lab, SMALL_OUTPUT_BYTES)?, make_log(lab, LARGE_OUTPUT_BYTES)?);
@@ -104,7 +104,7 @@ fn measure_on_hosts(lab: &Lab) -> Result<Vec<Row>> {
         own,
         peer_name: "`srun --label`",
         peer,
-        highest_ratio: 1.0,
+        highest_ratio: 0.3,
     });
 
     let dstack = Dstack::start(lab)?;
@@ -124,7 +124,7 @@ fn measure_on_hosts(lab: &Lab) -> Result<Vec<Row>> {
         own,
         peer_name: "`dstack server`",
         peer,
-        highest_ratio: 1.0 / 5.0,
+        highest_ratio: 0.1,
     });
     drop(dstack);
 

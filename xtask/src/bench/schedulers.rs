@@ -11,7 +11,7 @@ use super::{Row, median};
 use crate::lab::{Lab, cached, slurm};
 
 const TURNS: usize = 11;
-const ALLOWANCE_MS: f64 = 1000.0;
+
 const GREETING: &str = "hello";
 const JOB: &str = "{apiVersion: batch/v1, kind: Job, metadata: {name: own}, spec: {completionMode: Indexed, completions: 2, \
     parallelism: 2, template: {spec: {restartPolicy: Never, containers: [{name: own, image: 'localhost/busybox:1', \
@@ -56,14 +56,7 @@ fn row(
         }
     }
     let [own, peer] = times.map(median);
-    Ok(Row {
-        work,
-        unit: "ms",
-        own,
-        peer_name,
-        peer,
-        highest_ratio: ((peer + ALLOWANCE_MS) / peer * 100.0).floor() / 100.0,
-    })
+    Ok(Row { work, unit: "ms", own, peer_name, peer, highest_ratio: 1.3 })
 }
 
 pub fn measure(lab: &Lab) -> Result<[Row; 2]> {

@@ -275,7 +275,7 @@ fn a_lost_node_fails_its_run_and_is_replaced_in_its_zone(lab: &Lab) {
         let world = &mut *clouds.world();
         world.aws.end(lost.as_str().unwrap(), &mut world.shared);
     }
-    run.finish().exits(125).says("rank 1 on").says("node-lost").says("node-lost");
+    run.finish().exits(125).says("node 1 (").says("node-lost").says("node-lost");
 
     let names = |lines: Vec<&str>| -> Vec<_> { lines.iter().map(|line| line[4..].to_owned()).collect() };
     let mut seen = names(user.task("nodes: 2\ncommands: [cat /opt/set-up]").exits(0).sorted_lines());

@@ -57,7 +57,7 @@ fn a_failure_ends_the_gang_and_is_named(lab: &Lab) {
     let failed = user
         .task(task)
         .exits(7)
-        .says("rank 1 on node2 failed first: its process with RANK=11 exited with code 7");
+        .says("node 1 (node2) failed first: its process with RANK=11 exited with code 7");
     failed.says("Its last output:\n  working\n  ValueError: bad batch\nCause     user-error");
     assert!(hosts.iter().all(|host| host.processes("sleep 4002").is_empty()));
 }

@@ -181,7 +181,7 @@ fn a_full_disk_is_named_and_stops_no_running_job(lab: &Lab) {
 
     xtask::wait_until("the job's folder to go", || host.shell("find /home/trainer -name spool").is_empty());
     host.shell(&fill.replace(">/home", ">>/home"));
-    user.task("commands: [date]").exits(125).says("rank 0 on spare failed").says("No space left on device");
+    user.task("commands: [date]").exits(125).says("node 0 (spare) failed").says("No space left on device");
 }
 
 fn a_task_waits_for_a_fleet_that_is_coming_up(lab: &Lab) {

@@ -74,7 +74,7 @@ fn finish_counting(hosts: &[Host]) {
 }
 
 fn check_result(user: &User, hosts: &[Host], attached: Running) {
-    let attached = attached.finish().exits(42).says("rank 1 on");
+    let attached = attached.finish().exits(42).says("node 1 (");
     for (rank, host) in hosts.iter().enumerate() {
         let label = format!("[{rank}] ");
         assert_every_line_once(
@@ -195,7 +195,7 @@ fn a_killed_supervisor_leaves_no_process(lab: &Lab) {
         );
         run.wait_for_text("[1] started");
         processes::kill_and_wait(hosts[1].processes("agent supervise")[0]);
-        run.finish().exits(125).says("rank 1 on").says("supervisor is gone");
+        run.finish().exits(125).says("node 1 (").says("supervisor is gone");
         assert!(hosts.iter().all(|host| host.processes("sleep 4004").is_empty()));
     }
     assert_eq!(lab.docker_hosts()[1].shell("docker ps -aq"), "");
@@ -210,7 +210,7 @@ fn a_host_that_restarts_fails_the_run(lab: &Lab) {
     run.wait_for_text("[1] started");
     drop(spare);
     let _restarted = Host::start(&lab.folder, "spare", 31, "plain");
-    run.finish().exits(125).says("rank 1 on spare failed first").says("the host restarted");
+    run.finish().exits(125).says("node 1 (spare) failed first").says("the host restarted");
 }
 
 fn an_aborted_job_on_a_lost_host_is_killed_when_the_host_is_back(lab: &Lab) {
@@ -245,7 +245,7 @@ fn a_failure_ends_the_gang_with_no_server(lab: &Lab) {
     processes::kill_and_wait(user.server_pid());
     hosts[1].shell("install -o trainer /dev/null /tmp/fail");
     wait_until("the other rank to end", || hosts[0].processes("sleep 4013").is_empty());
-    user.run(&["attach", "brittle"]).exits(7).says("rank 1 on node2");
+    user.run(&["attach", "brittle"]).exits(7).says("node 1 (node2)");
 }
 
 fn a_login_that_is_cut_midway_is_tried_again(lab: &Lab) {

@@ -93,12 +93,14 @@ impl State {
         self.running_check(fleet).map(|check| self.progress_of(check).activity)
     }
 
-    /// What the fleet is doing, if it has new nodes that have yet to pass.
+    /// What the fleet is doing, if it has new nodes that have yet to pass, or that the check has yet to leave.
     pub(crate) fn awaited_check(&self, name: &str) -> Option<String> {
-        self.fleets
-            .get(name)?
-            .host_ids()
-            .any(|host| self.awaits_check(host))
+        let gang = self
+            .checks
+            .get(name)
+            .filter(|check| !check.newcomers.is_empty())
+            .and_then(|check| self.run(check.gang?));
+        (gang.is_some() || self.fleets.get(name)?.host_ids().any(|host| self.awaits_check(host)))
             .then(|| self.check_activity(name).unwrap_or("checking the new nodes".into()))
     }
 
@@ -375,7 +377,7 @@ impl Step<'_> {
                 }
             }
             CheckEvent::GangDone | CheckEvent::Finished { .. } => {
-                if let Some(gang) = check.gang.take() {
+                if let Some(gang) = check.gang {
                     self.stop_run(gang, true, "");
                 }
                 if let CheckEvent::Finished { hosts, report, is_void } = event {

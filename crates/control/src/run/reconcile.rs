@@ -62,7 +62,7 @@ impl Step<'_> {
         }
         if let Some(attempt) = run.attempt() {
             self.state.claims.add_gang(
-                &run.record.reference(),
+                &Holder::Run(run.record.reference()),
                 &run.record.submission.task,
                 &attempt.record.placement,
             );
@@ -77,7 +77,11 @@ impl Step<'_> {
                 placement.node_timeout_seconds = Some(step.config.node_timeout().0);
             }
             step.state.queue.remove(&run.record);
-            step.state.claims.add_gang(&run.record.reference(), &run.record.submission.task, &placement);
+            step.state.claims.add_gang(
+                &Holder::Run(run.record.reference()),
+                &run.record.submission.task,
+                &placement,
+            );
             let number = if run.is_stored() { run.record.past.len() as u32 } else { CHECK_ATTEMPTS } + 1;
             let jobs = vec![JobState::default(); placement.nodes.len()];
             let record = AttemptRecord {

@@ -90,9 +90,12 @@ impl World {
             earlier().count() < task.nodes as usize || !has_idled_out,
             "a run that finished unseen runs again"
         );
+        // A gang renews its own lease only once all of it runs.
+        let first_stop = earlier().filter_map(|job| Some(job.state.stop?.at)).min().unwrap_or(self.now);
+        let together =
+            earlier().filter(|job| job.state.started_at.is_some_and(|start| start < first_stop)).count();
         assert!(
-            !self.schedule.is_harmless
-                || earlier().filter(|job| job.state.started_at.is_some()).count() < task.nodes as usize,
+            !self.schedule.is_harmless || together < task.nodes as usize,
             "losing only the server has restarted a run"
         );
     }

@@ -65,14 +65,14 @@ fn a_failed_run_names_its_first_cause_unasked() {
     );
     user.task(&task)
         .exits(7)
-        .says("rank 0 on local-0 failed first")
+        .says("node 0 (local-0) failed first")
         .says("gpu-oom")
         .says("host local-1, rank 1");
     user.write("train/log", "KeyError: 'labels'\n");
     user.run(&["diagnose", "./train"]).exits(1).prints("user-error");
     user.run(&["diagnose", "train"]).exits(1).prints("gpu-oom");
     assert_eq!(user.describe("train")["cause"], "gpu-oom");
-    user.run(&["ps"]).exits(0).prints("gpu-oom: rank 0");
+    user.run(&["ps"]).exits(0).prints("gpu-oom: node 0");
     user.run(&["server", "stop"]).exits(0);
     assert_eq!(user.run(&["diagnose", "train", "--json"]).exits(1).json()["host"], "local-1");
 }

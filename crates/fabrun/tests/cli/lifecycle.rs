@@ -13,7 +13,7 @@ fn a_failed_gang_names_its_first_rank_and_passes_on_its_code() {
     assert!(
         finished
             .stderr
-            .ends_with("rank 1 on local-1 failed first: it exited with code 7. Its last output:\n  boom\n")
+            .ends_with("node 1 (local-1) failed first: it exited with code 7. Its last output:\n  boom\n")
     );
 
     let run = user.describe("pair");

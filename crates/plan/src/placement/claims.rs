@@ -3,7 +3,9 @@
 use std::fmt;
 use std::sync::Arc;
 
+use fabrun_protocol::placement::Placement;
 use fabrun_protocol::{HostId, RunId};
+use fabrun_spec::Task;
 use imbl::{OrdMap, OrdSet};
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -102,12 +104,7 @@ impl Claims {
     }
 
     /// Adds the claims of a placed gang.
-    pub fn add_gang(
-        &mut self,
-        run: &RunRef,
-        task: &fabrun_spec::Task,
-        placement: &fabrun_protocol::placement::Placement,
-    ) {
+    pub fn add_gang(&mut self, holder: &Holder, task: &Task, placement: &Placement) {
         for node in &placement.nodes {
             let share = if placement.is_local() {
                 Share::Part {
@@ -117,7 +114,7 @@ impl Claims {
             } else {
                 Share::WholeHost
             };
-            self.add(node.host, Claim { holder: Holder::Run(run.clone()), share });
+            self.add(node.host, Claim { holder: holder.clone(), share });
         }
     }
 

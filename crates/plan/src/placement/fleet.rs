@@ -239,9 +239,13 @@ impl<'a> FleetCapacity<'a> {
                 break;
             }
         }
+        // A fleet that cannot add all that is missing now can add the rest once its nodes are free.
+        let room = Some(self.room_for(group.task)).filter(|room| free + room < needed).unwrap_or(0);
         Ok(match away {
-            _ if fitting + coming < needed => return Err(self.too_few(group, fitting + coming, misfits)),
-            _ if fitting >= needed => WaitReason::HostsBusy {
+            _ if fitting + coming + room < needed => {
+                return Err(self.too_few(group, fitting + coming, misfits));
+            }
+            _ if fitting + room >= needed => WaitReason::HostsBusy {
                 fleet,
                 needed,
                 free,

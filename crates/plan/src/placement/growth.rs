@@ -1,7 +1,7 @@
 //! Whether a cloud fleet should rent more instances for a run.
 
 use fabrun_protocol::HostId;
-use fabrun_spec::{CreationPolicy, Problem, Runtime, Selection};
+use fabrun_spec::{CreationPolicy, Problem, Runtime, Selection, Task};
 
 use super::fleet::Search;
 use super::{Candidate, Claims, FleetCapacity, Growth, HostCapacity, Reach};
@@ -9,6 +9,15 @@ use crate::fit::Misfit;
 use crate::workload::Group;
 
 impl<'a> FleetCapacity<'a> {
+    /// How many nodes it may add for the task now.
+    pub(super) fn room_for(&self, task: &Task) -> usize {
+        let may_add =
+            task.profile.creation_policy != Some(CreationPolicy::Reuse) && task.profile.instances.is_none();
+        let cloud =
+            self.cloud.as_ref().filter(|cloud| may_add && cloud.buying.is_none() && cloud.closed.is_none());
+        cloud.map_or(0, |cloud| cloud.room as usize)
+    }
+
     /// What to buy, and the idle hosts that complete the gang. `None` if the fleet cannot grow at all, or
     /// not enough; an error if it will not for this run.
     pub(super) fn growth(
@@ -16,10 +25,7 @@ impl<'a> FleetCapacity<'a> {
         claims: &Claims,
         candidate: &Candidate<'_>,
     ) -> Option<Result<(Growth, Vec<HostId>), Misfit>> {
-        let cloud = self
-            .cloud
-            .as_ref()
-            .filter(|cloud| cloud.buying.is_none() && cloud.closed.is_none() && cloud.room > 0)?;
+        let cloud = self.cloud.as_ref().filter(|_| self.room_for(candidate.workload.task) > 0)?;
         let (task, runtime) = (candidate.workload.task, self.runtime.unwrap_or(Runtime::Docker));
         let all = Group { nodes: task.node_count(), task };
         let idle_of = |instance_type| {
@@ -32,9 +38,7 @@ impl<'a> FleetCapacity<'a> {
         let free = self.instance_types().into_iter().map(idle_of).max_by_key(Vec::len)?;
         let missing =
             Some(all.nodes - free.len() as u32).filter(|missing| (1..=cloud.room).contains(missing))?;
-        if task.profile.creation_policy == Some(CreationPolicy::Reuse) || task.profile.instances.is_some() {
-            return None;
-        }
+
         let grow = || {
             let refusal = cloud.refusals.get(&candidate.run.id).map(|(problem, _)| problem.clone());
             if let Some(refusal) = refusal.or_else(|| self.bought_in_vain(claims, candidate)) {

@@ -105,7 +105,7 @@ impl Planner {
             node_timeout_seconds: None,
         };
         fabric::equip(&mut placement, task, &vec![inventory; node_count]);
-        self.claims.add_gang(&candidate.run, task, &placement);
+        self.claims.add_gang(&candidate.holder(), task, &placement);
         Ok(Decision::Place(placement))
     }
 }

@@ -139,6 +139,8 @@ pub struct Candidate<'a> {
     pub previous: Option<PreviousPlacement<'a>>,
     /// The fleets that it goes to only if it names them.
     pub untrusted: Vec<&'a str>,
+    /// It will not start yet, and only keeps the hosts that it is given from the runs behind it.
+    pub is_backing_off: bool,
 }
 
 impl<'a> Candidate<'a> {
@@ -149,7 +151,12 @@ impl<'a> Candidate<'a> {
             workload: Workload::of(&submission.task),
             previous: None,
             untrusted: Vec::new(),
+            is_backing_off: false,
         }
+    }
+
+    fn holder(&self) -> Holder {
+        if self.is_backing_off { Holder::Restarting(self.run.clone()) } else { Holder::Run(self.run.clone()) }
     }
 }
 
@@ -287,7 +294,7 @@ impl Planner {
             _ => None,
         });
         if let Some((_, placement)) = ready.min_by_key(|(waste, _)| *waste) {
-            self.claims.add_gang(&candidate.run, task, placement);
+            self.claims.add_gang(&candidate.holder(), task, placement);
             return Decision::Place((**placement).clone());
         }
         // Hosts that are on their way are waited for, and nothing is bought beside them.

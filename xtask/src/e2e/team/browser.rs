@@ -138,7 +138,7 @@ fn a_member_signs_in_watches_a_run_opens_the_heat_map_and_stops_it(lab: &Lab) {
     browser.wait_for("#lines", &format!("step {} ", 3 * steps));
     browser.wait_for("#usage", "Least busy GPU");
     browser.wait_for("#summary", "proven");
-    browser.wait_for("#attempts", "rank 1 on gpu2 failed first");
+    browser.wait_for("#attempts", "node 1 (gpu2) failed first");
     browser.photograph("run");
     browser.evaluate("window.isSamePage = true");
     hosts[1].shell("touch /tmp/go");
