@@ -106,7 +106,7 @@ fn a_silent_rank_gets_the_whole_timeout_after_the_one_that_prints_has_finished()
 fn the_report_accounts_for_every_second() {
     let at = |seconds: u32| format!("1970-01-01T00:{:02}:{:02}Z", seconds / 60, seconds % 60);
     let run = from_value(json!({
-        "id": uuid::Uuid::nil(), "name": "train", "status": "done", "attempts": 2, "backend": "aws", "resources": "", "priority": 0,
+        "id": uuid::Uuid::nil(), "name": "train", "user": "ada", "status": "done", "attempts": 2, "backend": "aws", "resources": "", "priority": 0,
         "ports": [], "tags": {}, "per_gpu": false, "jobs": [], "submitted_at": at(0), "finished_at": at(200), "progress": "(.)",
         "history": [
             {"number": 1, "placed_at": at(20), "started_at": at(25), "failed_at": at(85), "ended_at": at(95), "price": 360.0},

@@ -39,7 +39,7 @@ fn no_schedule_breaks_an_invariant() {
         return;
     }
     let (schedules, threads) =
-        (number("FABRUN_SCHEDULES").unwrap_or(2000), std::thread::available_parallelism().unwrap().get());
+        (number("FABRUN_SCHEDULES").unwrap_or(3000), std::thread::available_parallelism().unwrap().get());
     let play_share = |first| {
         let mut tally = Tally::new();
         (first as u64..schedules).step_by(threads).for_each(|seed| play(seed, &mut tally));
@@ -53,8 +53,8 @@ fn no_schedule_breaks_an_invariant() {
     });
     println!("{schedules} schedules, with no violation");
     for (what, least_in_a_thousand) in [
-        ("restarts", 300),
-        ("lost nodes", 100),
+        ("restarts", 150),
+        ("lost nodes", 80),
         ("instances", 500),
         ("failed commits", 200),
         ("crashes", 200),

@@ -5,7 +5,7 @@ use fastrand::Rng;
 pub const HOSTS: usize = 4;
 /// In seconds, as are all times of a schedule.
 pub const NODE_TIMEOUT: i64 = 6;
-const LAST_FAULT: i64 = 40;
+const LAST_FAULT: i64 = 32;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Fault {
@@ -53,8 +53,11 @@ const HARMLESS: &[Fault] = &[
 const ANYWHERE: &[Fault] = &[
     JobCrash,
     JobCrash,
+    JobCrash,
     EarlySuccess,
     PowerCut,
+    PowerCut,
+    Partition,
     Partition,
     Partition,
     CutFromPeers,

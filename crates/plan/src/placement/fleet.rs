@@ -1,6 +1,7 @@
 //! What one fleet can do for a run. Each job claims a whole host.
 
-use std::collections::{BTreeSet, HashSet};
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use fabrun_protocol::HostId;
 use fabrun_protocol::inventory::Inventory;
@@ -129,23 +130,28 @@ impl<'a> FleetCapacity<'a> {
     }
 
     fn consider_groups(&self, search: Search<'_>) -> FleetOption {
-        let (mut chosen, mut worst) = (Vec::<(HostCapacity<'a>, _)>::new(), Waste::default());
-        for group in &search.candidate.workload.groups {
-            let taken = chosen.iter().map(|(host, _)| host.id).collect();
+        let (mut chosen, mut worst) =
+            (BTreeMap::<usize, Vec<(HostCapacity<'a>, _)>>::new(), Waste::default());
+        // A group that would do with any host must not take the only ones that have another's GPUs.
+        let mut groups = Vec::from_iter(search.candidate.workload.groups.iter().enumerate());
+        groups.sort_by_key(|(_, group)| Reverse(group.task.resources.gpu.as_ref().map(|gpu| gpu.count.min)));
+        for (index, group) in groups {
+            let taken: HashSet<_> = chosen.values().flatten().map(|(host, _)| host.id).collect();
             let idle = self.best_idle_hosts(search, group, &taken);
             if idle.len() < group.nodes as usize {
                 return match self.why_not_now(search, group, idle.len(), &taken) {
                     Ok(reason) if reason.fits() => FleetOption::Later(
                         reason,
-                        chosen.iter().chain(&idle).map(|(host, _)| host.id).collect(),
+                        chosen.values().flatten().chain(&idle).map(|(host, _)| host.id).collect(),
                     ),
                     Ok(reason) => FleetOption::Later(reason, Vec::new()),
                     Err(misfit) => FleetOption::Never(misfit),
                 };
             }
             worst = idle.iter().map(|(_, inventory)| waste(group.task, inventory)).fold(worst, Ord::max);
-            chosen.extend(idle);
+            chosen.insert(index, idle);
         }
+        let chosen = Vec::from_iter(chosen.into_values().flatten());
         FleetOption::Ready(self.place(&search.candidate.workload, search.runtime, &chosen).into(), worst)
     }
 

@@ -43,10 +43,10 @@ pub struct Objects {
 /// The shell stays as the first process: one that has just been replaced has no handlers, and so misses SIGTERM.
 fn wait_for_binary(flags: &str) -> String {
     format!(
-        r#"terminated={POD_ROOT}/{TERMINATED_MARKER}; trap 'true >$terminated' TERM; turns=0
+        r#"terminated={POD_ROOT}/{TERMINATED_MARKER}; trap 'true >$terminated; woken=1' TERM; turns=0
 hold() {{
   "$1" agent hold {POD_ROOT}{flags} & holder=$!
-  while wait $holder; code=$?; kill -0 $holder 2>/dev/null; do :; done
+  while woken=; wait $holder; code=$?; [ $code = 143 ] && [ -n "$woken" ]; do :; done
   exit $code
 }}
 while :; do
