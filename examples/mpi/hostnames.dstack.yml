@@ -1,5 +1,5 @@
-# Rank 0 runs mpirun, while the others only keep their nodes open for it. It needs Open MPI on the
-# hosts or in the image, and no SSH server.
+# Node 0 runs mpirun, while the others only keep their nodes open for it. It needs Open MPI on the hosts or in
+# the image, and no SSH server.
 type: task
 name: mpi
 nodes: 2

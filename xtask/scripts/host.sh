@@ -22,7 +22,7 @@ ln -s pts/ptmx dev/ptmx
 ln -s /proc/self/fd dev/fd
 mount --rbind dev /dev
 mount -t tmpfs tmpfs /run
-# Its own, so that a file which was never sent here is not found here.
+# A private /tmp, so that a file which was never sent to this host is not found here.
 mount --bind tmp /tmp
 mount --bind home /home
 if [[ $kind == instance ]]; then

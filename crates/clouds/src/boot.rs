@@ -9,7 +9,7 @@ use fabrun_spec::{Arch, FileSystem, FileSystemKind, Fleet, Problem, Runtime, SCR
 
 use crate::{Request, Site, catalogue};
 
-/// What EC2 takes as user data.
+/// EC2's limit on user data.
 const MAX_BYTES: usize = 16 * 1024;
 const SCRIPT: &str = include_str!("boot.sh");
 const DELETE_SELF: &str = include_str!("delete_self.sh");
@@ -124,7 +124,7 @@ fn mount_words(mount: &FileSystem) -> [String; 4] {
         FileSystemKind::Efs => {
             ("nfs4", "nfsvers=4.1,rsize=1048576,wsize=1048576,hard,timeo=600,retrans=2,noresvport,retry=0")
         }
-        // The script does the retrying, so that a wrong address is reported in time.
+        // boot.sh does the retrying, so that a wrong address is reported in time.
         FileSystemKind::Filestore | FileSystemKind::Nfs => ("nfs", "hard,timeo=600,retry=0"),
     };
     [kind.into(), mount.source.clone(), mount.mount_point(), mount.options.as_deref().unwrap_or(usual).into()]

@@ -86,7 +86,7 @@ install_self() {
     systemctl daemon-reload && systemctl enable --now fabrun-watch && systemctl enable fabrun-boot
 }
 
-# The groups and limits come before the key, so that every login has them.
+# Groups and limits are set before the key, so that every login has them.
 admit_user() {
     local home
     id "$user" || useradd -m -s /bin/bash -p '*' ${user_id:+-u "$user_id"} "$user" || return
@@ -149,7 +149,7 @@ install_gib() {
     if [[ ! -e $script ]]; then
         add_repository gib "$site/doc/apt-key.gpg" "$site gpudirect-gib-apt main" && install_packages 'nccl-gib=1.1.2*' || return
     fi
-    # A container has not the host's nccl.conf.
+    # A container does not have the host's nccl.conf.
     { grep -s ^NCCL_ /etc/nccl.conf; variables_of "$script"; } >"$plugin_variables"
     [[ -e $script ]] || return
     if [[ $lacks_imex ]]; then echo NCCL_MNNVL_ENABLE=0 >>"$plugin_variables"; fi

@@ -3,7 +3,7 @@
 pub use fabrun_protocol::purchase::{CloudError, ErrorKind, Result};
 
 pub(crate) trait Tolerate<T> {
-    /// Takes an error with one of these codes for `None`.
+    /// Turns an error with one of these codes into `None`.
     fn tolerate(self, codes: &[&str]) -> Result<Option<T>>;
 }
 

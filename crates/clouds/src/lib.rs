@@ -46,7 +46,7 @@ pub trait Cloud: Send + Sync {
 
     async fn price_list(&self, name: &str) -> Result<PriceList>;
 
-    /// Checks all that can be checked, and settles every choice. It changes nothing.
+    /// Validates the request and resolves every choice, without changing anything in the cloud.
     async fn prepare(&self, request: &Request) -> Result<Site>;
 
     /// Buys all the instances or none, and gives their ids. The same order gives the same instances.

@@ -16,7 +16,7 @@ pub(crate) const SPOT_PRICES_LAST: SignedDuration = SignedDuration::from_hours(1
 pub type PriceList = BTreeMap<String, f64>;
 
 pub struct PriceQuery {
-    /// Also the name of its file.
+    /// The list's name, which is also its file name.
     pub list: String,
     pub lasts: SignedDuration,
     /// Each item, and how many of it one node has.
@@ -30,7 +30,7 @@ pub(crate) struct Dated {
 }
 
 impl Dated {
-    /// A sum with a part missing would be too low, so it is no price at all.
+    /// `None` if any item has no price, since a partial sum would be too low.
     pub fn total(&self, query: &PriceQuery) -> Option<f64> {
         let parts = query.items.iter().map(|(item, quantity)| Some(self.prices.get(item)? * quantity));
         parts.sum::<Option<f64>>().map(|total| (total * 1e4).round() / 1e4)

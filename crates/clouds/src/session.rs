@@ -22,7 +22,7 @@ pub struct Session {
     unbuilt: Vec<Backend>,
     is_offline: bool,
     price_folder: PathBuf,
-    /// Each list, and why it could not be brought up to date.
+    /// Each price list, and why it could not be refreshed.
     price_lists: Memo<(Option<Dated>, Option<CloudError>)>,
 }
 

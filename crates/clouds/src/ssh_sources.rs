@@ -15,7 +15,7 @@ use crate::{CloudError, ErrorKind, Result};
 const ADDRESS_URL: &str = "https://checkip.amazonaws.com";
 const PRIVATE_RANGES: [&str; 4] = ["10.0.0.0/8", "100.64.0.0/10", "172.16.0.0/12", "192.168.0.0/16"];
 const PATIENCE: Duration = Duration::from_secs(10);
-/// One answer does for all the calls of a plan, or of a fleet's revisit.
+/// How long the server's address is cached: enough for one plan, or one refresh of a fleet.
 const FRESH: Duration = Duration::from_secs(5);
 const FIX: &str =
     "give `ssh_sources` in config.yml ranges such as 203.0.113.0/24, with the server's address among them";
@@ -90,7 +90,7 @@ impl SshSources {
         }
         let url = self.address_url.as_deref().unwrap_or(ADDRESS_URL);
         let ask = async {
-            // As SSH goes: over IPv4, and past any HTTP proxy.
+            // Connect as SSH does: over IPv4, and without an HTTP proxy.
             let client =
                 reqwest::Client::builder().no_proxy().local_address(IpAddr::from(Ipv4Addr::UNSPECIFIED));
             client.timeout(PATIENCE).build()?.get(url).send().await?.error_for_status()?.text().await
@@ -109,7 +109,7 @@ impl SshSources {
         Ok(address)
     }
 
-    /// Has `admit` make `name` take just these, unless it is known to already.
+    /// Calls `admit` to make `name` accept only these ranges, unless it is known to already.
     pub async fn keep(
         &self,
         name: String,

@@ -12,14 +12,14 @@ use crate::refusal::forbidden;
 pub struct Caller {
     pub user: String,
     pub role: Role,
-    /// Tells this user from a deleted one of the same name.
+    /// Distinguishes this user from a deleted user of the same name.
     pub created_at: fabrun_protocol::Millis,
     /// The token or session that they showed. Only a caller on the Unix socket has none.
     pub token: Option<Uuid>,
 }
 
 impl Caller {
-    /// The account that the server runs as, which has all that the server has anyway.
+    /// The server's own Unix account, which already has every right that the server has.
     pub fn on_socket() -> Self {
         Self { user: first_user(), role: Role::Admin, created_at: 0, token: None }
     }

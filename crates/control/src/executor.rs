@@ -1,5 +1,5 @@
-//! The one interface to whatever runs jobs: agents, Slurm and Kubernetes. The core says what it wants, as often
-//! as it likes. The executor makes it so across lost connections, and reports back.
+//! The one interface to whatever runs jobs: agents, Slurm and Kubernetes. The core sends the desired state,
+//! and may repeat it. The executor applies it across lost connections, and reports back.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -40,8 +40,8 @@ pub enum Endpoint {
 
 #[derive(Clone)]
 pub enum Command {
-    /// Connects, and keeps connecting. A connected host sends a fresh inventory. It kills the host's recorded
-    /// jobs that are not wanted by then.
+    /// Connects, and keeps reconnecting. A connected host sends a fresh inventory. On connecting, the
+    /// executor kills the host's recorded jobs that the core has not asked for.
     Connect {
         host: HostId,
         endpoint: Arc<Endpoint>,
@@ -53,7 +53,7 @@ pub enum Command {
     Reconnect(HostId),
     /// Has hosts that have joined before, and schedulers, tried now if they are waiting for a retry.
     RetryNow,
-    /// Tells a rented node when to end itself.
+    /// Tells a cloud node when to shut itself down.
     SetLimits(HostId, Limits),
     /// Has the host try these addresses with each inventory.
     ProbePeers(HostId, Vec<IpAddr>),
@@ -74,7 +74,7 @@ pub enum Command {
         why: String,
         tail: Option<(u64, Bytes)>,
     },
-    /// The record counts only the first time, and the desired state never goes back.
+    /// Only the first command's record is used, and the desired state never moves backwards.
     Allocation(AllocationRecord, DesiredAllocation),
     ForgetAllocation(AllocationId),
 }
@@ -83,7 +83,7 @@ pub enum Command {
 pub enum DesiredJob {
     /// Create the job if the host does not have it, and get it ready.
     Prepared(Arc<JobSpec>, Arc<Broadcast<Roster>>),
-    /// Only watch it. It has been ready before, so a host without it has lost it.
+    /// Only watch the job. It was ready before, so a host that lacks it has lost it.
     Watched,
     Started(Arc<Broadcast<Start>>),
     Inspected,
@@ -93,8 +93,8 @@ pub enum DesiredJob {
 }
 
 impl DesiredJob {
-    /// Whether a leased job gets another renewal. A server that may have been replaced gives none: to its successor
-    /// it counts as silent, and another attempt is then started.
+    /// Whether a leased job's lease is renewed. A server that may have been replaced must not renew: its
+    /// successor assumes that the lease expires, and then starts another attempt.
     pub fn is_renewed(&self, is_leader: bool) -> bool {
         is_leader && !matches!(self, Self::Killed)
     }
@@ -103,7 +103,7 @@ impl DesiredJob {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum DesiredAllocation {
     Wanted,
-    /// Its gang has been placed, so it can no longer be traded for another.
+    /// The gang has been placed, so this allocation can no longer be swapped for another.
     Placed,
     Stopped,
     Killed,
@@ -121,18 +121,18 @@ pub enum ExecutorEvent {
         host: HostId,
         error: ConnectError,
     },
-    /// With times on the server's clock. `Ended` comes only once the job's whole log is stored.
+    /// Times are on the server's clock. `Ended` is sent only once the job's whole log is stored.
     Job {
         job: JobId,
         state: Box<JobState>,
     },
-    /// As `Job`, for one that the records lack. It runs on until it is stopped.
+    /// As `Job`, for a job with no record. It keeps running until it is stopped.
     UnrecordedJob {
         host: HostId,
         job: JobId,
         state: Box<JobState>,
     },
-    /// Why the job's log cannot be stored, or `None` once it can again. It waits on its host meanwhile.
+    /// Why the job's log cannot be stored, or `None` once it can be. The host keeps the log meanwhile.
     LogStalled {
         job: JobId,
         why: Option<String>,
@@ -145,11 +145,11 @@ pub enum ExecutorEvent {
 
 pub enum AllocationEvent {
     Granted(Grant),
-    /// What it waits for, in the scheduler's words.
+    /// What the allocation is waiting for, in the scheduler's words.
     Waiting(String),
     /// Why the scheduler cannot be reached, or `None` once the executor has caught up with it.
     Contact(Option<String>),
-    /// By the batch script, which then also reports its jobs' states.
+    /// The batch script has placed the gang, and will also report the jobs' states.
     Placed(Box<Placement>),
     Evicted(Eviction),
     /// This node has finished, and its result is gone. Its `NodeGone` waits until the gang is ending.
@@ -164,8 +164,8 @@ pub enum AllocationEvent {
     Released,
 }
 
-/// When anything last came from a host, and since when it had been coming with no break. No lease that this
-/// server has renewed counts from later than `at`.
+/// When the host was last heard from, and since when it had been heard without a break. No lease renewed by
+/// this server starts later than `at`.
 #[derive(Debug, Clone, Copy)]
 pub struct LastSeen {
     pub at: Instant,

@@ -24,7 +24,7 @@ pub(crate) enum Contact {
     Connecting,
     Connected,
     Unreachable(ConnectError),
-    /// Its scheduler has said that it will not answer again.
+    /// The host's scheduler has reported it gone for good.
     Gone(String),
 }
 
@@ -32,7 +32,7 @@ pub(crate) enum Contact {
 pub(crate) enum Membership {
     None,
     Fleet(Slot),
-    /// By the allocation's owner.
+    /// A node of an allocation, identified by the allocation's owner.
     Allocation(RunId),
 }
 
@@ -40,7 +40,7 @@ pub(crate) enum Membership {
 pub struct Host {
     pub name: String,
     pub endpoint: Arc<Endpoint>,
-    /// Unset until it has joined.
+    /// `None` until the host has joined.
     pub inventory: Option<Arc<Inventory>>,
     /// How many inventories it has sent this server.
     pub inventory_count: u64,
@@ -48,7 +48,7 @@ pub struct Host {
     pub(crate) internal_ip: Option<IpAddr>,
     pub(crate) contact: Contact,
     pub(crate) added_at: Instant,
-    /// Since when a restarted run has missed it.
+    /// When a restart first blamed this host for being lost.
     pub(crate) missed_at: Option<Instant>,
     /// The peers' addresses that it is to try, and those that its inventory covers.
     to_try: Vec<IpAddr>,
@@ -56,18 +56,18 @@ pub struct Host {
     pub(crate) limits: Option<Limits>,
 }
 
-/// It is stored. Most hosts have the default, and no row.
+/// A host's cordon and check flags. Stored, except that hosts with the default have no row.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct NodeConditions {
     pub cordon: Option<Cordon>,
-    /// The findings that the user has chosen to live with, by key. Database 7 and earlier have their messages.
+    /// The keys of the findings that the user has accepted. Databases up to version 7 store messages.
     pub accepted: Vec<String>,
-    /// Set for a cloud cluster's new node, which takes no runs until then.
+    /// Set on a cloud cluster's new node, which takes no runs until it passes its check.
     pub awaits_check: bool,
-    /// A check that leaves the GPUs and the fabric alone cannot lift its cordon.
+    /// Set if NCCL work showed the fault. A check without NCCL cannot lift that cordon.
     pub was_faulted_with_nccl: bool,
-    /// Set for a rented node that is given back once it is idle.
+    /// Set on a cloud node that is to be released once it is idle.
     pub is_to_be_replaced: bool,
 }
 
@@ -99,7 +99,7 @@ impl Host {
 
     pub fn reach(&self, now: Instant) -> Reach<'_> {
         match &self.contact {
-            // Until it has tried its peers, a gang might be given a network that does not work.
+            // Until the host has probed its peers, a gang might get a network that does not work.
             Contact::Connected if self.tried == self.to_try => Reach::Connected,
             Contact::Connecting | Contact::Connected => Reach::Connecting,
             Contact::Gone(why) => Reach::Failed(why),
@@ -122,7 +122,7 @@ impl Host {
         self.contact == Contact::Connected
     }
 
-    /// Why it is out of reach.
+    /// Why the host is unreachable.
     pub fn failure(&self) -> Option<&str> {
         match &self.contact {
             Contact::Unreachable(ConnectError { message, .. }) | Contact::Gone(message) => Some(message),
@@ -148,7 +148,7 @@ impl State {
         self.host(host).is_some_and(Host::is_connected)
     }
 
-    /// Whether it can still be given orders, now or once it is back.
+    /// Whether the host can still be given orders, now or after it reconnects.
     pub(crate) fn is_present(&self, host: HostId) -> bool {
         self.host(host).is_some_and(|host| !matches!(host.contact, Contact::Gone(_)))
     }
@@ -225,7 +225,7 @@ impl Step<'_> {
                 .runs
                 .extend(state.claims.on(id).iter().filter_map(|claim| Some(claim.holder.run()?.id)));
         }
-        // An allocation's node gets only so long to answer.
+        // An allocation's node has a time limit for answering.
         if let Some(Membership::Allocation(owner)) = is.or(was).map(|host| &host.membership) {
             state.dirty.runs.insert(*owner);
         }
@@ -301,7 +301,7 @@ impl Step<'_> {
         let has_changed = known.inventory.as_ref().is_none_or(|old| old.at_rest() != inventory.at_rest());
         let has_arrived = !known.is_connected()
             || known.inventory.as_ref().is_none_or(|old| old.addresses != inventory.addresses);
-        // The stored copy only describes a host that is out of reach, so it need not be fresh.
+        // The stored inventory is only shown while the host is unreachable, so it need not be fresh.
         if has_arrived && has_changed && matches!(*known.endpoint, Endpoint::Listed { .. }) {
             self.write(Write::Inventory(id, inventory.clone()));
         }
@@ -325,7 +325,7 @@ impl Step<'_> {
         }
     }
 
-    /// Each connected host of a cluster tries the addresses of the next two. A new one changes three lists.
+    /// Each connected host of a cluster probes the next two hosts, so a new host changes three lists.
     fn introduce_peers(&mut self, slot: &Slot) {
         let has_choice = |fleet: &&Arc<crate::fleet::Fleet>| {
             fleet.spec.is_cluster()
@@ -358,7 +358,7 @@ impl Step<'_> {
         if !self.is_present(id) {
             return;
         }
-        // Each further try would be a step of the job, and a call to Slurm's controller.
+        // Each retry would start another job step, and make another call to slurmctld.
         if matches!(*self.hosts[&id].endpoint, Endpoint::Route(Route::Slurm { .. })) {
             self.command(Command::Disconnect(id));
         }

@@ -55,7 +55,7 @@ pub trait Environment: Sync {
     /// Secret random bytes, for ids and keys.
     fn random(&self) -> [u8; 32];
 
-    /// Heartbeats are too many to be events. `None` if the executor does not know the host.
+    /// Heartbeats are too frequent to be events. `None` if the executor does not know the host.
     fn last_seen(&self, host: HostId) -> Option<LastSeen>;
 }
 
@@ -105,7 +105,7 @@ pub enum Write {
     FleetDeleted(String),
     Inventory(HostId, Arc<Inventory>),
     NodeConditions(HostId, NodeConditions),
-    /// One that is over is deleted.
+    /// A record that is no longer needed is deleted instead.
     CloudFleet(Arc<CloudFleet>),
     CheckReport(Arc<CheckReport>),
     AllocationCreated(AllocationRecord),
@@ -142,7 +142,7 @@ pub enum Effect {
 /// An entry of the event log, which users read and webhooks are sent.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct AuditEvent {
-    /// The log takes one entry for each occasion, however often it is written.
+    /// Deduplication key: the log keeps one entry for it, however often the event is written.
     pub occasion: String,
     pub view: EventView,
 }

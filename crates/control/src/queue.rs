@@ -40,13 +40,13 @@ impl Position {
 #[derive(Clone, Default)]
 pub(crate) struct Queue {
     runs: OrdSet<Position>,
-    /// The last pass and the last run in it, for as long as nothing has changed. A run that joins at the end
-    /// only continues that pass.
+    /// The last pass and its last run, kept until something changes. A run that joins the end of the queue
+    /// continues that pass instead of starting a new one.
     last_pass: Option<(Arc<Planner>, Option<Position>)>,
 }
 
 impl Queue {
-    /// Call after any change that may let a waiting run start.
+    /// Call after any change that may let a queued run start.
     pub fn invalidate(&mut self) {
         self.last_pass = None;
     }
@@ -66,7 +66,7 @@ impl Queue {
     }
 }
 
-/// Whoever brings a fleet's hosts, or their `setup` or `env`, can read a job's variables.
+/// Whoever supplies a fleet's hosts, `setup` or `env` can read the variables of its jobs.
 fn is_untrusted(fleet: &Fleet, record: &RunRecord) -> bool {
     let has_own_setup = fleet.spec.setup.is_some() || !fleet.spec.env.0.is_empty();
     let is_members = fleet.is_confined
@@ -113,7 +113,7 @@ impl State {
         }
     }
 
-    /// Decides for each run that the last pass has not, up to `newcomer` in its place among them.
+    /// Decides for each run that the last pass did not cover, stopping at `newcomer`'s place in the queue.
     fn pass(&self, newcomer: Option<&RunRecord>) -> (Planner, Vec<(RunId, Decision)>) {
         let end = newcomer.map(Position::of);
         let (mut planner, start) =
@@ -137,7 +137,7 @@ impl State {
             records.split_at(records.partition_point(|record| !record.past.is_empty()));
         let mut decisions: Vec<_> =
             restarts.iter().map(|record| (record.id, self.decide(&mut planner, &fleets, record))).collect();
-        // Only now, so that two runs that each have half of a gang do not wait for one another.
+        // Hold hosts only now, so that two runs that each have half a gang do not wait for each other.
         for (record, (_, decision)) in restarts.iter().zip(&decisions) {
             if let Some(last) = record
                 .past
@@ -181,7 +181,7 @@ impl Step<'_> {
                     continue;
                 }
                 Decision::Wait(reason) => Some(reason),
-                // One bad reading from a host does not end a wait.
+                // A run that has fitted before keeps waiting, since one bad inventory should not reject it.
                 Decision::Never(misfit) if has_fitted && misfit.kind != MisfitKind::Lasting => {
                     Some(WaitReason::Misfit(misfit))
                 }
@@ -203,7 +203,7 @@ impl Step<'_> {
                     reason,
                 };
             }
-            // Its wait may have a time limit.
+            // A restart's wait may have a time limit, so reconcile the run.
             self.state.dirty.runs.extend(is_restart.then_some(id));
         }
         for (id, why) in rejected {

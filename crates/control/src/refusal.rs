@@ -7,17 +7,17 @@ use fabrun_spec::Problem;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
     NotFound,
-    /// The request is sound, but not in the present state.
+    /// The request is valid, but not in the present state.
     Conflict,
     /// The request cannot be read.
     Malformed,
     TooLarge,
     TooSlow,
     WrongMethod,
-    /// There is no token that counts.
+    /// The caller has no valid token.
     Unknown,
     Forbidden,
-    /// The database or the disk is not there to be used.
+    /// The database or the disk is unavailable.
     Unavailable,
 }
 

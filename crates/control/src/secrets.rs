@@ -1,4 +1,4 @@
-//! Secrets, whose a run may use, and what a new user does not inherit.
+//! Secrets: which ones a run may use, and keeping a deleted user's from a new user of the same name.
 
 use std::collections::BTreeMap;
 
@@ -77,7 +77,7 @@ impl State {
         )
     }
 
-    /// Leaves out those that do not exist, so that the launcher can name the key that needs one.
+    /// Omits missing secrets, so that the launcher can name the key that refers to one.
     fn secret_values<'a>(
         &self,
         uses: impl Iterator<Item = (String, &'a str)>,
@@ -122,7 +122,7 @@ impl Step<'_> {
         let old = self.secret_to_change(name, caller)?;
         let is_shared = request.shared.unwrap_or(old.as_ref().is_some_and(|old| old.is_shared));
         let secret = match (request.value, old) {
-            // A shared one stays with the user who first set it.
+            // A shared secret stays owned by the user who first set it.
             (Some(value), old) => Secret {
                 value: Ok(value),
                 user: old.filter(|old| old.is_shared).map_or(caller.user.clone(), |old| old.user),
@@ -159,7 +159,7 @@ impl Step<'_> {
         Ok(())
     }
 
-    /// Moves all that is owned under `name` to a name that no user can have.
+    /// Transfers all that `name` owns to a name that no user can have.
     pub fn disown(&mut self, name: &str) {
         let (former, before) = (format!("{name} (deleted)"), self.state.clone());
         for (id, _) in before.cloud_fleets.iter().filter(|(_, fleet)| fleet.record.user == name) {

@@ -56,7 +56,7 @@ pub struct Stored {
 pub struct State {
     /// When the step began.
     pub now: Time,
-    /// The same for all servers on one database.
+    /// The server id, shared by all servers on one database.
     pub server: Uuid,
     pub config: Arc<ServerConfig>,
     pub(crate) step_number: u64,
@@ -67,10 +67,10 @@ pub struct State {
     pub(crate) allocations: Table<RunId, Allocation>,
     pub(crate) fleets: Table<String, Fleet>,
     pub(crate) cloud_fleets: Table<FleetId, CloudFleetState>,
-    /// Those of fleets and allocations, and this machine once it has been needed.
+    /// The hosts of fleets and allocations, and the local machine once it has been needed.
     pub(crate) hosts: Table<HostId, Host>,
     pub(crate) conditions: Table<HostId, NodeConditions>,
-    /// Each fleet's latest.
+    /// Each fleet's latest check.
     pub(crate) checks: Table<String, Check>,
     pub(crate) secrets: Table<String, Secret>,
     pub(crate) claims: Claims,
@@ -81,9 +81,9 @@ pub struct State {
     pub(crate) runs_by_name: OrdMap<String, RunId>,
     pub(crate) allocation_owners: OrdMap<AllocationId, RunId>,
     pub(crate) runs_by_upload: OrdSet<(Uuid, RunId)>,
-    /// The hosts that are each machine with GPUs.
+    /// For each machine with GPUs, the host ids under which it is listed.
     pub(crate) machines: OrdMap<String, Arc<[HostId]>>,
-    /// Those that have answered before, and have yet to answer this server.
+    /// Hosts that have connected before, but not yet to this server.
     pub(crate) reconnecting: OrdSet<HostId>,
     pub(crate) timers: OrdSet<(Instant, RunId)>,
     pub(crate) dirty: Dirty,
@@ -92,9 +92,9 @@ pub struct State {
 /// What the next reconciliation has to look at.
 #[derive(Clone, Default)]
 pub(crate) struct Dirty {
-    /// Also the owners of allocations that are not runs, or no longer.
+    /// Also holds allocation owners that are checks or finished runs.
     pub runs: OrdSet<RunId>,
-    /// These are connected last, since an agent's jobs are killed unless they are wanted by then.
+    /// Hosts to connect. This is done last, since connecting kills jobs that have not been asked for.
     pub connect: OrdSet<HostId>,
 }
 
@@ -125,7 +125,7 @@ impl State {
         self.runs_by_upload.iter().map(|(upload, _)| *upload).collect()
     }
 
-    /// Whether anything runs, waits or may be rented. The server does not exit by itself meanwhile.
+    /// Whether anything is running, queued or possibly rented. If so, the server does not exit as idle.
     pub fn is_busy(&self) -> bool {
         let may_bill = |fleet: &Arc<CloudFleetState>| {
             fleet.record.purchase.is_some() || !fleet.record.regions.is_empty()

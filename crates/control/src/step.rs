@@ -20,11 +20,11 @@ struct Output {
 
 pub struct Core {
     state: State,
-    /// What observations call for. A fact cannot be taken back, so these wait for a commit that succeeds.
+    /// Output caused by observations. Facts cannot be undone, so it is kept until a commit succeeds.
     pending: Output,
 }
 
-/// Changes a copy of the state, and collects what that calls for. Dropping it undoes everything.
+/// Changes a copy of the state, and collects writes and effects. Dropping it undoes everything.
 pub struct Step<'a> {
     pub(crate) state: State,
     pub(crate) environment: &'a dyn Environment,
@@ -59,7 +59,7 @@ impl Core {
         &self.state
     }
 
-    /// Takes in facts. It decides nothing that a failed commit would have to undo.
+    /// Applies events. It makes no decision that a failed commit would have to undo.
     pub fn observe(
         &mut self,
         events: impl IntoIterator<Item = Event>,
@@ -81,7 +81,7 @@ impl Core {
         self.pending.writes.iter().chain(&step.output.writes)
     }
 
-    /// Call once its writes are stored. Gives the effects to run.
+    /// Call once the step's writes are stored. Returns the effects to run.
     pub fn commit(&mut self, step: Step<'_>) -> Vec<Effect> {
         self.state = step.state;
         let mut effects = std::mem::take(&mut self.pending).effects;
@@ -125,7 +125,7 @@ impl<'a> Step<'a> {
             for id in std::mem::take(&mut self.state.dirty.runs) {
                 self.reconcile_run(id);
             }
-            // The queue comes first, so that it sees a new node before that can count as idle.
+            // The queue goes first, so that a new node is claimed before it can count as idle.
             let is_settled = self.dirty.runs.is_empty() && self.queue.is_settled();
             if is_settled && !self.reconcile_cloud_fleets() && !self.reconcile_checks() {
                 break;

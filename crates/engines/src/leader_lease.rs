@@ -1,4 +1,4 @@
-//! Whether this server is sure to be the only one that acts on its database's records.
+//! The leader lease: whether this server is sure to be the only active one on its database.
 
 use std::pin::pin;
 use std::task::Poll;
@@ -7,7 +7,7 @@ use std::time::{Duration, Instant, SystemTime};
 use fabrun_protocol::agent::LeaderEpoch;
 use tokio::sync::watch;
 
-/// By two clocks, since the steady one stands still while a machine sleeps.
+/// Kept on two clocks, since the monotonic one stops while the machine sleeps.
 #[derive(Clone, Copy)]
 pub struct Deadline(Instant, SystemTime);
 
@@ -41,8 +41,8 @@ impl LeaderLease {
         self.deadline.borrow().is_none_or(Deadline::is_ahead)
     }
 
-    /// Lets `work` advance only while the lease is held. A lease is extended only if nobody has taken
-    /// over, so the work can then go on from where it stood.
+    /// Polls `work` only while the lease is held. A lease is extended only if no other server has taken over,
+    /// so paused work can safely resume.
     pub async fn while_held<T>(&self, work: impl Future<Output = T>) -> T {
         let (mut work, mut deadlines) = (pin!(work), self.deadline.subscribe());
         loop {

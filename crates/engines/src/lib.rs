@@ -38,7 +38,7 @@ pub fn now() -> Time {
 
 /// Delays that double for ever, up to `longest`. Jitter keeps hosts that were lost together from retrying together.
 pub fn backoff(first: Duration, longest: Duration) -> impl Iterator<Item = Duration> {
-    // Jitter adds up to as much again.
+    // Jitter can up to double each delay.
     ExponentialBuilder::new()
         .with_min_delay(first * 2 / 3)
         .with_max_delay(longest / 2)
@@ -50,11 +50,11 @@ pub fn backoff(first: Duration, longest: Duration) -> impl Iterator<Item = Durat
 /// What the records say of a job that a host has, and that the server has not asked for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum OnRecord {
-    /// It is left over from an attempt that has ended.
+    /// The job was placed on this host, by an attempt that has ended.
     Placed,
-    /// They may well lack it, as after a restore.
+    /// The records may be missing the job, as after a restore.
     Missing,
-    /// They know its run, and have never placed it there.
+    /// The records have the job's run, and never placed it on this host.
     Denied,
 }
 

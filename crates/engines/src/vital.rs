@@ -5,11 +5,11 @@ use std::panic::AssertUnwindSafe;
 use futures_util::FutureExt;
 use tokio::task::JoinHandle;
 
-/// As Rust's own after a panic.
+/// The exit code that Rust uses after a panic.
 const EXIT_CODE: i32 = 101;
 
-/// Ends the process if `work` panics. A server that only seemed well would keep its standby waiting, while
-/// a new one goes on from the records, and jobs need none meanwhile.
+/// Exits the process if `work` panics. A half-dead server would keep its standby from taking over, while a
+/// new one resumes from the database, and jobs keep running meanwhile.
 pub fn spawn_vital<T: Send + 'static>(work: impl Future<Output = T> + Send + 'static) -> JoinHandle<T> {
     tokio::spawn(AssertUnwindSafe(work).catch_unwind().map(|result| {
         result.unwrap_or_else(|_| {

@@ -33,7 +33,7 @@ fn finding(rule: &'static str, severity: Severity, message: String, fix: &str) -
     }
 }
 
-/// An error says what it is about, so that accepting one fault does not accept the next of its rule.
+/// Adds the subject to an error, so that accepting one fault does not accept others of the same rule.
 fn about(subject: String, finding: Finding) -> Finding {
     Finding { subject, ..finding }
 }
@@ -219,7 +219,7 @@ pub fn of_gpus(hardware: &Hardware) -> Vec<Finding> {
     findings
 }
 
-/// The counters outlast a reset. Drivers from 570 say whether one is still needed.
+/// Whether the GPU needs no reset. Counters survive a reset; drivers from 570 say if one is needed.
 fn is_recovered(gpu: &GpuHealth) -> bool {
     gpu.recovery_action.as_deref() == Some("None")
 }
@@ -228,7 +228,7 @@ fn of_gpu_count(host: &Host<'_>, usual: &Usual<'_>) -> Option<Finding> {
     let found = host.inventory.gpus.len();
     let (expected, severity, by) = match expected(host) {
         Some(Expected { name, gpus, .. }) => (gpus, Error, format!("{name} has")),
-        // Hosts may be built with fewer, but not with 7.
+        // A host may be built with fewer GPUs, but a count such as 7 means that one has failed.
         None => (usual.gpus, if found.is_power_of_two() { Warning } else { Error }, "its peers have".into()),
     };
     (found < expected).then(|| {
@@ -378,7 +378,7 @@ fn of_rdma_setup(inventory: &Inventory) -> Vec<Finding> {
             "run `modprobe ib_uverbs`",
         )
     });
-    // EFA's own driver reaches GPU memory.
+    // EFA's driver does GPUDirect itself.
     let no_gpudirect = (hardware.gpudirect == Some(GpuDirect::Missing) && kind != Fabric::Efa).then(|| {
         let message = "has neither nvidia_peermem nor DMA-BUF, so RDMA goes through host memory";
         finding(

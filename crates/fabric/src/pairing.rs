@@ -21,9 +21,9 @@ pub struct PairResult {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Standing {
     Good,
-    /// Every pair with it was bad, also those with good nodes.
+    /// Every pair with this node was bad, including pairs with good nodes.
     SingledOut,
-    /// Every pair with it was bad, but that may be its partners' fault.
+    /// Every pair with this node was bad, but that may be its partners' fault.
     Suspect,
     Untested,
 }
@@ -32,7 +32,7 @@ pub struct Tournament {
     nodes: usize,
     /// The bandwidth that a pair must reach, whatever the others do.
     floor: f64,
-    /// The share of the better pairs' bandwidth that it must reach.
+    /// The share of the better pairs' bandwidth that a pair must reach.
     share: f64,
     pub rounds: u32,
     pub results: Vec<PairResult>,

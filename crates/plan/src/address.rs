@@ -97,7 +97,7 @@ pub fn choose(members: &[Member<'_>], network: Option<IpNet>) -> Vec<(IpAddr, Op
         .collect()
 }
 
-/// Those on which a member did not answer.
+/// The networks on which some member did not answer.
 fn dead_networks(members: &[Member<'_>]) -> HashSet<IpNet> {
     let unanswered: HashSet<_> = members.iter().flat_map(|member| &member.inventory.unreachable).collect();
     let dead = members.iter().flat_map(usable).filter(|own| unanswered.contains(&own.address.addr()));

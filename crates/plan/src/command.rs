@@ -39,7 +39,7 @@ pub fn check_arguments(task: &Task, args: &[String]) -> Result<(), Problem> {
     expanded(task, args).map(drop)
 }
 
-/// Fills in the arguments and has the lines report, once for all nodes. Gives the names of those lines.
+/// Fills in the run's arguments and adds failure reporting, once for all nodes. Returns the lines' names.
 pub fn prepare(task: &mut Task, args: &[String]) -> Result<Vec<String>, Problem> {
     let (mut lines, mut commands) = (Lines::default(), expanded(task, args)?);
     for (number, command) in (1..).zip(&mut commands) {
@@ -57,7 +57,7 @@ pub fn split_last(mut commands: Vec<String>) -> (Vec<String>, String) {
     (commands, last)
 }
 
-/// For a prepared task. `ranks` is this node's first global rank and its number of ranks, which `launch: gpu` uses.
+/// For a prepared task. `ranks` is the node's first global rank and rank count, for `launch: gpu`.
 pub fn command(
     task: &Task,
     args: &[String],

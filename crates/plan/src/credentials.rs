@@ -3,13 +3,13 @@
 /// Anywhere in a name, these mark a credential.
 const PLAIN_SIGNS: [&str; 7] =
     ["SECRET", "SECRETS", "PASSWORD", "PASSWD", "PASSPHRASE", "APIKEY", "CREDENTIALS"];
-/// These do so as its last word.
+/// These mark a credential when they are the name's last word.
 const LAST_SIGNS: [&str; 6] = ["TOKEN", "PASS", "PAT", "PW", "PWD", "CREDENTIAL"];
 /// With these, the value decides: `SORT_KEY=eval_loss` is none, and `OPENAI_KEY=sk-4Bf...` is one.
 const WEAK_SIGNS: [&str; 4] = ["KEY", "AUTH", "TOKEN", "PAT"];
-/// Before `KEY`.
+/// Words that mark a credential when they come before `KEY`.
 const KINDS_OF_KEY: [&str; 7] = ["API", "ACCESS", "PRIVATE", "LICENSE", "ENCRYPTION", "SIGNING", "ACCOUNT"];
-/// Before `TOKEN` or `PASS`: a language model's tokens, and passes over data.
+/// Not credentials before `TOKEN` or `PASS`: these mean a model's tokens, or passes over data.
 const OF_TRAINING: [&str; 14] = [
     "EOS", "BOS", "PAD", "UNK", "MASK", "SEP", "CLS", "STOP", "MAX", "NUM", "PER", "FORWARD", "BACKWARD",
     "LOSS",

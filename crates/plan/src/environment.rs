@@ -15,10 +15,10 @@ fn variables<const N: usize>(pairs: [(&str, String); N]) -> Variables {
     pairs.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
 }
 
-/// A placement with its sums, so that no job's variables take a pass over all the nodes.
+/// A placement with precomputed totals, so that building a job's variables does not scan all nodes.
 pub struct Layout<'a> {
     pub(crate) placement: &'a Placement,
-    /// For each node, and then the world size.
+    /// Each node's first global rank, followed by the world size.
     pub(crate) first_ranks: Vec<u32>,
     gpus: usize,
 }
@@ -109,9 +109,9 @@ fn between_local_nodes() -> Variables {
 pub fn defaults(task: &Task, placement: &Placement, rank: u32) -> Variables {
     let shares_terminal = placement.nodes.len() > 1 || task.launch == Some(Launch::Gpu);
     let mut env = variables([
-        // Programs that move the cursor would erase other ranks' lines; on a dumb terminal they use only `\r`.
+        // Cursor movement would erase other processes' lines; on a dumb terminal, programs use only `\r`.
         ("TERM", if shares_terminal { "dumb" } else { "xterm-256color" }.into()),
-        // Nobody is there to press a key.
+        // No pager, since nobody is there to press a key.
         ("PAGER", "cat".into()),
         ("OMPI_ALLOW_RUN_AS_ROOT", "1".into()),
         ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1".into()),

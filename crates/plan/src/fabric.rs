@@ -1,5 +1,5 @@
-//! The fabric that a gang has, what its guard does, and the variables that NCCL needs to use it. Only
-//! gIB's own settings name the network: `NCCL_NET` turns plugins off, and fails communicators that need none.
+//! A gang's fabric, the transport monitor's policy, and the variables that NCCL needs. Only gIB's own
+//! settings name the network: `NCCL_NET` turns plugins off, and fails communicators that need none.
 
 use fabrun_fabric::nccl::settings;
 use fabrun_fabric::{machines, ports};
@@ -42,8 +42,8 @@ pub fn admit(
     Err(problem.at("fabric"))
 }
 
-/// Whether a fall back is to stop the task on these ports, with nothing known of its peers'. A lone RoCE port
-/// may be a plain Ethernet card, on which a job has always used TCP.
+/// Whether a fallback to TCP stops the task, judging by this host's ports alone. A lone RoCE port may be a
+/// plain Ethernet card, on which a job has always used TCP.
 pub fn is_required_on(task: &Task, ports: &[RdmaPort]) -> bool {
     policy(task, ports::kind(ports).filter(|_| !ports::may_be_plain_ethernet(ports))) == FabricPolicy::Require
 }

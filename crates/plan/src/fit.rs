@@ -21,7 +21,7 @@ pub struct Misfit {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum MisfitKind {
     Lasting,
-    /// It may pass by itself: `nvidia-smi` or Docker failed for a moment, or another run has filled the disk.
+    /// May clear by itself: `nvidia-smi` or Docker failed briefly, or another run has filled the disk.
     Transient,
     Cordoned,
 }

@@ -43,7 +43,7 @@ pub enum Ending {
     Stopped,
 }
 
-/// What a gang is to know of the attempts before it.
+/// What a gang needs to know about earlier attempts.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Past {
     pub attempts: u32,
@@ -68,7 +68,7 @@ pub struct Gang<'a> {
     pub startup_order: StartupOrder,
     pub stop_criteria: StopCriteria,
     pub user_stop: Option<UserStop>,
-    /// Whether an error may be followed by another attempt, which the survivors would only hold up.
+    /// Whether a failure may lead to a restart, which the surviving jobs would only delay.
     pub may_restart: bool,
     /// Whether it is stopped once its nodes have chosen networks that cannot meet.
     pub stops_on_mismatch: bool,
@@ -76,9 +76,9 @@ pub struct Gang<'a> {
     pub tolerates_failures: bool,
     pub hang_sign: HangSign,
     pub hang_timeout: Millis,
-    /// Only a hang after some job has exited depends on it.
+    /// Used only to detect a hang after some job has exited.
     pub now: Millis,
-    /// In rank order, with times on one clock.
+    /// In node order, with times on one clock.
     pub jobs: &'a [JobState],
 }
 
@@ -154,7 +154,7 @@ impl<'a> Gang<'a> {
                     StopCause::Preempted => (stop.at, Ending::Preempted),
                     StopCause::Hung => (stop.at, Ending::Hung),
                     StopCause::LeaseExpired => (stop.at, Ending::LeaseExpired { rank: rank as u32 }),
-                    // Whatever led to the order came first.
+                    // Sorts last, since whatever caused the warning happened earlier.
                     StopCause::Warned => (Millis::MAX - 1, Ending::Preempted),
                     StopCause::Ordered => (Millis::MAX, Ending::Stopped),
                 }),
@@ -169,7 +169,7 @@ impl<'a> Gang<'a> {
                 successes.iter().map(|(_, at)| *at).max().filter(|_| successes.len() == self.jobs.len())
             }
         };
-        // It was bound to fail from its start, so this comes before the errors that follow from it.
+        // A mismatch dooms the gang from its start, so it sorts before the errors that it causes.
         let mismatch =
             (self.stops_on_mismatch && done_at.is_none()).then(|| self.mismatched_rank()).flatten();
         events.extend(
@@ -220,8 +220,8 @@ impl<'a> Gang<'a> {
     }
 }
 
-/// Drives a gang: it remembers what each job has been told, and gives only what is new. The server uses it
-/// for runs and checks, and so does the batch script on Slurm.
+/// Drives a gang: remembers what each job has been told, and returns only new orders. The server uses it for
+/// runs and checks, and so does the gang coordinator on Slurm.
 #[derive(Debug, Clone, Default)]
 pub struct Driver {
     /// For each job, its last step and whether it was ready then.

@@ -113,8 +113,8 @@ pub fn rank(offers: &mut [Offer], selection: &Selection, cluster: bool) {
     });
 }
 
-/// Those of the ranked offers that may be bought when the first cannot. Nobody is asked again by
-/// then, so none loses the fabric, has fewer GPUs, or costs far more than the plan's first line.
+/// The sorted offers that may be bought if the first cannot. The user is not asked again, so none may lose
+/// the fabric, have fewer GPUs, or cost far more than the plan's first offer.
 pub fn with_fallbacks(mut ranked: Vec<Offer>, selection: &Selection, cluster: bool) -> Vec<Offer> {
     let Some(first) = ranked.first().cloned() else { return ranked };
     ranked.retain(|offer| {

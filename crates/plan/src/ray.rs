@@ -15,7 +15,7 @@ pub fn before_driver(has_kuberay: bool) -> String {
     code(if has_kuberay { JOIN_KUBERAY } else { START })
 }
 
-/// The same on every node, and it tells nothing of the key that it comes from.
+/// Ray's token: the same on every node, and it reveals nothing about the key that it is derived from.
 pub fn token_variables(peer_key: &str) -> Variables {
     let digest = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, format!("ray {peer_key}").as_bytes());
     [("RAY_AUTH_MODE".into(), "token".into()), ("RAY_AUTH_TOKEN".into(), hex::encode(digest))].into()

@@ -237,7 +237,7 @@ fn mpi_loses_only_the_interfaces_that_lead_nowhere() {
         excluded([("lo", "127.0.0.1/8"), ("docker0", "172.17.0.1/16")]),
         ["127.0.0.1/8,sppp", "127.0.0.1/8,sppp,docker0"]
     );
-    // It would take eth10 with it.
+    // Excluding eth1 would also exclude eth10.
     assert_eq!(excluded([("eth1", "10.2.0.1/24"); 2]), [""; 0]);
 }
 

@@ -78,7 +78,7 @@ pub enum FromAgent {
     Clock(Millis),
     /// With the time since the host booted, from which a lease is renewed.
     Heartbeat(Millis),
-    /// `tried` is the peers' addresses that it took in.
+    /// `tried` lists the peer addresses that this inventory probed.
     Inventory {
         inventory: Box<Inventory>,
         tried: Vec<IpAddr>,
@@ -103,7 +103,7 @@ pub struct SupervisorStatus {
     pub version: u32,
     pub state: JobState,
     pub spool_bytes: u64,
-    /// How much more it has only in memory, because the disk is full.
+    /// Output that the supervisor holds only in memory, because the disk is full.
     #[serde(default)]
     pub backlog_bytes: u64,
 }

@@ -22,37 +22,37 @@ pub const FINAL_STATUS: &str = "status.json";
 
 /// In a Slurm allocation's folder: what the server leaves there before it submits, ...
 pub const SEALED_ORDER: &str = "order";
-/// ... what the conductor writes, ...
+/// ... what the gang coordinator writes, ...
 pub const PLACEMENT: &str = "placement.json";
 pub const GANG_STATUS: &str = "gang.json";
 /// ... and what Slurm and Pyxis print.
 pub const SLURM_LOG: &str = "slurm.log";
 /// Carries the order's key in the job's environment, so that no secret lies open in the shared folder.
 pub const ORDER_KEY: &str = "FABRUN_ORDER_KEY";
-/// The conductor writes its status at least this often.
+/// The gang coordinator writes its status at least this often.
 pub const BEAT_SECONDS: u64 = 5;
 
 pub fn input_name(index: usize) -> String {
     format!("input-{index}.tar")
 }
 
-/// How a Slurm job's gang stands.
+/// The status of a Slurm job's gang.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct GangStatus {
-    /// The protocol version of the conductor, which may be older than the server.
+    /// The protocol version of the gang coordinator, which may be older than the server.
     pub version: u32,
     /// Slurm's number. If a lost answer has led to two jobs, this is the one that runs.
     pub job: String,
     pub beat: u64,
-    /// In rank order; empty until the placement has been written.
+    /// In node order; empty until the placement has been written.
     pub jobs: Vec<SupervisorStatus>,
     /// Why the nodes that Slurm granted cannot run the task.
     pub refusal: Option<String>,
     /// Set once Slurm has begun to end the job, or its step has ended too soon.
     pub is_cut_short: bool,
     pub is_over: bool,
-    /// The ranks that the roll call has missed, before Slurm does.
+    /// The nodes that the peer heartbeat has found missing, before Slurm notices.
     pub lost: Vec<u32>,
 }
 
@@ -82,7 +82,7 @@ pub struct Handover {
 pub struct Eviction {
     pub kind: EvictionKind,
     pub reason: String,
-    /// The node that it began with.
+    /// The node on which the eviction began.
     pub rank: Option<u32>,
 }
 

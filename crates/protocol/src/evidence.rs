@@ -33,9 +33,9 @@ impl fmt::Display for Verdict {
 pub struct MonitorConfig {
     pub fabric: Option<Fabric>,
     pub stops_on_fallback: bool,
-    /// Those with which a job asks for TCP, and is not stopped for it.
+    /// NCCL settings with which a job asks for TCP, and so is not stopped for using it.
     pub allowed_settings: Vec<String>,
-    /// The devices whose counters count.
+    /// The RDMA devices whose counters are read.
     pub rdma_devices: Vec<String>,
     pub gpus: u32,
     /// Of the job's GPUs; empty if they are not known.
@@ -54,11 +54,11 @@ impl MonitorConfig {
 pub struct NodeEvidence {
     /// Set once a communicator over several nodes has used RDMA.
     pub rdma: Option<Transport>,
-    /// Set once one has used TCP.
+    /// Set once such a communicator has used TCP.
     pub tcp: Option<Transport>,
-    /// Set once one reaches other nodes over NVLink.
+    /// Set once a communicator reaches other nodes over NVLink.
     pub is_on_nvlink: bool,
-    /// Set once the job's own processes have used some.
+    /// Set once the job's own processes have used queue pairs.
     pub queue_pairs: Option<QueuePairs>,
     /// Whether any channel over the network uses GPUDirect; `None` before the first.
     pub gpudirect: Option<bool>,
@@ -72,7 +72,7 @@ pub struct NodeEvidence {
     pub has_idle_gpus: bool,
     /// Sent and received by the host's RDMA devices since the job started.
     pub rdma_bytes: Option<u64>,
-    /// The same, where they count no bytes.
+    /// The same in packets, for devices with no byte counters.
     pub rdma_packets: Option<u64>,
 }
 
@@ -98,7 +98,7 @@ pub struct Transport {
     pub devices: Vec<String>,
     /// In the process's largest communicator.
     pub nodes: Option<u32>,
-    /// The process's own that turn RDMA off, such as `NCCL_NET=Socket`.
+    /// The process's own settings that turn RDMA off, such as `NCCL_NET=Socket`.
     pub settings: Vec<String>,
 }
 

@@ -38,7 +38,7 @@ macro_rules! ids {
 }
 
 ids! {
-    /// A check has one too.
+    /// A run's id. Checks have one too.
     RunId;
     HostId;
     AllocationId;

@@ -28,7 +28,7 @@ pub const LAUNCH_PYTHONPATH: &str = "FABRUN_LAUNCH_PYTHONPATH";
 
 /// The shell function that a job's script calls with a line's exit code and its index in [`JobSpec::lines`].
 pub const LINE_FUNCTION: &str = "fabrun_line";
-/// A check's jobs have attempts above this, so that a server knows them although it does not store them.
+/// A check's jobs have attempt numbers above this, so a server recognises them without a record.
 pub const CHECK_ATTEMPTS: u32 = 1 << 23;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -86,9 +86,9 @@ pub struct JobSpec {
     /// The NCCL plugin whose libraries and variables the job gets.
     #[serde(default)]
     pub host_plugin: Option<crate::node::HostPlugin>,
-    /// Stands in for the environment that the job would inherit from the agent.
+    /// Replaces the environment that the job would inherit from the agent.
     pub base_env: Option<Variables>,
-    /// Stands in for the agent's.
+    /// Replaces the agent's umask.
     pub umask: Option<u32>,
     /// Set only where the base has no value.
     pub default_env: Variables,
@@ -109,13 +109,13 @@ pub struct JobSpec {
     #[serde(default)]
     #[serde(rename = "guard")]
     pub monitor: Option<MonitorConfig>,
-    /// Whether it holds a master's port although it is not rank 0.
+    /// Whether it holds a master's port although it is not node 0.
     #[serde(default)]
     pub may_lead: bool,
     /// Whether a scheduler has put the supervisor in the task's image.
     #[serde(default)]
     pub in_image: bool,
-    /// Whether it gets a folder for Ray, and on rank 0 a port.
+    /// Whether it gets a folder for Ray, and on node 0 a port.
     #[serde(default)]
     pub starts_ray: bool,
     #[serde(default)]
@@ -129,7 +129,7 @@ pub struct JobSpec {
     pub removes_files: bool,
     /// What to call each line of the commands that reports to [`LINE_FUNCTION`].
     pub lines: Vec<String>,
-    /// There no agent reads its output, and Slurm may suspend it.
+    /// On Slurm no agent reads the job's output, and the job may be suspended.
     pub is_on_slurm: bool,
 }
 
@@ -229,7 +229,7 @@ pub struct Start {
 pub struct Peer {
     pub address: IpAddr,
     pub port: u16,
-    /// Other names by which `ssh` finds it.
+    /// Other names by which `ssh` finds this peer.
     pub names: Vec<String>,
 }
 
@@ -287,7 +287,7 @@ pub struct JobState {
     pub stopped_at_offset: Option<u64>,
     /// Set if the job vanished with its supervisor or its host.
     pub is_lost: bool,
-    /// The nodes whose peer heartbeat it has not received in time.
+    /// The nodes whose peer heartbeat this job has not received in time.
     pub unheard: Vec<u32>,
     /// How long after this job ended a lease that its peers granted may still last. `None` if unknown.
     pub gang_lease_left: Option<Millis>,
@@ -296,7 +296,7 @@ pub struct JobState {
     pub inspection: Option<Arc<Inspection>>,
     /// The first lines of its commands that failed without ending them.
     pub failed_lines: Vec<String>,
-    /// Set by the server, if the job has ended and the rest of its log finds no room there.
+    /// Set by the server if the job has ended and the server has no disk space for the rest of its log.
     pub awaits_room: bool,
     /// Its image by digest, if that came from a registry.
     pub image: Option<String>,
@@ -313,7 +313,7 @@ pub struct Ports {
     /// Only on Ray's head.
     #[serde(default)]
     pub ray: Option<u16>,
-    /// Only on rank 0.
+    /// Only on node 0.
     #[serde(default)]
     #[serde(rename = "roll_call")]
     pub peer_heartbeat: Option<u16>,
@@ -332,11 +332,11 @@ pub enum StopCause {
     MaxDuration,
     /// The supervisor got SIGTERM, as when its host shuts down.
     Signalled,
-    /// The guard saw NCCL leave the fabric.
+    /// The transport monitor saw NCCL fall back from the fabric.
     Fallback,
     /// Its cloud or scheduler gave notice.
     Preempted,
-    /// Another node of the gang got such a notice, or SIGTERM.
+    /// Another node of the gang got a preemption notice, or SIGTERM.
     Warned,
     Hung,
     LeaseExpired,

@@ -1,5 +1,5 @@
-//! What the server asks of its desk, the agent on a Slurm login node. Both are the same release. Each
-//! frame has a number that its answer repeats, and each path starts at the agent's folder.
+//! What the server asks of the login agent, which runs on a Slurm login node. Both are one release. Each
+//! frame has a number that its answer repeats. Paths are relative to the agent's folder.
 
 use serde::{Deserialize, Serialize};
 
@@ -16,7 +16,7 @@ pub enum Request {
         env: Variables,
     },
     /// Runs `sbatch` on the payload, unless a call for this folder already has. An `env` that has a `PATH`
-    /// stands in for the desk's own.
+    /// replaces the login agent's environment.
     Submit {
         folder: String,
         job_name: String,
@@ -71,8 +71,8 @@ pub struct Site {
     pub uid: u32,
 }
 
-/// Whether a variable of the user's may shape a job. The others of their kind would filter what
-/// `squeue` shows, or change the job's tasks.
+/// Whether a user's variable is passed on to `sbatch`. Other Slurm variables would filter what `squeue`
+/// shows, or change the job's tasks.
 pub fn is_for_sbatch(name: &str) -> bool {
     let settings = ["ACCOUNT", "QOS", "PARTITION", "RESERVATION", "TIMELIMIT", "CONSTRAINT", "WCKEY"];
     name.starts_with("SLURM_CONF") || name.strip_prefix("SBATCH_").is_some_and(|own| settings.contains(&own))

@@ -21,7 +21,7 @@ pub struct Placement {
     /// `None` on the server's own machine, and under a scheduler.
     pub fleet: Option<String>,
     pub runtime: Runtime,
-    /// In rank order.
+    /// In the order of their node numbers.
     pub nodes: Vec<PlacedNode>,
     /// What the user should know before agreeing to this.
     pub notes: Vec<String>,
@@ -31,7 +31,7 @@ pub struct Placement {
     /// The RDMA network that every node has.
     #[serde(default)]
     pub fabric: Option<Fabric>,
-    /// What the guard does. A run that was placed with none has no guard.
+    /// What the transport monitor does on a fallback. Unset if the run has no monitor.
     #[serde(default)]
     pub policy: Option<FabricPolicy>,
     #[serde(default)]
@@ -98,7 +98,7 @@ impl Placement {
         rented.and_then(HostPlugin::of_rented).or(in_pod.then_some(HostPlugin::Gib))
     }
 
-    /// Whether NCCL is watched on this node. Alone and with no GPU, it would have nothing to say.
+    /// Whether the transport monitor watches this node. A lone node with no GPU does not use NCCL.
     pub fn has_guard(&self, node: &PlacedNode) -> bool {
         self.policy.is_some_and(|policy| policy != FabricPolicy::Off)
             && (self.nodes.len() > 1 || !node.gpus.is_empty())

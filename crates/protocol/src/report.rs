@@ -11,7 +11,7 @@ use crate::api::RunStatus;
 #[serde(default)]
 pub struct AttemptView {
     pub number: u32,
-    /// In rank order.
+    /// In the order of their node numbers.
     pub nodes: Vec<String>,
     #[schemars(with = "crate::TimeSchema")]
     pub placed_at: Timestamp,

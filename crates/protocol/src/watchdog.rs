@@ -12,7 +12,7 @@ pub struct WatchdogConfig {
     /// `None` where nothing but the server, or a scheduler, tells of a lost node.
     #[serde(rename = "roll_call")]
     pub peer_heartbeat: Option<PeerHeartbeat>,
-    /// Whether the success of rank 0 ends the others.
+    /// Whether the success of node 0 ends the others.
     pub ends_with_master: bool,
     pub hang_seconds: Option<u64>,
     pub progress: Option<String>,
@@ -20,7 +20,7 @@ pub struct WatchdogConfig {
     pub spot_of: Option<Backend>,
     /// When to warn it, because its cloud is known to take the node soon after.
     pub warn_at: Option<Millis>,
-    /// Stands in for the job's grace after a warning.
+    /// Replaces the job's grace period after a warning.
     pub warned_grace_seconds: Option<u64>,
 }
 
@@ -37,12 +37,12 @@ pub struct PeerHeartbeat {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Activity {
-    /// It has printed nothing for its `hang_timeout`.
+    /// The job has printed nothing for its `hang_timeout`.
     pub is_silent: bool,
-    /// It has printed no new step for as long.
+    /// The job has printed no new step for its `hang_timeout`.
     pub is_stalled: bool,
     pub highest_step: Option<u64>,
-    /// Its steps have started again from a low number, as with each epoch.
+    /// The step count has restarted from a low number, as it may with each epoch.
     pub has_wrapped: bool,
 }
 

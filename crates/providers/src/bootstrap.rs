@@ -17,7 +17,7 @@ use tokio::process::Command;
 use crate::agent_binary::AgentBinary;
 use crate::exit::Exit;
 
-/// For each step. It covers a slow login, and each piece of the binary.
+/// The limit for each step. It covers a slow login, or one piece of the binary.
 const STEP_TIMEOUT: Duration = Duration::from_secs(60);
 /// Far more than any login script prints.
 const MAX_PREAMBLE_BYTES: u64 = 1024 * 1024;
@@ -37,7 +37,7 @@ pub struct AgentProcess {
     chatter: String,
 }
 
-/// The user's text goes to the shell only through this.
+/// Quotes text for the shell. All user input must go through this.
 pub fn quote(text: &str) -> String {
     format!("'{}'", text.replace('\'', r"'\''"))
 }
@@ -80,8 +80,8 @@ impl AgentProcess {
         }
     }
 
-    /// Why a step got no answer. What a login printed is held against the host only if the shell there
-    /// ended by itself, since a connection may be cut after any of its words.
+    /// Why a step got no answer. Login output counts as the host's error only if the remote shell exited by
+    /// itself, since a connection can be cut at any point.
     async fn failure(&mut self, on_host: impl FnOnce(&str) -> Option<ConnectError>) -> ConnectError {
         let errors = self.exit.last_words().await;
         self.exit
@@ -135,7 +135,7 @@ impl AgentProcess {
             "#!/bin/sh\n{START_FOLDER}=$PWD {SAVED_PRELOAD}=$LD_PRELOAD LD_PRELOAD= exec {}\"${{0%/*}}/fabrun\" \"$@\"\n",
             loader.unwrap_or_default()
         );
-        // A pod starts it as soon as it is there, so it arrives whole.
+        // A pod starts the script as soon as it exists, so write it under another name first.
         let part = format!(r#""$agent.{}""#, uuid::Uuid::new_v4().simple());
         let write = format!(
             r#"printf %s {} >{part} && chmod 755 {part} && mv {part} "$agent" && echo fabrun-starter 0 || exit 1"#,
@@ -227,7 +227,7 @@ impl AgentProcess {
             loop {
                 let mut line = Vec::new();
                 output.read_until(b'\n', &mut line).await.ok()?;
-                // A line that was cut off says nothing.
+                // Ignore a line that was cut off.
                 let line = String::from_utf8_lossy(line.strip_suffix(b"\n")?).into_owned();
                 match line.strip_prefix(prefix) {
                     Some(rest) => return Some(rest.trim().to_owned()),

@@ -21,7 +21,7 @@ const EXIT_POLL: Duration = Duration::from_millis(2);
 const KEPT_STDERR_BYTES: usize = 8 * 1024;
 static LASTING_ERROR_PIPES: Semaphore = Semaphore::const_new(1024);
 
-/// Dropping this kills the process.
+/// The process or pod shell behind a connection. Dropping this kills it.
 pub struct Exit {
     carrier: Carrier,
     stderr: JoinHandle<String>,
@@ -53,7 +53,7 @@ impl Exit {
         Self { carrier, stderr: tokio::spawn(keep_tail(stderr)), error_pipe: None }
     }
 
-    /// Call once the agent has answered. If it is lost later, the next login says why.
+    /// Call once the agent has answered. Closes the error pipe if too many are open already.
     pub(crate) fn spare_descriptors(&mut self) {
         if let Carrier::Child(_) = self.carrier {
             self.error_pipe = LASTING_ERROR_PIPES.try_acquire().inspect_err(|_| self.stderr.abort()).ok();

@@ -130,7 +130,7 @@ async fn connect(url: &str, keyring: Keyring, is_patient: bool) -> Result<Store>
     }
 }
 
-/// Without the line of PostgreSQL's source that said them.
+/// The error's message, without the line of PostgreSQL's source that raised it.
 fn own_words(error: &anyhow::Error) -> String {
     let said = error.downcast_ref::<sqlx::Error>().and_then(sqlx::Error::as_database_error);
     said.map_or_else(|| format!("{error:#}"), |said| said.message().to_owned())

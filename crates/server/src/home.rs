@@ -79,7 +79,7 @@ impl Home {
         self.server("secrets.key")
     }
 
-    /// It lags `config.yml` for as long as jobs are in the old folder. `None` if no server has noted it.
+    /// The `agent_dir` in use. It lags `config.yml` while jobs are in the old folder. `None` if not recorded.
     pub(crate) fn agent_dir_in_use(&self) -> Option<Option<String>> {
         serde_json::from_slice(&std::fs::read(self.server("agent-dir.json")).ok()?).ok()
     }

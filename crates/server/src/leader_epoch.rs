@@ -1,5 +1,5 @@
-//! Tells a server that has lost the database, and so cannot ask it, that another has taken over.
-//! Both have one log folder, in which each new active server leaves its epoch.
+//! Lets a server that has lost the database learn that another has taken over. The servers share one log
+//! folder, in which each new active server writes its epoch.
 
 use std::path::PathBuf;
 use std::sync::Arc;

@@ -51,7 +51,7 @@ const IDLE_CHECK: Duration = Duration::from_secs(5);
 /// For the change in progress, which may be waiting for a database that is down.
 const CLOSING_TIMEOUT: Duration = Duration::from_secs(20);
 
-/// What `fabrun server` was given. A server without it was started by a command, and exits when long idle.
+/// The options of `fabrun server`. A server started by another command has none, and exits when idle.
 pub struct Lasting {
     pub listen: Listen,
     pub admin_token: Option<String>,
@@ -90,7 +90,7 @@ pub fn run(home: Home, lasting: Option<Lasting>, on_settled: impl FnMut()) -> Re
         .with_target(false)
         .log_internal_errors(false);
     tracing_subscriber::registry().with(output).with(log_filter()?).init();
-    // Each host takes one, and so does each log that is being read.
+    // Raise the open-file limit: each host takes a descriptor, and so does each log being read.
     if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
         // The last is macOS's own ceiling.
         let _ = [65_536, 10_240]
@@ -129,7 +129,7 @@ async fn take_turn(
     };
     let store = Arc::new(store);
     tokio::spawn(leader_epoch::announce(home.clone(), store.lease.clone()));
-    // A task of its own, so that a long start does not hold up the beat.
+    // A separate task, so that a slow start does not delay the leader heartbeat.
     let mut lease = tokio::spawn({
         let store = store.clone();
         async move { store.hold_lease().await }
@@ -199,7 +199,7 @@ async fn serve(
         () = signalled => {}
     }
     service.end();
-    // Otherwise it may be the socket of a server that has taken over.
+    // Without the lease, the socket may belong to a server that has taken over.
     if store.lease.is_held() {
         let _ = std::fs::remove_file(home.socket());
     }

@@ -19,7 +19,7 @@ const INTERVAL: Duration = Duration::from_secs(3);
 const REMEASURE: Duration = Duration::from_secs(600);
 /// A log that has been written within this time may still be arriving, and would be copied again if removed.
 const ARRIVAL: Duration = Duration::from_secs(60);
-/// One run is held to this part of the quota before any other loses its log.
+/// A run is cut to 1/N of the quota before any other run loses its log.
 const RUNS_IN_A_QUOTA: u64 = 4;
 
 type Sizes = HashMap<RunId, u64>;
@@ -80,14 +80,14 @@ async fn fit_into(control: &Control, quota: Gigabytes, finished: &mut Sizes) -> 
     let (logs, known) = (control.logs.clone(), finished.clone());
     let mut sizes = tokio::task::spawn_blocking(move || measure(&logs, known)).await?;
     if total_of(&sizes) > bytes {
-        // A latecomer goes anyway, so no other run loses output to make room for it.
+        // Logs that arrive after their run's logs were removed get deleted anyway, so they do not count.
         let removed = control.store.runs_without_logs().await?;
         sizes.iter_mut().filter(|(run, _)| removed.contains(run)).for_each(|(_, size)| *size = 0);
     }
     let logs = control.logs.clone();
     let cut_largest = move || (shorten(&logs, &mut sizes, bytes, bytes / RUNS_IN_A_QUOTA), sizes);
     let (shortened, mut sizes) = tokio::task::spawn_blocking(cut_largest).await?;
-    // What the unfinished runs take beyond half is their own to give up.
+    // Unfinished runs count for at most half the quota here, and are shortened beyond that.
     let of_live = live.iter().filter_map(|run| sizes.get(run)).sum::<u64>();
     let mut total = total_of(&sizes) - of_live.saturating_sub(bytes / 2);
     while total > bytes {

@@ -25,11 +25,11 @@ pub fn append(logs: &LogFolder, run: RunId, sample: &UsageSample) -> io::Result<
     fabrun_host::private::create_folder(&logs.folder_of(run))?;
     let mut file = File::options().create(true).append(true).open(path(logs, run))?;
     let header = if file.metadata()?.len() == 0 { HEADER } else { "" };
-    // The line's end comes first, so that one that a full disk has cut off spoils no other.
+    // The newline comes first, so that a line cut off by a full disk does not corrupt the next.
     file.write_all(format!("{header}\n{}", serde_json::to_string(sample)?).as_bytes())
 }
 
-/// It blocks.
+/// Blocks while it reads.
 pub fn read(logs: &LogFolder, run: RunId) -> Vec<UsageSample> {
     let Ok(file) = File::open(path(logs, run)) else { return Vec::new() };
     let lines = BufReader::new(file).lines().map_while(Result::ok);

@@ -27,7 +27,7 @@ const CONFIG_INTERVAL: Duration = Duration::from_secs(10);
 #[derive(Default)]
 struct Senders {
     tasks: HashMap<String, (Webhook, JoinHandle<()>)>,
-    /// Those that had a place and no webhook at the last look.
+    /// Webhooks that had a stored position but were not in the config at the last read.
     gone: HashSet<String>,
 }
 
@@ -77,7 +77,7 @@ async fn send_events(store: Arc<Store>, hook: Webhook, id: String, mut place: i6
             place = event.id;
             if let Some(verb) = verb_for(&hook, event) {
                 store.lease.while_held(deliver(&hook, event, verb)).await;
-                // At worst, the next server posts it again.
+                // If this fails, the next server only posts the event again.
                 let _ = store.set_webhook_place(&id, Some(place)).await;
             }
         }
@@ -123,12 +123,12 @@ async fn deliver(hook: &Webhook, event: &EventView, verb: &str) {
     }
 }
 
-/// An error is worth another try.
+/// An error means that the post should be retried.
 async fn post(hook: &Webhook, body: &str) -> Result<StatusCode> {
     let mut client =
         reqwest::Client::builder().timeout(ANSWER_TIMEOUT).redirect(reqwest::redirect::Policy::none());
     if hook.url.0.starts_with("http://") {
-        // Otherwise it fails on a machine that has no certificates.
+        // Otherwise building the client fails on a machine with no certificates.
         client = client.tls_certs_only([]);
     }
     let mut request = client.build()?.post(&hook.url.0).header("content-type", "application/json");

@@ -1,4 +1,4 @@
-//! Each cloud call of a fleet's life is interrupted or failed in turn. Each life gives one whole cluster or none.
+//! Interrupts or fails each cloud call of a fleet's life in turn. The cluster must be whole or absent.
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};

@@ -36,7 +36,7 @@ fn checked(fleet: &str) -> String {
     fleet.replace("check: false\n", "")
 }
 
-/// The user comes first, so that its server stops while the cloud still answers.
+/// `user` is declared first so that it drops first, and its server stops while the cloud still answers.
 pub struct Account {
     pub user: User,
     pub clouds: Clouds,
@@ -245,7 +245,7 @@ fn a_node_that_fails_its_check_is_given_back(lab: &Lab) {
     assert_eq!(clouds.calls("ec2:RunInstances").last().unwrap().input["MinCount"], "1");
     account.delete();
 
-    // A task that nodes were rented for gets another in its place.
+    // A task gets a replacement for a cloud node that failed its check.
     std::fs::remove_dir(lab.folder.join("spoilt")).unwrap();
     user.fleet(&fleet.replace("nodes: 2", "nodes: 0..4"), &[]).exits(0);
     user.task("nodes: 2\ncommands: ['true']").exits(0).says("has 31 RDMA ports up");

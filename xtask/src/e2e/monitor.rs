@@ -48,7 +48,7 @@ fn a_fall_back_to_socket_is_stopped_or_warned_of(lab: &Lab) {
         );
         assert_verdict(&user, name, "failed", "NCCL uses Socket");
     }
-    // It does not turn EFA's plugin off, so it asks for nothing.
+    // NCCL_IB_DISABLE does not turn EFA's plugin off, so it does not count as asking for TCP.
     user.task(&gang("no-ib", "env: [NCCL_IB_DISABLE=1]", socket)).exits(125).says("socket-fallback");
     // NCCL's lines count also where the job has sent them to its own output.
     user.task(&gang("loud", "", "unset NCCL_DEBUG_FILE; . stand-in-nccl Socket 2; sleep infinity"))

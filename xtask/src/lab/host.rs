@@ -1,5 +1,3 @@
-//! One test host.
-
 use std::fs::{self, File};
 use std::net::{Ipv4Addr, TcpStream};
 use std::path::{Path, PathBuf};

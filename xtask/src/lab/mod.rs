@@ -47,7 +47,7 @@ pub fn run_again_inside(build: fn() -> Result<PathBuf>, part: &str) -> Result<()
         .args(["fabrun", "fabrun-agent", "simulator"].map(|name| binary.with_file_name(name)))
         .args([xtask.join("scripts"), xtask.join("fixtures")])
         .arg(folder.path()))?;
-    // They are copied to every host and pod, and symbols are a third of them.
+    // The binaries are copied to every host and pod, and symbols are a third of their size.
     run(Command::new("strip").args(["fabrun", "fabrun-agent"]).current_dir(folder.path()))?;
 
     let mut head = Command::new("unshare");

@@ -47,7 +47,7 @@ impl Postgres {
         Running::start(program("psql").args(["-h", "127.0.0.1", "-c", statement])).finish().exits(0);
     }
 
-    /// With no shutdown, so that it has to recover.
+    /// Kills PostgreSQL with no shutdown, so that it has to recover.
     pub fn crash(&mut self) {
         let Some(mut server) = self.server.take() else { return };
         processes::signal(server.child.id(), Signal::SIGQUIT);

@@ -28,7 +28,7 @@ const CREDENTIALS_LIFETIME: Duration = Duration::from_secs(15 * 60);
 const REFRESH_MARGIN: Duration = Duration::from_secs(60);
 /// AWS refuses a signature whose time is five minutes off.
 const MAX_SKEW_SECONDS: i64 = 4 * 60;
-/// A launch is repeated only by the server, and a second allocation would be a second address.
+/// Only the server retries a launch, and retrying an address allocation would allocate two.
 const NEVER_RETRIED: [&str; 2] = ["RunInstances", "AllocateAddress"];
 
 pub struct Client {
@@ -37,7 +37,7 @@ pub struct Client {
     configured_key: Option<Credentials>,
     config: OnceCell<SdkConfig>,
     http: OnceCell<reqwest::Client>,
-    /// With the time at which to refresh them.
+    /// The cached credentials, with the time at which to refresh them.
     credentials: Mutex<Option<(Credentials, SystemTime)>>,
     /// How far AWS's clock is ahead of this machine's.
     skew_seconds: AtomicI64,
@@ -80,14 +80,14 @@ impl Client {
                 let expiry = fresh.expiry().unwrap_or(now + CREDENTIALS_LIFETIME);
                 (fresh, expiry - REFRESH_MARGIN)
             }
-            // While their source is down, the old ones serve until AWS refuses them.
+            // While the credential source is down, use the old credentials until AWS refuses them.
             (Err(_), Some((old, _))) => (old, now + REFRESH_MARGIN),
             (Err(why), None) => return Err(errors::no_credentials(&why)),
         };
         Ok(cached.insert(entry).0.clone())
     }
 
-    /// Gives the body of a successful response. `service` is `ec2`, `sts` or `pricing`.
+    /// Returns the body of a successful response. `service` is `ec2`, `sts` or `pricing`.
     pub async fn send(&self, service: &str, region: &str, action: &str, input: &Value) -> Result<String> {
         let skew = || self.skew_seconds.load(Ordering::Relaxed);
         let first_skew = skew();

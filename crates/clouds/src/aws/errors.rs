@@ -8,7 +8,7 @@ pub const CREDENTIALS_FIX: &str = "run `aws sso login` or `aws configure`, or se
                                    after changing AWS_* variables, run `fabrun server stop`";
 pub const ADDRESS_QUOTA_FIX: &str = "ask for more of the quota L-0263D0A3 (EC2-VPC Elastic IPs) in Service Quotas, \
                                      or use a private subnet with `public_ips: false`";
-/// What was made a moment ago may not be known everywhere yet.
+/// Errors that mean a new resource is not visible everywhere yet (eventual consistency).
 pub const NOT_YET: [&str; 7] = [
     "InvalidInstanceID.NotFound",
     "InvalidGroup.NotFound",

@@ -36,7 +36,7 @@ fn owner_of(tags: &[Tag]) -> Option<Owner> {
     Owner::from_tags(|key| tags.iter().find(|tag| tag.key == key)?.value.as_deref())
 }
 
-/// What costs most goes first, and a failure with one kind does not spare the others.
+/// Deletes the most expensive first. A failure with one kind of resource does not stop the others.
 pub async fn garbage_collect(ec2: &Ec2<'_>, owner: &Owner, keep: &DesiredResources) -> Result<Collected> {
     let mut pass = Pass { ec2, owner, keep, collected: Collected::default() };
     let instances = pass.end_instances().await;

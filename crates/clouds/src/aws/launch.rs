@@ -1,4 +1,4 @@
-//! Settles a launch, and then makes its groups and its instances.
+//! Resolves a launch's choices, then creates its groups and instances.
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -31,12 +31,12 @@ pub struct Details {
     disk_gb: u32,
     disk_throughput: Option<i32>,
     pub is_public: bool,
-    /// Where its Elastic IPs come from.
+    /// The border group from which Elastic IPs are allocated.
     pub border_group: Option<String>,
     security_group: String,
-    /// One that fabrun makes.
+    /// A placement group that fabrun creates.
     placement_group: Option<String>,
-    /// One that the reservation is in.
+    /// The placement group that the reservation is in.
     reserved_group: Option<String>,
     tenancy: Option<String>,
     /// Whether the reservation's owner may take it back.
@@ -238,7 +238,7 @@ async fn run_instances(ec2: &Ec2<'_>, order: &Order, details: &Details, group: &
             "Tenancy": details.tenancy,
         },
         "MetadataOptions": {"HttpTokens": "required"},
-        // This is how a node ends itself.
+        // A node terminates itself by shutting down.
         "InstanceInitiatedShutdownBehavior": "terminate",
         "InstanceMarketOptions": market_options(offer.market, details.is_interruptible),
         "CapacityReservationSpecification": {

@@ -48,7 +48,7 @@ impl Network {
         Ok(Self { subnets: subnets?, routes: routes?, acls: acls?, vpc })
     }
 
-    /// The roomiest subnet that will do. Interfaces of type `efa-only` take no address.
+    /// The suitable subnet with the most free addresses. `efa-only` interfaces take no address.
     pub fn subnet(&self, zone: &str, is_public: bool, nodes: u32) -> Result<String> {
         let mut subnets: Vec<_> =
             self.subnets.iter().filter(|subnet| subnet.availability_zone.as_deref() == Some(zone)).collect();

@@ -22,7 +22,7 @@ const MAX_FILTER_VALUES: usize = 200;
 
 pub struct RegionMachines {
     types: Vec<InstanceTypeInfo>,
-    /// By machine.
+    /// The zones of each machine type.
     zones: BTreeMap<String, BTreeSet<String>>,
     all_zones: Vec<String>,
 }

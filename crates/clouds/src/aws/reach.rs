@@ -84,7 +84,7 @@ fn primary_interface(instance: &Instance) -> Option<&str> {
     primary?.network_interface_id.as_deref()
 }
 
-/// An allocation has no token, so one that an interrupted call left is used before another is made.
+/// AllocateAddress has no idempotency token, so first reuse an address left by an interrupted call.
 async fn give_address(
     ec2: &Ec2<'_>,
     order: &Order,
@@ -119,7 +119,7 @@ async fn give_address(
     associated.map(|_| ip).ok_or_else(|| errors::not_yet("an address"))
 }
 
-/// It only orders the ranks, and not every machine and account has it, so a failure loses nothing else.
+/// Topology only orders the nodes, and not every machine and account has it, so failures are ignored.
 async fn topology(ec2: &Ec2<'_>, ids: &[String]) -> HashMap<String, Vec<String>> {
     let mut switches = HashMap::new();
     for ids in ids.chunks(MAX_TOPOLOGY_IDS) {

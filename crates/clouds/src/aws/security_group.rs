@@ -19,7 +19,7 @@ async fn find(ec2: &Ec2<'_>, order: &Order, name: &str) -> Result<(String, Vec<S
     Ok((group.group_id, ranges.filter_map(|range| range.cidr_ip).collect()))
 }
 
-/// Gives its id.
+/// Creates the group, and returns its id.
 pub async fn make(ec2: &Ec2<'_>, order: &Order, name: &str, ranges: &[String]) -> Result<String> {
     let input = json!({
         "GroupName": name,
@@ -40,7 +40,7 @@ pub async fn make(ec2: &Ec2<'_>, order: &Order, name: &str, ranges: &[String]) -
     Ok(id)
 }
 
-/// Makes it take SSH from just these ranges. A connection that is open stays so.
+/// Makes the group accept SSH from only these ranges. Open connections stay open.
 pub async fn admit(ec2: &Ec2<'_>, order: &Order, name: &str, ranges: &[String]) -> Result<()> {
     let (id, present) = find(ec2, order, name).await?;
     change(ec2, "AuthorizeSecurityGroupIngress", &id, ssh_rule(ranges, &present)).await?;

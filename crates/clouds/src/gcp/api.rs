@@ -18,7 +18,7 @@ use crate::{CloudError, ErrorKind, Result, http};
 /// Waiting for an operation blocks for up to two minutes.
 const CALL_TIMEOUT: Duration = Duration::from_secs(150);
 const COMPUTE_API_VERSION: &str = "2026-09-01";
-/// After a wait that returned early.
+/// The pause after a wait that returned early.
 const OPERATION_PAUSE: Duration = Duration::from_millis(100);
 
 /// A `path` is within the project, such as `global/networks/default`.
@@ -37,7 +37,7 @@ pub struct Partial<T> {
 }
 
 impl<T> Partial<T> {
-    /// The items, provided that they are all of those in `region`.
+    /// The items, or an error if any zone of `region` did not answer.
     pub fn whole_in(self, region: &str) -> Result<Vec<T>> {
         match self.unreachable.iter().find(|place| *place == region || region_of(place) == region) {
             Some(place) => {
@@ -97,7 +97,7 @@ impl Api {
         url
     }
 
-    /// Every request here has a name or a token, so each may be sent again.
+    /// Every request has a name or an idempotency token, so each is safe to retry.
     async fn send(&self, permission: &str, method: Method, url: Url, body: Option<Value>) -> Result<String> {
         let unanswered = |error: reqwest::Error| http::unanswered("GCP", permission, chain(&error));
         let attempt = || async {

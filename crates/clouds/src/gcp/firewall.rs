@@ -111,7 +111,7 @@ pub fn closing_rule(name: &str) -> String {
     name.strip_suffix("-ssh").map_or_else(String::new, |start| format!("{start}-closed"))
 }
 
-/// Makes the rule for SSH take just the server's ranges. A connection that is open stays so.
+/// Makes the SSH rule accept only the server's ranges. Open connections stay open.
 pub async fn admit(gcp: &Gcp, order: &Order) -> Result<()> {
     let (details, project): (Details, _) = (order.site.details()?, &order.site.account);
     let Some(rule) = details.rules.iter().find(|rule| rule.is_for_ssh && !rule.denies) else { return Ok(()) };
@@ -131,7 +131,7 @@ pub async fn admit(gcp: &Gcp, order: &Order) -> Result<()> {
         if present.iter().any(is_right) {
             return Ok(());
         }
-        // Changing it would take one more permission.
+        // Delete and recreate the rule, since updating it would need one more permission.
         api.delete(project, &format!("global/firewalls/{}", rule.name)).await.tolerate(&[NOT_FOUND])?;
         make(gcp, order, rule, details.is_public).await
     };

@@ -15,7 +15,7 @@ use crate::order::{FLEET_ID_TAG, SERVER_TAG, resource};
 use crate::{Collected, DesiredResources, Owner, Result, Scope, Tagged};
 
 const OWN_NAMES: &str = "name eq \"fabrun-.*\"";
-/// A later pass sees what became of it.
+/// Errors to ignore, since a later pass sees what became of the resource.
 const FOR_A_LATER_PASS: [&str; 3] = [NOT_FOUND, IN_USE, NOT_READY];
 
 pub fn is_alive(instance: &Instance) -> bool {
@@ -67,7 +67,7 @@ async fn delete_all(api: &Api, project: &str, paths: Vec<String>) -> Result<()> 
     results.into_iter().try_for_each(|result| result.tolerate(&FOR_A_LATER_PASS).map(drop))
 }
 
-/// What costs most goes first, and each kind only once what depends on it is gone.
+/// Deletes the most expensive first, and each kind only once what depends on it is gone.
 pub async fn garbage_collect(api: &Api, scope: &Scope, keep: &DesiredResources) -> Result<Collected> {
     let (project, mut collected) = (&scope.account, Collected::default());
     let (kept, mut unwanted): (Vec<_>, Vec<_>) = instances_of(api, scope)
@@ -105,7 +105,7 @@ pub async fn garbage_collect(api: &Api, scope: &Scope, keep: &DesiredResources) 
     let paths = rules.iter().map(|rule| format!("global/firewalls/{}", rule.name));
     delete_all(api, project, paths.collect()).await?;
 
-    // A fleet that still needs its rules and policy here is between two calls of a launch, or has instances.
+    // A fleet that still needs its rules and policy here is mid-launch, or has instances.
     if collected.running.is_empty() && keep.parts.is_empty() {
         delete_unused_networks(api, scope, &mut collected).await?;
     }
@@ -137,7 +137,7 @@ async fn delete_unused_networks(api: &Api, scope: &Scope, collected: &mut Collec
     if networks.is_empty() {
         return Ok(());
     }
-    // Another fleet's rule shows that it has yet to launch there or to leave, and so may its RoCE network.
+    // Another fleet's rule means that it still uses that zone, so the zone's networks stay.
     let others: Vec<_> = rules(api, project)
         .await?
         .into_iter()

@@ -1,4 +1,4 @@
-//! What each instance of an order is.
+//! The properties of each instance in an order.
 
 use fabrun_protocol::cloud::Market;
 use jiff::Timestamp;

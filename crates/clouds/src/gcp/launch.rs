@@ -1,4 +1,4 @@
-//! Settles a launch, and then makes its networks, rules, policy and instances.
+//! Resolves a launch's choices, then creates its networks, rules, policy and instances.
 
 use fabrun_plan::count;
 use fabrun_protocol::cloud::{FLEX_START_MAX_SECONDS, Market};
@@ -24,7 +24,7 @@ pub struct Details {
     pub vpcs: Vec<Vpc>,
     pub rules: Vec<Rule>,
     pub is_public: bool,
-    /// One that fabrun makes.
+    /// A placement policy that fabrun creates.
     pub policy: Option<String>,
     pub reservation: Option<Reserved>,
     pub service_account: Option<String>,
@@ -39,7 +39,7 @@ pub struct Reserved {
     /// Whether its instances end with it.
     pub is_bound: bool,
     pub policy: Option<String>,
-    /// Those that the machine does not come with, and that an instance must have to match.
+    /// Local SSDs beyond the machine's own, which an instance must have to match the reservation.
     pub local_ssds: usize,
 }
 

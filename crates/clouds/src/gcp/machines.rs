@@ -24,8 +24,8 @@ fn base_name(name: &str) -> &str {
     name.trim_end_matches(NO_LOCAL_SSD)
 }
 
-/// Whether it is offered only to those who name it. It would otherwise rank before the usual machine,
-/// which has local SSDs, or a faster network than A3 Edge.
+/// Whether the machine is offered only when named. It would otherwise sort before the usual machine, which
+/// has local SSDs, or a faster network than A3 Edge.
 pub fn is_special(machine: &Machine, is_cluster: bool) -> bool {
     let name = &machine.instance_type;
     name.ends_with(NO_LOCAL_SSD) || (is_cluster && name.starts_with("a3-edgegpu"))

@@ -21,13 +21,13 @@ const JUMBO_MTU: i32 = 8896;
 /// Two pages of GPU memory and the headers, which is what TCPX and TCPXO are tuned for.
 const GPUDIRECT_MTU: i32 = 8244;
 const ROCE_PROFILE_SUFFIX: &str = "-vpc-roce";
-/// A4X takes four of them, and may share the network with a machine that takes eight.
+/// A4X uses only four subnets, but may share the network with a machine that uses eight.
 const ROCE_SUBNETS: usize = 8;
 /// A node's subnets may not overlap, so those that fabrun makes come from the first of these that is free.
 const RANGES: [&str; 3] = ["192.168.0.0/16", "172.28.0.0/16", "10.252.0.0/16"];
 
-/// Fleets share the networks that fabrun makes. A launch holds this from making sure of them until
-/// its instances are in them, and whoever removes one holds it alone.
+/// Fleets share the networks that fabrun creates. A launch holds a read lock from creating them until its
+/// instances are in them. Deleting a network takes the write lock.
 pub static SHARED: RwLock<()> = RwLock::const_new(());
 
 fn first(names: &Option<Vec<String>>) -> Option<&String> {
@@ -37,7 +37,7 @@ fn first(names: &Option<Vec<String>>) -> Option<&String> {
 /// One of a machine's VPCs.
 pub struct Role {
     pub name: String,
-    /// Whether fabrun makes it.
+    /// Whether fabrun creates this VPC.
     is_own: bool,
     /// The key in `config.yml` that names it.
     key: &'static str,
@@ -89,7 +89,7 @@ impl<'a> Names<'a> {
 pub struct Vpc {
     pub project: String,
     pub name: String,
-    /// Whether fabrun makes it.
+    /// Whether fabrun creates this VPC.
     pub is_own: bool,
     pub is_roce: bool,
     /// Names and ranges, in the order of the interfaces.

@@ -10,7 +10,7 @@ use crate::{PriceList, PriceQuery, Result, catalogue};
 const COMPUTE_ENGINE: &str = "6F81-5844-456A";
 const LOCAL_SSD: &str = "ssd backed local storage";
 const HOURS_IN_A_MONTH: f64 = 730.0;
-/// Words that one SKU has and its twin lacks.
+/// Words that differ between otherwise equal SKUs.
 const FILLER: [&str; 13] = [
     "spot",
     "preemptible",

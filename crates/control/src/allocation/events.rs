@@ -1,4 +1,4 @@
-//! Takes in what the executor has learnt of an allocation.
+//! Applies the executor's allocation events to the state.
 
 use fabrun_plan::lifecycle::Ending;
 use fabrun_protocol::allocation::{Eviction, EvictionKind, host_of};
@@ -20,7 +20,7 @@ impl Run {
             .rank
             .and_then(|rank| gang.jobs.get(rank as usize))
             .is_some_and(|job| job.phase == Phase::Ended && job.stop.is_none());
-        // A job fails when its peer is lost or killed, and under Slurm also of the signal that ends the job.
+        // A job also fails when its peer is lost or killed, or from the signal with which Slurm ends it.
         let explains_failures = !self.is_driven_here()
             || matches!(eviction.kind, EvictionKind::NodeLost | EvictionKind::OutOfMemory);
         match gang.ending() {
@@ -97,7 +97,7 @@ impl Step<'_> {
             (self.is_in_use(owner), self.run(owner).is_some_and(|run| run.attempt().is_some()));
         let Some(allocation) = self.state.allocations.edit(&owner) else { return };
         let known = allocation.record.grant.nodes.len();
-        // The executor may have given those nodes back just before it heard that the gang was placed on them.
+        // The executor may have released those nodes just before it learnt that the gang was placed.
         if is_placed && known > 0 {
             return self.with_run(owner, |step, run| {
                 for node in (0..known).filter(|node| grant.nodes.get(*node).is_none_or(Option::is_none)) {
@@ -125,7 +125,7 @@ impl Step<'_> {
         self.write(Write::AllocationChanged(record));
     }
 
-    /// The first one that bears on the run stands.
+    /// Records an eviction. Only the first one that affects the run is kept.
     pub(super) fn evict(&mut self, owner: RunId, eviction: Eviction) {
         let is_decided = self.run(owner).is_some_and(|run| run.has_own_end_before(&eviction));
         let Some(allocation) = self

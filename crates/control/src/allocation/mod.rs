@@ -1,5 +1,5 @@
-//! Nodes that Slurm or Kubernetes grants to a run or a check. A record is stored before the scheduler is asked,
-//! and goes only once the scheduler has everything back.
+//! Nodes that Slurm or Kubernetes grants to a run or a check. A record is stored before the scheduler is
+//! asked, and is deleted only once all the nodes are released.
 
 mod events;
 mod record;
@@ -32,15 +32,15 @@ const DRAFT_RETRY: Millis = 15_000;
 pub(crate) struct Allocation {
     pub record: AllocationRecord,
     pub waiting: Option<String>,
-    /// Why its scheduler is out of reach.
+    /// Why the scheduler is unreachable.
     pub failure: Option<String>,
     pub is_released: bool,
-    /// Whether this server has heard of it at all.
+    /// Whether the executor has reported on this allocation since the server started.
     has_answered: bool,
     commanded: Option<DesiredAllocation>,
-    /// Their jobs ended unseen, and will never say so.
+    /// Nodes whose jobs ended while nobody watched, and so will never report their end.
     finished_nodes: BTreeSet<u32>,
-    /// All that have been added for it.
+    /// Every host that has been added for this allocation.
     hosts: BTreeSet<HostId>,
 }
 
@@ -49,7 +49,7 @@ pub(crate) struct Allocation {
 pub struct RetryContext {
     pub past: Past,
     pub unfit_nodes: Vec<String>,
-    /// The run has lost them once, so they are taken only if no other can be.
+    /// Nodes that the run has lost once. They are used only if no others are available.
     pub suspect_nodes: Vec<String>,
 }
 
@@ -62,7 +62,7 @@ impl Allocation {
 }
 
 impl Run {
-    /// Whether the allocation was for an earlier attempt, or has been lost before its own began.
+    /// Whether the allocation is used up: it served an earlier attempt, or was lost before the run began.
     pub(crate) fn has_spent(&self, allocation: AllocationId) -> bool {
         self.is_to_be_resubmitted() || self.record.past.iter().any(|past| past.allocation == Some(allocation))
     }
@@ -91,7 +91,7 @@ impl State {
             .map_or_else(|| self.is_being_checked(owner), |run| !run.is_over() && !self.is_spent(owner))
     }
 
-    /// Whether a run that an earlier server placed has yet to be heard of.
+    /// Whether some allocation has yet to be reported on, or a placed run's nodes are still connecting.
     pub(crate) fn awaits_allocations(&self) -> bool {
         let is_connecting =
             |(id, _): (HostId, _)| self.host(id).is_some_and(|host| host.contact == Contact::Connecting);
@@ -170,7 +170,7 @@ impl Step<'_> {
             run.eviction.clone_from(&record.eviction);
         }
         self.adopt_allocation(record.clone(), false);
-        // Those of a check that an earlier server left are only given back.
+        // Allocations left by an earlier server's check are released, not resumed.
         if self.runs.contains_key(&record.owner) && !self.is_spent(record.owner) {
             for (host, node) in self.allocations[&record.owner].clone().nodes() {
                 self.add_allocated_host(record.owner, host, &node.name, node.route.clone());
@@ -253,7 +253,7 @@ impl Step<'_> {
         }
     }
 
-    /// Asks for the request of a restart's allocation, once the last one has been given back.
+    /// Starts drafting a restart's allocation request, once the previous allocation is released.
     pub(crate) fn draft_allocation(&mut self, run: &mut Run) {
         let last_error = match &run.phase {
             _ if self.allocations.contains_key(&run.record.id) => return,

@@ -1,4 +1,4 @@
-//! What is asked of a scheduler, and what has come of it. All of it is stored, sealed.
+//! An allocation's request and what was granted. All of it is stored, encrypted.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone)]
 pub struct AllocationRecord {
     pub id: AllocationId,
-    /// The run or the check that it is for.
+    /// The run or the check that the allocation is for.
     pub owner: RunId,
     pub request: Arc<AllocationRequest>,
     pub grant: Grant,
@@ -36,7 +36,7 @@ pub enum AllocationRequest {
 pub struct Grant {
     /// The scheduler's name for the job, once it has one.
     pub job: Option<String>,
-    /// In order, each node that the server is to run an agent on, once it can.
+    /// The nodes on which the server runs agents, in order. Each is `None` until it can be reached.
     pub nodes: Vec<Option<GrantedHost>>,
 }
 
@@ -48,7 +48,7 @@ pub struct GrantedHost {
 }
 
 impl AllocationRecord {
-    /// The way to a node of a Slurm job, which has no agent until somebody wants one.
+    /// The route to a Slurm job's node. An agent is started there only on demand.
     pub(crate) fn route_to(&self, node: &str) -> Option<Route> {
         let AllocationRequest::Slurm(request) = &*self.request else { return None };
         Some(request.route_to(self.grant.job.as_ref()?, node))
@@ -80,22 +80,22 @@ pub struct SlurmRequest {
     pub from: LoginNode,
     pub job_name: String,
     pub task: Task,
-    /// For `sbatch`.
+    /// The options for `sbatch`.
     pub options: Vec<String>,
     pub env: Variables,
     pub scheduled: Scheduled,
-    /// `None` only holds the nodes, for a check.
+    /// `None` for a check, whose Slurm job only holds the nodes.
     pub order: Option<Order>,
-    /// Seals the order. It stays the same, since an earlier call may yet prove to have made a job.
+    /// Encrypts the order. It never changes, since an earlier submit call may still have made a job.
     pub key: String,
     /// The words that start `srun` on the login node, and its options for any step of the job.
     pub srun: Vec<String>,
-    /// Those that put a step in the task's image.
+    /// The `srun` options that run a step in the task's image.
     pub pyxis: Vec<String>,
 }
 
 impl SlurmRequest {
-    /// A step beside the job's own, outside its container unless it is to run jobs itself.
+    /// A route through an extra Slurm step, outside the job's container unless the step runs jobs itself.
     pub fn route_to(&self, job: &str, node: &str) -> Route {
         let own = [format!("--jobid={job}"), format!("--nodelist={node}"), "--job-name=fabrun".into()];
         let alone = ["--overlap", "--nodes=1", "--ntasks=1", "--unbuffered", "--quiet"].map(String::from);
@@ -112,9 +112,9 @@ pub struct KubernetesRequest {
     /// Tried first, if KubeRay is installed.
     pub ray_job: Option<Objects>,
     pub gang_timeout_seconds: u64,
-    /// Until then, a gang that was released for being partial is submitted again.
+    /// Until this time, a gang that was released because only some pods started is submitted again.
     pub retry_until: Option<Millis>,
-    /// Takes this one's place if the queue cannot admit the ComputeDomain's claim.
+    /// The request to use instead if the queue cannot admit the ComputeDomain's claim.
     #[serde(default)]
     pub without_compute_domain: Option<Box<KubernetesRequest>>,
 }
@@ -129,7 +129,7 @@ impl KubernetesRequest {
     }
 }
 
-/// As `kubectl` takes it.
+/// The workload's name in the form that `kubectl` takes.
 pub fn title(objects: &Objects) -> String {
     format!("{}/{}", objects.workload["kind"].as_str().unwrap_or_default().to_lowercase(), objects.name)
 }

@@ -16,7 +16,7 @@ use crate::run::{Kind, Run, RunRecord};
 use crate::{State, Step};
 
 impl State {
-    /// As if these hosts were the whole fleet, with no cordon or finding against them.
+    /// Places the gang as if these hosts were the whole fleet, ignoring cordons and findings.
     fn place_on_hosts(
         &self,
         fleet: &str,
@@ -52,7 +52,7 @@ impl State {
 }
 
 impl Step<'_> {
-    /// Gives the run, and the image that it is in. It ends with [`super::CheckEvent::GangDone`], or with the check.
+    /// Returns the gang's run and image. The run ends on [`super::CheckEvent::GangDone`], or with the check.
     pub fn start_check_gang(
         &mut self,
         fleet: &str,

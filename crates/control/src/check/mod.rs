@@ -26,15 +26,15 @@ pub const NAME: &str = "check";
 #[derive(Clone)]
 pub struct Check {
     pub request: Arc<CheckRequest>,
-    /// The new nodes that it was started for, if nobody asked for it.
+    /// For an automatic check, the new nodes that triggered it.
     pub newcomers: Vec<HostId>,
     pub is_cancelled: bool,
-    /// Whose secrets its task may use.
+    /// The user whose secrets the check's task may use.
     user: String,
     is_on_scheduler: bool,
     phase: CheckPhase,
     gang: Option<RunId>,
-    /// The check before it, whose caller may not have seen its end yet.
+    /// The previous check's progress, since its caller may not have seen it end yet.
     earlier: Option<Arc<CheckProgress>>,
 }
 
@@ -49,7 +49,7 @@ pub enum CheckEvent {
     /// What is being tested now.
     Testing(String),
     GangDone,
-    /// With the host of each of the report's nodes. A void one says nothing about any node.
+    /// Has the host of each node in the report. A void check says nothing about any node.
     Finished {
         hosts: Vec<HostId>,
         report: Box<CheckReport>,
@@ -93,7 +93,7 @@ impl State {
         self.running_check(fleet).map(|check| self.progress_of(check).activity)
     }
 
-    /// What the fleet is doing, if it has new nodes that have yet to pass, or that the check has yet to leave.
+    /// The fleet's status text, while new nodes wait for their check or are still held by it.
     pub(crate) fn awaited_check(&self, name: &str) -> Option<String> {
         let gang = self
             .checks
@@ -212,7 +212,7 @@ impl Step<'_> {
         if let Some(progress) = self.known_check(fleet, request.id) {
             return Ok(progress);
         }
-        // Its allocation goes by its id.
+        // The check's id also keys its allocation, so it must be unused.
         if self.runs.contains_key(&request.id)
             || self.has_check(request.id)
             || self.has_allocation(request.id)
@@ -227,7 +227,7 @@ impl Step<'_> {
             let what = if allocation.is_some() { fleet.to_owned() } else { format!("the fleet {fleet}") };
             return Err(conflict(format!("{what} is being checked now"), "wait until that check has ended"));
         }
-        // Such as a secret that does not exist.
+        // Fails early on a bad submission, such as one that uses a missing secret.
         self.launcher(submission, NAME, &caller.user, None, Default::default())?;
         self.audit(
             self.audit_event(Some(&caller.user), "fleet.check_started", fleet, "").once_for(request.id),
@@ -291,7 +291,7 @@ impl Step<'_> {
         Ok(())
     }
 
-    /// Gives whether anything has changed.
+    /// Returns whether anything changed.
     pub(crate) fn reconcile_checks(&mut self) -> bool {
         let mut has_changed = false;
         for (name, check) in self.checks.clone() {
@@ -316,7 +316,7 @@ impl Step<'_> {
                 .flat_map(|fleet| fleet.host_ids())
                 .filter(|host| self.awaits_check(*host))
                 .collect();
-            // A server that is offline would only find that they do not answer.
+            // If no new node is reachable, the server may be offline, and a check would only fail them all.
             if self.running_check(name).is_none() && newcomers.iter().any(|host| self.is_connected(*host)) {
                 // Nodes that were bought for a run are checked in its image, which they need anyway.
                 let run = cloud.bought_for.and_then(|run| self.run(run)).map(|run| &run.record);
@@ -410,7 +410,7 @@ impl Step<'_> {
             }
         }
         let report = Arc::new(report);
-        // One that was cut short says less than the one before it.
+        // A void check must not replace the previous, more informative report.
         if !is_void {
             self.write(Write::CheckReport(report.clone()));
         }

@@ -4,7 +4,7 @@ use fabrun_protocol::check::{CheckReport, CheckedNode, Cordon, Method, NodeStatu
 
 use crate::NodeConditions;
 
-/// A new node has to earn its place, so it is given back also for faults that may not be its own.
+/// A new node is held to a stricter standard: it is released even for faults that may not be its own.
 pub fn apply_result(conditions: &mut NodeConditions, node: &CheckedNode, report: &CheckReport, is_new: bool) {
     let is_paired = report.pairs.iter().any(|pair| pair.instances.contains(&node.instance));
     let never_passed = is_new && is_paired && node.status != NodeStatus::Ok;

@@ -1,4 +1,4 @@
-//! The calls that a cloud fleet's record asks for, and what their answers do to it.
+//! The cloud calls that a fleet needs, and how their results change its record.
 
 use std::sync::Arc;
 
@@ -13,7 +13,7 @@ use crate::{Effect, Step};
 
 /// Between polls of a region in which a node is out of reach or booting.
 const SUSPICIOUS_POLL: Millis = 5000;
-/// Between two refreshes, and the same while a node is out of reach or after a first failure.
+/// Intervals between refreshes: normally, and while a node is unreachable or after a first failure.
 const ROUTINE_REFRESH: Millis = 300_000;
 const URGENT_REFRESH: Millis = 10_000;
 
@@ -30,10 +30,10 @@ pub enum CloudResult {
     /// The first offer that can be ordered, and those that have failed.
     Chosen(Option<Box<Order>>, Vec<FailedOffer>),
     Launched(Vec<String>),
-    /// `None` until all the instances run.
+    /// `None` until all the instances are running.
     Reached(Option<Vec<Reached>>),
     Collected(Collected),
-    /// With each order's end, by its token.
+    /// Has the time at which the cloud will end each order's instances, by the order's token.
     Refreshed {
         ends: Vec<(Uuid, Millis)>,
         firewall_error: Option<CloudError>,
@@ -79,7 +79,7 @@ impl Step<'_> {
         };
         let mut calls = Vec::from_iter(purchase_due.map(|due| (due, CloudCall::Buy(record.clone()))));
 
-        // While an order's instances are not known yet, or are getting their addresses, they would look like garbage.
+        // Until an order's instances are recorded and have their addresses, they would look like garbage.
         let ordering = record
             .purchase
             .as_ref()
@@ -133,7 +133,7 @@ impl Step<'_> {
                     self.purchase_answered(id, purchase, result)
                 }
             }
-            // The record has changed during the call, so the answer is about something else.
+            // The record changed during the call, so the result is stale.
             (Some(CloudCall::GarbageCollect(scope, desired)), _)
                 if cloud.record.desired_resources(&scope, self.state.now.wall) != *desired => {}
             (Some(CloudCall::GarbageCollect(scope, _)), CloudResult::Failed(error)) => {
@@ -168,7 +168,7 @@ impl Step<'_> {
         let Some(cloud) = self.state.cloud_fleets.edit(&id) else { return };
         let mut retry = std::mem::take(&mut cloud.schedule.purchase);
         if cloud.record.purchase.as_ref().is_none_or(|purchase| purchase.id != asked.id) {
-            // It was given up during the call. Whatever else it has made is found by its tags.
+            // The purchase was abandoned during the call. Anything else that it made is found by its tags.
             if let Some(order) = asked.order().filter(|_| !instances.is_empty()) {
                 self.change_cloud_fleet(id, |record| record.send_back(order, instances, now));
             }
@@ -202,7 +202,7 @@ impl Step<'_> {
                 retry.poll_again(moment);
                 cloud.schedule.purchase = retry;
             }
-            // An order with no clear answer is repeated, or rolled back, and never followed by another.
+            // An order with an unknown outcome is retried or rolled back, so that nothing is bought twice.
             CloudResult::Failed(error) if error.is_transient() => {
                 retry.failed(error, moment);
                 match retry.obstacle() {
@@ -226,14 +226,14 @@ impl Step<'_> {
         Collected { running, found, spared }: Collected,
     ) {
         let (record, now, moment) = (self.cloud_fleets[&id].record.clone(), self.now.wall, self.moment());
-        // A node that answers is there, whatever a listing says.
+        // A node that answers exists, even if the listing omits it.
         let nodes = record
             .all_batches()
             .flat_map(|batch| &batch.nodes)
             .filter(|node| desired.instances.contains(&node.instance) && !running.contains(&node.instance));
         let missing =
             nodes.filter(|node| !self.is_connected(node.host)).map(|node| node.instance.clone()).collect();
-        // One region's answer does not speak for another's.
+        // A result covers only the region that was polled.
         let (has_unrecorded, is_only_region) = (!spared.is_empty(), record.regions.len() == 1);
         let has_garbage = !found.is_empty()
             || record.regions.iter().any(|region| region.scope == *scope && region.has_garbage);

@@ -70,7 +70,7 @@ impl Step<'_> {
         Ok(record)
     }
 
-    /// The record once these instances are given back, and as many new ones asked for.
+    /// The record after these instances are released, and as many replacements requested.
     pub(crate) fn cloud_fleet_replacing(&self, name: &str, instances: &[u32]) -> Result<CloudFleet> {
         let mut record = self.cloud_record(name)?.cloned().ok_or_else(|| {
             Problem::new(
@@ -88,7 +88,7 @@ impl Step<'_> {
         Ok(record)
     }
 
-    /// The records once nothing is looked for any more of a fleet that has ended.
+    /// The records after an ended fleet is forgotten, so that its leftovers are no longer looked for.
     pub(crate) fn cloud_fleets_forgetting(&self, name: &str) -> Result<Vec<CloudFleet>> {
         if self.cloud_record(name)?.is_none_or(|record| record.ending.is_none()) {
             let message = format!("the fleet {name} is forgotten only if a cloud refuses to delete it");
@@ -102,7 +102,7 @@ impl Step<'_> {
         Ok(self.cloud_fleets_named(name).map(forget).collect())
     }
 
-    /// The records once these instances are given back, or with none named, the whole fleet.
+    /// The records after these instances are released, or the whole fleet if none are named.
     pub(crate) fn cloud_fleets_without(&self, name: &str, instances: &[u32]) -> Vec<CloudFleet> {
         let undeleted = self
             .cloud_fleets_named(name)

@@ -10,7 +10,7 @@ use crate::run::{Run, RunRecord};
 use crate::state::Edit;
 use crate::{Effect, Instant, State, Step};
 
-/// Why a fleet does not grow for a run.
+/// Why a fleet refuses to add nodes for a run.
 #[derive(Clone)]
 pub struct GrowthRefusal {
     problem: Problem,
@@ -67,7 +67,7 @@ impl Step<'_> {
         Some(record)
     }
 
-    /// Before a new pass over the queue.
+    /// Call before each new pass over the queue.
     pub(crate) fn forget_growth_requests(&mut self) {
         for (id, known) in self.cloud_fleets.clone() {
             let left: Vec<_> = known
@@ -95,7 +95,7 @@ impl Step<'_> {
         }
     }
 
-    /// Bounds the buying of nodes that fail their check. Their conditions have them given back.
+    /// Limits repeated buying of nodes that fail their check. Their conditions get them released.
     pub(crate) fn new_nodes_checked(&mut self, fleet: &str, nodes: &[HostId]) {
         let Some(id) = self.fleets.get(fleet).and_then(|fleet| fleet.cloud).filter(|_| !nodes.is_empty())
         else {

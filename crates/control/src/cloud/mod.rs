@@ -35,14 +35,14 @@ use crate::fleet::{Fleet, FleetRecord, HostRecord};
 use crate::state::Edit;
 use crate::{Effect, Host, Instant, State, Step, Write};
 
-/// A cloud fleet's record, and what this server knows of it that a new one can do without.
+/// A cloud fleet's stored record, plus in-memory state that a restart can safely lose.
 #[derive(Clone)]
 pub(crate) struct CloudFleetState {
     pub record: Arc<CloudFleet>,
     schedule: RetrySchedule,
     call_in_progress: Option<CloudCall>,
     pub next_call_at: Option<Instant>,
-    /// What the queue asks it to buy, and for which run.
+    /// What the queue asks the fleet to buy, and for which run.
     growth_request: Option<(RunId, Growth)>,
     refusals: BTreeMap<RunId, GrowthRefusal>,
     /// The start of the boot timeout: the launch, or this server's start if that is later.
@@ -51,7 +51,7 @@ pub(crate) struct CloudFleetState {
     pub bought_for: Option<RunId>,
     /// The nodes that were last bought for each run.
     bought: BTreeMap<RunId, Vec<HostId>>,
-    /// The running instances with its tags that its record lacks.
+    /// Running instances that have the fleet's tags but are not in its record.
     unrecorded: Vec<String>,
 }
 
@@ -65,7 +65,7 @@ impl State {
         Ok(self.cloud_fleet_of(self.fleet(name)?).map(|cloud| &*cloud.record))
     }
 
-    /// Whether a record explains what a cloud has in this scope.
+    /// Whether some fleet's record accounts for the cloud resources in this scope.
     pub fn explains(&self, scope: &Scope) -> bool {
         self.cloud_fleets.get(&scope.owner.fleet_id).is_some_and(|cloud| cloud.record.uses_region(scope))
     }
@@ -86,7 +86,7 @@ impl Step<'_> {
         }
     }
 
-    /// Every change to a record passes through here, so none can forget to clean up.
+    /// Every change to a record goes through here, so that none can skip marking garbage.
     pub(crate) fn store_cloud_fleet(&mut self, mut record: CloudFleet) {
         if let Some(before) = self.cloud_fleets.get(&record.id()).map(|cloud| cloud.record.clone()) {
             record.mark_garbage(&before, self.now.wall);
@@ -161,7 +161,7 @@ impl Step<'_> {
         }
     }
 
-    /// Of the records with one name, the latest is the fleet.
+    /// Several records may share a name. The latest is the one shown as the fleet.
     fn show_cloud_fleet(&mut self, name: &str) {
         let shown = self
             .cloud_fleets_named(name)

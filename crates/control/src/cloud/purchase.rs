@@ -31,7 +31,7 @@ pub struct Purchase {
     pub replaces: Option<Replaced>,
 }
 
-/// What a node that the user has given back passes on to its successor.
+/// What a replacement inherits from the node that the user released.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Replaced {
     instance_type: String,
@@ -42,7 +42,7 @@ pub struct Replaced {
 #[serde(rename_all = "snake_case")]
 pub enum Purpose {
     Creation,
-    /// A changed file asks for more. A failure brings back the `nodes` that the fleet had.
+    /// The fleet's file now asks for more nodes. A failure restores the earlier `nodes`.
     Enlargement {
         previous: Option<FleetNodes>,
     },
@@ -72,7 +72,7 @@ pub struct FailedOffer {
 }
 
 impl FailedOffer {
-    /// A quota holds in every zone of its region.
+    /// Whether this failure also rules out `other`. A quota applies to every zone of its region.
     pub fn rules_out(&self, other: &Offer) -> bool {
         let own = &self.offer;
         (own.backend, &own.region, &own.machine.instance_type, own.market)
@@ -142,7 +142,7 @@ impl Purchase {
         }
     }
 
-    /// Whether an `apply` of the fleet's file waits for it.
+    /// Whether an `apply` of the fleet's file is waiting for this purchase.
     pub fn is_awaited(&self) -> bool {
         matches!(self.purpose, Purpose::Creation | Purpose::Enlargement { .. })
     }
@@ -162,7 +162,7 @@ impl CloudFleet {
         });
     }
 
-    /// Gives back the nodes with these numbers, and asks for as many like them.
+    /// Releases the nodes with these numbers, and asks for the same number of like replacements.
     pub fn replace(&mut self, numbers: &[u32], id: Uuid, now: Millis) {
         let first = self.nodes().into_iter().find(|(_, node)| numbers.contains(&node.number));
         let replaces = first.map(|(batch, _)| Replaced {
@@ -232,7 +232,7 @@ impl CloudFleet {
         }
     }
 
-    /// For instances that are no longer wanted when they come.
+    /// Releases instances that were launched after their purchase was abandoned.
     pub fn send_back(&mut self, order: &Order, instances: Vec<(HostId, String)>, now: Millis) {
         let batch = self.new_batch(order, instances, now);
         self.mark_leaving(&batch, batch.nodes.clone());
@@ -273,7 +273,7 @@ impl CloudFleet {
         (region.has_garbage, region.is_rolling_back) = (true, true);
     }
 
-    /// The order failed in its place, and another place may do.
+    /// Handles an order that failed in one zone or region, where another offer may still work.
     pub fn offer_failed(&mut self, error: CloudError) {
         if let Some(purchase) = &mut self.purchase
             && let Some(offer) = purchase.order().map(|order| order.request.offer.clone())
@@ -289,7 +289,7 @@ impl CloudFleet {
         purchase.began_at + window.map_or(0, |window| window.0 as Millis * 1000)
     }
 
-    /// Whether a lack of capacity is waited out. A run does its own waiting, in the queue.
+    /// Whether the purchase waits for capacity. A purchase for a run does not: the run waits in the queue.
     pub fn waits_for_capacity(&self, now: Millis) -> bool {
         self.purchase.as_ref().is_some_and(|purchase| match purchase.purpose {
             Purpose::Replacement => true,
@@ -331,7 +331,7 @@ impl CloudFleet {
                 self.is_halted = self.shortfall() > 0;
             }
             Purpose::Replacement => self.is_halted = error.is_some(),
-            // The run says why it got nothing.
+            // The run reports this error, so the fleet does not.
             Purpose::Run { .. } => return,
         }
         self.error = error;

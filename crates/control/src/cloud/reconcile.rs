@@ -14,11 +14,11 @@ use crate::run::Doubt;
 use crate::state::Edit;
 use crate::{Step, Write};
 
-/// A server that is awake gives an idle node back this much before the node would end itself.
+/// The server releases an idle node this long before the node would shut itself down.
 const IDLE_MARGIN_SECONDS: u64 = 20;
-/// The same for a node whose job's output the server has yet to fetch.
+/// The same margin for a node that has job output which the server has yet to fetch.
 const OUTPUT_MARGIN_SECONDS: u64 = 600;
-/// A lost node gets this long to come back, since its replacement may not be there to buy.
+/// How many node timeouts a lost node gets to return, since a replacement may not be available.
 const TIMEOUTS_BEFORE_REPLACING: u64 = 6;
 
 /// For how long a new node waits for its server before it ends itself.
@@ -27,7 +27,7 @@ pub fn unclaimed_seconds(config: &ServerConfig) -> u64 {
 }
 
 impl Step<'_> {
-    /// Makes at most one change to each fleet, and gives whether there was any.
+    /// Makes at most one change to each fleet, and returns whether it made any.
     pub(crate) fn reconcile_cloud_fleets(&mut self) -> bool {
         let mut has_changed = false;
         for id in Vec::from_iter(self.cloud_fleets.keys().copied()) {
@@ -121,7 +121,7 @@ impl Step<'_> {
         true
     }
 
-    /// A node that `after` no longer has may have been silent for long enough to finish its job and end itself.
+    /// Marks runs whose node `after` lacks: it may have finished its job unseen, then shut down as idle.
     pub(super) fn doubt_runs_that_may_have_idled_out(&mut self, before: &CloudFleet, after: &CloudFleet) {
         let staying: BTreeSet<_> = after.nodes().iter().map(|(_, node)| node.host).collect();
         for (node, limit) in before.idle_limits() {
@@ -150,11 +150,11 @@ impl Step<'_> {
         }
     }
 
-    /// Whether it failed its check or a restarted run has left it, so that it would be paid for in vain.
+    /// Whether the node failed its check or a restarted run left it, so that paying for it is a waste.
     fn is_unfit(&self, record: &CloudFleet, host: HostId) -> bool {
         let (now, timeout) =
             (self.now.steady, (self.config.node_timeout().0 * TIMEOUTS_BEFORE_REPLACING) as Millis * 1000);
-        // A server that reaches nobody learns nothing from one more silence.
+        // If no node is reachable, the fault may be the server's, so silence does not prove a node lost.
         let is_heard = |(_, node): (_, &Instance)| {
             self.environment
                 .last_seen(node.host)
@@ -170,7 +170,7 @@ impl Step<'_> {
     }
 
     fn idle_for_too_long(&self, record: &CloudFleet) -> BTreeSet<HostId> {
-        // A run may be waiting for them, and for the nodes that are on their way.
+        // A run may be waiting for these nodes together with those that are being bought.
         let is_awaited = record.purchase.as_ref().is_some_and(|purchase| purchase.run().is_some());
         let is_expired = |(node, limit): &(&Instance, Option<u64>)| {
             !is_awaited
@@ -226,7 +226,7 @@ impl Step<'_> {
         })
     }
 
-    /// Nodes end themselves by these, so they hold while the server is away.
+    /// Nodes enforce these limits themselves, so they hold while the server is down.
     fn send_limits(&mut self, record: &CloudFleet) {
         let (deadline, unclaimed) = (record.deadline(), unclaimed_seconds(&self.config));
         for ((node, limit), (batch, _)) in record.idle_limits().into_iter().zip(record.nodes()) {

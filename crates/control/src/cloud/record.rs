@@ -17,30 +17,30 @@ const RUN_IDLE_SECONDS: u64 = 300;
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct CloudFleet {
     pub owner: Owner,
-    /// Who created it.
+    /// The user who created the fleet.
     pub user: String,
     pub origin: Option<String>,
     pub spec: Fleet,
     pub created_at: Millis,
-    /// Of the SSH key that its nodes accept.
+    /// The seed of the SSH key that the fleet's nodes accept.
     pub key_seed: String,
     /// The nodes that have joined.
     #[serde(rename = "lots")]
     pub batches: Vec<InstanceBatch>,
     pub purchase: Option<Purchase>,
-    /// Every region in which it has or may have anything.
+    /// Every region in which the fleet has, or may have, resources.
     #[serde(rename = "footprints")]
     pub regions: Vec<RegionUsage>,
-    /// In US dollars, on instances that are gone; `None` once one had no known price.
+    /// US dollars spent on instances that are gone; `None` if any had no known price.
     pub spent: Option<f64>,
     /// Why it failed, or why its last purchase did.
     pub error: Option<String>,
-    /// After a failure that buying again would only repeat, it buys nothing until it is applied again.
+    /// Set after a failure that buying again would repeat. The fleet buys nothing until the next `apply`.
     pub is_halted: bool,
     pub ending: Option<FleetEnding>,
-    /// How many more batches it buys by itself in the place of ones that fail their check.
+    /// How many more batches the fleet may buy automatically to replace ones that fail their check.
     pub replacements_left: u32,
-    /// Set while it may have instances that a restored record lacks. Those are not taken for leftovers.
+    /// Set after a restore, while instances missing from the record must not be deleted as garbage.
     #[serde(default)]
     pub is_restored: bool,
 }
@@ -71,7 +71,7 @@ pub struct Instance {
     pub number: u32,
     pub instance: String,
     pub reached: Option<Reached>,
-    /// As of when it joined.
+    /// The inventory from when the node joined.
     pub inventory: Option<std::sync::Arc<Inventory>>,
     pub idle_since: Option<Millis>,
 }
@@ -137,7 +137,7 @@ impl CloudFleet {
         deadline_of(&self.spec, self.created_at)
     }
 
-    /// Those that have joined, by number.
+    /// The nodes that have joined, in order of their numbers.
     pub fn nodes(&self) -> Vec<(&InstanceBatch, &Instance)> {
         let mut nodes: Vec<_> =
             self.batches.iter().flat_map(|batch| batch.nodes.iter().map(move |node| (batch, node))).collect();
@@ -159,13 +159,13 @@ impl CloudFleet {
         self.batches.iter().chain(self.incoming())
     }
 
-    /// How many nodes it must buy by itself to be at its minimum again.
+    /// How many nodes the fleet must buy to be back at its minimum.
     pub fn shortfall(&self) -> u32 {
         let may_buy = self.ending.is_none() && !self.is_halted && self.purchase.is_none();
         if may_buy { self.counts().min.saturating_sub(self.size()) } else { 0 }
     }
 
-    /// What it may buy. A cluster's fabric does not leave the zone of its first nodes.
+    /// What the fleet may buy. A cluster stays in its first nodes' zone, since its fabric ends there.
     pub fn selection(&self) -> Selection {
         let own = self.spec.selection();
         match self.batches.first().map(InstanceBatch::offer).filter(|_| self.spec.is_cluster()) {
@@ -196,7 +196,7 @@ impl CloudFleet {
             .collect()
     }
 
-    /// Gives back the nodes for which `leaves` holds.
+    /// Releases the nodes for which `leaves` is true.
     pub fn release(&mut self, leaves: impl Fn(&Instance) -> bool) {
         for mut batch in std::mem::take(&mut self.batches) {
             let leaving: Vec<_> = batch.nodes.extract_if(.., |node| leaves(node)).collect();
@@ -211,7 +211,7 @@ impl CloudFleet {
         (self.purchase, self.ending, self.is_restored) = (None, Some(ending), false);
     }
 
-    /// Notes how its new nodes did in their check. Those that failed are given back.
+    /// Records the result of the new nodes' check. Nodes that failed are released.
     pub fn checked(&mut self, fault: Option<String>) {
         self.is_halted |= fault.is_some() && self.replacements_left == 0;
         self.replacements_left =
@@ -231,12 +231,12 @@ impl CloudFleet {
         }
     }
 
-    /// Whether it is still in `fabrun fleet`. One that ended by itself stays there to say why.
+    /// Whether `fabrun fleet` lists it. A fleet that ended by itself stays listed, to show why.
     pub fn is_shown(&self) -> bool {
         self.ending != Some(FleetEnding::Deleted) || self.has_garbage()
     }
 
-    /// Whether its record has no use any more.
+    /// Whether the record can be deleted.
     pub fn is_over(&self) -> bool {
         self.ending == Some(FleetEnding::Deleted) && self.regions.is_empty()
     }

@@ -1,4 +1,4 @@
-//! What a fleet has in each region, what of that must go, and what it all costs.
+//! What a fleet has in each region, which of that is garbage, and what it all costs.
 
 use fabrun_protocol::Millis;
 use fabrun_protocol::cloud::Offer;
@@ -9,7 +9,7 @@ use super::{CloudFleet, Instance, InstanceBatch, Stage};
 
 /// For how long a cloud's listings may leave out what was just made.
 const LISTING_LAG: Millis = 5 * 60_000;
-/// For how long a region is still looked at once it is empty, for what a lost call makes late.
+/// How long an empty region is still polled, in case a lost call creates something late.
 const WATCH: Millis = 10 * 60_000;
 const HOUR: f64 = 3_600_000.0;
 
@@ -19,14 +19,14 @@ pub struct RegionUsage {
     /// Whether something there may have to be removed.
     #[serde(rename = "is_untidy")]
     pub has_garbage: bool,
-    /// Whether that may be the instances of a failed order.
+    /// Whether the garbage may include the instances of a failed order.
     pub is_rolling_back: bool,
     pub leaving: Vec<Leaving>,
     #[serde(rename = "tidied_at")]
     pub clean_since: Millis,
 }
 
-/// An instance that has been given back, and counts as billed until the cloud shows it gone.
+/// An instance that has been released, and counts as billed until the cloud shows it gone.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Leaving {
     pub number: u32,
@@ -107,8 +107,7 @@ impl CloudFleet {
         }
     }
 
-    /// Marks each region in which the fleet needs less than it did. Every change passes through
-    /// here, so none can forget to clean up.
+    /// Marks each region in which the fleet now needs less than before, for garbage collection.
     pub fn mark_garbage(&mut self, before: &Self, now: Millis) {
         for index in 0..self.regions.len() {
             let scope = &self.regions[index].scope;
@@ -131,7 +130,7 @@ impl CloudFleet {
         }
     }
 
-    /// The cloud has shown that nothing at all is left over there.
+    /// The cloud has shown that the fleet has no garbage left in the region.
     pub fn found_clean(&mut self, scope: &Scope, now: Millis) {
         let is_in_use = self.desired_resources(scope, now).goes_on;
         let region = self.region(scope);
@@ -142,7 +141,7 @@ impl CloudFleet {
         }
     }
 
-    /// A node ends itself at the deadline, whenever the server comes to see it.
+    /// Cost stops at the deadline, when the node shuts itself down, however late the server notices.
     fn cost(&self, offer: &Offer, launched_at: Millis, now: Millis) -> Option<f64> {
         let until = now.min(self.deadline().unwrap_or(Millis::MAX));
         Some(offer.price? * (until - launched_at).max(0) as f64 / HOUR)

@@ -1,4 +1,4 @@
-//! When each call to a cloud is made again.
+//! Retry and polling schedules for cloud calls.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -10,7 +10,7 @@ use fabrun_protocol::purchase::{CloudError, DesiredResources, Scope};
 
 use crate::Instant;
 
-/// Jitter adds up to as much again to each of these.
+/// Jitter can up to double each of these delays.
 const FIRST_DELAY: Duration = Duration::from_millis(130);
 const LONGEST_POLL: Duration = Duration::from_secs(3);
 const LONGEST_RETRY: Duration = Duration::from_secs(20);
@@ -18,9 +18,9 @@ const LONGEST_RETRY: Duration = Duration::from_secs(20);
 const ROUTINE_POLL: Millis = 60_000;
 /// Between the two polls that must both find nothing, since one may be out of date.
 const CONFIRMING_POLL: Millis = 1000;
-/// A group or network that has outlasted its instances by this much is held by something else.
+/// A group or network still there this long after its instances went is in use by something else.
 const STUCK: Millis = 300_000;
-/// These take about three minutes.
+/// This many retries take about three minutes.
 const MAX_TRANSIENT_FAILURES: u32 = 14;
 const MAX_LASTING_FAILURES: u32 = 3;
 
@@ -31,10 +31,10 @@ pub struct Moment {
     pub seed: u64,
 }
 
-/// One call that is repeated.
+/// The retry state of one call.
 #[derive(Clone, Default)]
 pub struct Retry {
-    /// `None` is at once.
+    /// When the next try is due; `None` means now.
     pub due: Option<Instant>,
     repeats: usize,
     failures: u32,
@@ -67,12 +67,12 @@ impl Retry {
         self.back_off(LONGEST_RETRY, moment);
     }
 
-    /// The error that is being waited out. One or two failures are not worth showing.
+    /// The error being retried, for display. One or two failures are not worth showing.
     pub fn trouble(&self) -> Option<&CloudError> {
         self.error.as_ref().filter(|_| self.failures >= MAX_LASTING_FAILURES && self.obstacle().is_none())
     }
 
-    /// The error, once it has come too often to be worth waiting out.
+    /// The error, once it has repeated too often to keep retrying.
     pub fn obstacle(&self) -> Option<&CloudError> {
         self.error.as_ref().filter(|error| {
             self.failures >= if error.is_transient() { MAX_TRANSIENT_FAILURES } else { MAX_LASTING_FAILURES }
@@ -86,7 +86,7 @@ pub struct RegionPoll {
     pub desired: DesiredResources,
     pub retry: Retry,
     pub polled_at: Option<Instant>,
-    /// The garbage that the last poll found, and since when it has been just that.
+    /// The garbage that the last poll found, and since when that list has been unchanged.
     found: Option<(Vec<Resource>, Instant)>,
     /// The wanted instances that the last poll did not find running.
     missing: BTreeSet<String>,
@@ -152,7 +152,7 @@ impl RegionPoll {
                 };
             }
         }
-        // What is given back later must be seen gone twice as well.
+        // Resources released later must also be seen gone by two polls.
         self.found = (!confirmed.is_clean).then_some((found, since));
         self.missing = missing;
         self.polled_at = Some(now);
@@ -164,9 +164,9 @@ impl RegionPoll {
 pub struct RetrySchedule {
     pub purchase: Retry,
     pub polls: BTreeMap<Scope, RegionPoll>,
-    /// When its firewall rules and its reservations' ends were last brought up to date.
+    /// When the fleet's firewall rules and reservation end times were last refreshed.
     pub refreshed_at: Option<Instant>,
-    /// Why the firewall could not be, and whether the time before failed too.
+    /// Why updating the firewall failed, and whether the previous try failed too.
     pub firewall_error: Option<(CloudError, bool)>,
 }
 

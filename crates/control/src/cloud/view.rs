@@ -25,7 +25,7 @@ fn outside(number: u32, instance: &str, offer: &Offer, status: HostStatus) -> Ho
     }
 }
 
-/// The end of a sentence on a refusal, if that keeps anything from going.
+/// Text to append to an error, if the cloud's refusal leaves resources running and billed.
 fn still_billing(all: &[&CloudFleetState]) -> String {
     let leaving: Vec<_> = all.iter().flat_map(|cloud| cloud.record.leaving()).collect();
     let instances = leaving.iter().map(|node| format!("{} in {}", node.instance, node.offer.place()));

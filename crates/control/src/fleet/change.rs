@@ -23,7 +23,7 @@ pub enum FleetChange {
     Replace { instances: Vec<u32>, force: bool },
 }
 
-/// What a change makes of a fleet.
+/// The new state of a fleet after a change.
 enum Revision {
     /// `None` deletes it.
     Listed(Option<Box<FleetRecord>>),
@@ -32,7 +32,7 @@ enum Revision {
 
 pub struct FleetPreview {
     pub plan: FleetPlan,
-    /// The cloud fleet, if it is new or would buy nodes. Only a cloud can complete the plan then.
+    /// The cloud fleet, if it is new or would buy nodes. The plan then needs calls to the cloud.
     pub buyer: Option<CloudFleet>,
 }
 
@@ -50,14 +50,14 @@ impl Revision {
 }
 
 impl State {
-    /// Passes if there is no such fleet.
+    /// Succeeds if there is no such fleet.
     pub fn check_fleet_owner(&self, name: &str, caller: &Caller) -> Result<()> {
         self.fleets
             .get(name)
             .map_or(Ok(()), |fleet| caller.check_owns(&fleet.user, format_args!("the fleet {name}")))
     }
 
-    /// By name.
+    /// The names of the runs on these hosts.
     fn runs_on(&self, hosts: impl IntoIterator<Item = HostId>) -> BTreeMap<&str, RunId> {
         let runs = hosts
             .into_iter()
@@ -136,7 +136,7 @@ impl Step<'_> {
             ),
             Revision::Listed(_) => (0, None),
         };
-        // New nodes are checked with the fleet's `env`, and would be given back if that could not be had.
+        // New nodes are checked with the fleet's `env`, and would be released if a secret in it were missing.
         if let Some(record) = buyer.as_ref().filter(|record| record.purchase.is_some()) {
             self.check_secrets_in(&request.fleet.env, &record.user)?;
         }
@@ -156,8 +156,8 @@ impl Step<'_> {
         Ok(FleetPreview { plan, buyer })
     }
 
-    /// Makes the change, unless runs are on hosts that would leave. It then aborts and gives those, and the fleet
-    /// drains until [`crate::Event::DrainEnded`]. Once they have ended, call it again with them as `aborted`.
+    /// Applies the change, unless runs are on hosts being removed. It then aborts and returns those runs, and
+    /// the fleet drains until [`crate::Event::DrainEnded`]. Then call it again with them as `aborted`.
     pub fn change_fleet(
         &mut self,
         name: &str,
@@ -284,7 +284,7 @@ impl Step<'_> {
         }))))
     }
 
-    /// The fleet without these instances, or with none named, without any.
+    /// The fleet without these instances, or without any if none are named.
     fn without(&self, name: &str, instances: &[u32]) -> Result<Revision> {
         let fleet = self.fleet(name)?;
         if let Some(missing) =

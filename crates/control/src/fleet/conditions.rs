@@ -47,7 +47,7 @@ impl State {
 }
 
 impl Step<'_> {
-    /// A run that is on the host goes on.
+    /// A run that is already on the host continues.
     pub fn cordon(&mut self, name: &str, choice: &HostChoice, caller: &Caller) -> Result<()> {
         self.check_fleet_owner(name, caller)?;
         let (fleet, cordon) = (

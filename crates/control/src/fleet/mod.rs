@@ -42,7 +42,7 @@ pub struct HostRecord {
     pub id: HostId,
     pub number: u32,
     pub account: String,
-    /// Unset until it has joined.
+    /// `None` until the host has joined.
     pub inventory: Option<Arc<Inventory>>,
 }
 
@@ -58,11 +58,11 @@ pub struct Fleet {
     pub(crate) members: Arc<[Member]>,
     /// Set for a cloud fleet, from whose record the fields above are taken.
     pub(crate) cloud: Option<FleetId>,
-    /// How many changes are waiting for its runs to end. Meanwhile it takes no new ones.
+    /// How many changes are waiting for the fleet's runs to end. Meanwhile it takes no new runs.
     pub(crate) drains: u32,
     /// The positions of the members that are connected.
     pub(crate) connected: OrdSet<usize>,
-    /// It takes a pass over all the members, so it is worked out only when it is needed after a change.
+    /// Computed lazily after a change, since it takes a pass over all members.
     summary: Arc<OnceLock<Summary>>,
 }
 
@@ -74,7 +74,7 @@ pub(crate) struct Member {
 }
 
 struct Summary {
-    /// For each member. One that is out of reach has none, since its inventory is old.
+    /// By member. An unreachable member has none, since its inventory is stale.
     findings: Vec<Vec<Finding>>,
     fewest_gpus: usize,
     has_docker: bool,
@@ -167,7 +167,7 @@ impl State {
         })
     }
 
-    /// Those that the user has accepted count as warnings.
+    /// The member's findings. Those that the user has accepted become warnings.
     pub(crate) fn findings_of<'a>(&self, fleet: &'a Fleet, index: usize) -> Cow<'a, [Finding]> {
         let mut findings = Cow::from(&self.summary(fleet).findings[index]);
         if !findings.is_empty()
@@ -208,7 +208,7 @@ impl State {
         let rented: Vec<_> = rented.collect();
         let host = move |index: usize| {
             let Member { id, number, .. } = fleet.members[index];
-            // A new node's check is about to report its findings.
+            // Skip a new node's findings, which its check is about to report.
             let findings =
                 if self.awaits_check(id) { Cow::default() } else { self.findings_of(fleet, index) };
             HostCapacity {

@@ -11,7 +11,7 @@ use super::{Fleet, Member};
 use crate::State;
 
 impl State {
-    /// Those whose names come after `cursor`.
+    /// The fleets whose names sort after `cursor`.
     pub fn fleet_views(&self, cursor: &str, limit: usize) -> FleetList {
         let mut wanted = self.fleets.values().filter(|fleet| *fleet.name > *cursor);
         let fleets: Vec<_> = wanted.by_ref().take(limit).map(|fleet| self.view_of_fleet(fleet)).collect();

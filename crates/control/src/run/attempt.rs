@@ -15,7 +15,7 @@ use super::{AttemptRecord, Kind, Run};
 use crate::executor::{Command, DesiredJob};
 use crate::{Instant, Step, Write};
 
-/// Ends the jobs of a check whose server has gone, so that a rented node can count as idle again.
+/// Ends a check's jobs if their server has gone, so that a cloud node can become idle again.
 const CHECK_LIFETIME_SECONDS: u64 = 2400;
 
 #[derive(Clone)]
@@ -25,16 +25,16 @@ pub struct Attempt {
     pub jobs: Vec<JobState>,
     pub(super) tracking: Vec<Tracking>,
     driver: Driver,
-    /// Whether every host has been heard of late, so that what their jobs last said still holds.
+    /// Whether every host has been heard from recently, so that the jobs' states are current.
     pub(super) is_in_touch: bool,
 }
 
-/// What this server knows of one job that a new server can do without.
+/// In-memory state of one job, which a server restart can safely lose.
 #[derive(Clone, Default)]
 pub(super) struct Tracking {
-    /// When this server learnt of its end, or took over.
+    /// When this server learnt that the job ended, or else when it took over.
     pub end_seen_at: Option<Instant>,
-    /// The same for the removal of its host, after which nothing renews its lease.
+    /// When the job's host was removed. Nothing renews its lease after that.
     pub host_removed_at: Option<Instant>,
     /// The step that first ordered its kill. Its lease is renewed until that step has been committed.
     pub killed_in: Option<u64>,
@@ -89,7 +89,7 @@ impl Attempt {
         }
     }
 
-    /// These name no node, so that each is said once however many nodes come to report it.
+    /// The warnings name no node, so each appears once however many nodes report it.
     pub(super) fn fabric_warnings(&self, run: &str) -> Vec<String> {
         let is_stopped =
             self.jobs.iter().any(|job| job.stop.is_some_and(|stop| stop.cause == StopCause::Fallback));
@@ -115,7 +115,7 @@ impl Attempt {
     }
 }
 
-/// Takes in a job's new state. What is known stays known, even if its supervisor has since been lost.
+/// Merges in a job's new state. Known facts are kept, even if the supervisor has since been lost.
 fn merge(known: &JobState, mut state: JobState) -> JobState {
     state.ports = known.ports.or(state.ports);
     state.image = known.image.clone().or(state.image);
@@ -126,7 +126,7 @@ fn merge(known: &JobState, mut state: JobState) -> JobState {
     state.is_lost |= known.is_lost;
     state.activity.highest_step = state.activity.highest_step.max(known.activity.highest_step);
     if known.is_lost {
-        // It was lost before whatever it may now report.
+        // The loss came first, so it wins over whatever the job reports now.
         state.stop = known.stop;
         state.phase = state.phase.max(Phase::Ending);
     }
@@ -138,8 +138,8 @@ fn merge(known: &JobState, mut state: JobState) -> JobState {
     state
 }
 
-/// What is stored at once. That a job was ready must be on record before it starts, so that it is never created
-/// again. That it started, and on what network, keeps its view true while its host is away.
+/// The changes that are stored at once. Ready must be stored before the start, so that the job is never
+/// created twice. The start and the network keep its view correct while its host is unreachable.
 fn milestones(job: &JobState) -> [bool; 6] {
     [
         job.ports.is_some(),
@@ -176,7 +176,7 @@ impl Step<'_> {
         let Some(known) = attempt.jobs.get_mut(node).filter(|known| known.phase != Phase::Ended) else {
             return;
         };
-        // A node removes a job once its end is on record, so this attempt had not been seen to its end.
+        // A node removes a job only after its end is stored, so a running job resolves the backup's doubt.
         if run.record.is_from_backup() && state.phase == Phase::Running && !state.is_lost {
             run.record.doubt = None;
             self.write(Write::RunDoubt(job.run, None));
@@ -185,20 +185,20 @@ impl Step<'_> {
         if is_stored && milestones(&state) != milestones(known) {
             self.write(Write::Job(job, state.clone().into()));
         }
-        // A pod that is being deleted waits to hear that its log is safe.
+        // A pod that is being deleted waits to be told that its log is stored.
         if state.phase == Phase::Ended && attempt.record.placement.scheduled.is_some() {
             self.command(Command::Release(attempt.record.placement.nodes[node].host, job));
         }
         *known = state;
     }
 
-    /// Gives each job the order that it has yet to get.
+    /// Sends each job its next order, if it has not had it yet.
     pub(super) fn drive_gang(&mut self, run: &mut Run) {
         if let Err(problem) = self.send_orders(run)
             && let Some(node) =
                 run.attempt().and_then(|attempt| attempt.jobs.iter().position(|job| job.ports.is_none()))
         {
-            // Such as a secret that was deleted while the run was queued. One failed job ends the gang.
+            // For example, a secret was deleted while the run was queued. Failing one job ends the gang.
             let mut state = JobState::default();
             state.end_with_error(problem.to_string(), self.now.wall);
             self.update_job(run, node, state);
@@ -206,7 +206,7 @@ impl Step<'_> {
         }
     }
 
-    /// After an error, none has been sent.
+    /// On an error, no order has been sent.
     fn send_orders(&mut self, run: &mut Run) -> Result<(), Problem> {
         let Some((attempt, gang)) = run.attempt().zip(run.gang()) else { return Ok(()) };
         let (mut driver, hang_sign) =
@@ -271,7 +271,7 @@ impl Step<'_> {
         let spec = |node| {
             let mut spec =
                 launcher.job_spec_without_roster(&layout, run.job_id(node), &attempt.record.peer_key)?;
-            // A host that joins now would pull whatever the tag has moved to.
+            // Pin the image by digest, or a host that joins now would pull whatever the tag has moved to.
             if let Some((container, image)) = spec.container.as_mut().zip(pinned_image) {
                 container.image.clone_from(image);
             }

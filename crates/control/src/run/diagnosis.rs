@@ -16,7 +16,7 @@ pub const SIGKILLED: i32 = 128 + 9;
 #[derive(Clone, Default)]
 pub struct DiagnosisRequest {
     pub run: RunView,
-    /// The sign of a cause and its node, if fabrun knows more of the end than the exit code.
+    /// The cause and its node, if fabrun knows more about the ending than the exit code.
     pub ending: Option<(Cause, u32)>,
     /// By node; empty for a run that has finished.
     pub jobs: Vec<JobFacts>,
@@ -34,7 +34,7 @@ pub struct JobFacts {
 }
 
 impl Attempt {
-    /// Whether there is more to its failure than that it could not be set up.
+    /// Whether the failure is more than a set-up error, so that there is something to diagnose.
     pub(super) fn has_evidence(&self) -> bool {
         self.jobs.iter().any(|job| {
             job.started_at.is_some()
@@ -67,7 +67,7 @@ impl Run {
         };
         let first =
             |holds: fn(&JobState) -> bool| attempt.jobs.iter().position(holds).map(|node| node as u32);
-        // A lost node is noticed only after its peers have failed for the lack of it.
+        // A lost node is detected only after its peers have already failed because of it.
         let lost = first(|job| job.is_lost).map(|node| (loss.clone(), node));
         match self.ending()? {
             Ending::Signalled { rank } => Some((loss, rank)),
@@ -81,7 +81,7 @@ impl Run {
                     .unwrap_or(0),
             )),
             Ending::LeaseExpired { rank } => {
-                // Node 0 knows who is missing, and any other node only whether node 0 is.
+                // Node 0 sees every missing peer. The other nodes see only whether node 0 is missing.
                 let missed =
                     attempt.jobs[0].unheard.first().filter(|node| (**node as usize) < attempt.jobs.len());
                 lost.or(Some((Cause::NODE_LOST, missed.copied().unwrap_or(rank))))

@@ -1,4 +1,4 @@
-//! What a failed attempt comes to: its class, the nodes that it blames, and whether another follows.
+//! Classifies a failed attempt, blames nodes, and decides whether to restart.
 
 use std::sync::Arc;
 
@@ -46,7 +46,7 @@ impl Run {
         }
     }
 
-    /// A hang and a lost node began a timeout before they were found.
+    /// A hang or a node loss began one timeout before it was detected.
     pub(super) fn failed_at(&self, now: Millis) -> Option<Millis> {
         let gang = self.gang().filter(|_| self.has_failed())?;
         let (found_at, ending) = gang.timed_ending().unzip();
@@ -83,7 +83,7 @@ impl Run {
         let class = match self.diagnosis() {
             Some(diagnosis) if diagnosis.cause.is_node_loss() => FailureClass::Loss,
             _ if has_left_fabric => FailureClass::SetUp,
-            // A set-up that has started once may only have had bad luck with a registry.
+            // If an earlier attempt started, a set-up failure may be only a passing registry error.
             None if self.record.past.iter().all(|past| past.view.started_at.is_none()) => FailureClass::SetUp,
             None => FailureClass::Named,
             Some(diagnosis) => match diagnosis.blames {
@@ -92,7 +92,7 @@ impl Run {
                 Some(_) => FailureClass::Named,
             },
         };
-        // Which rank hangs, and where, is chance.
+        // Which rank hangs, and where, varies between attempts.
         let line = self
             .diagnosis()
             .map_or(reason, |diagnosis| diagnosis.evidence.first().filter(|_| diagnosis.nodes.is_empty()));
@@ -119,8 +119,8 @@ impl Run {
 
     fn blames(&self, attempt: &Attempt) -> Vec<Blame> {
         let is_scheduled = self.record.backend.is_scheduler();
-        // A scheduler that takes its nodes back finds no fault in them. Nor is it a fault that a host no longer
-        // has a job from a backup.
+        // No node is at fault when a scheduler evicts the run, or when a host no longer has a job that was
+        // restored from a backup.
         let Some(diagnosis) = self.diagnosis().filter(|diagnosis| {
             diagnosis.blames == Some(Culprit::Node)
                 && !(is_scheduled && diagnosis.cause == Cause::PREEMPTED)

@@ -13,12 +13,12 @@ use crate::cloud::FleetEnding;
 use crate::executor::Command;
 use crate::host::Contact;
 
-/// Between two looks at a gang whose fate depends on the clock.
+/// The shortest interval between checks of a gang that is waiting on a timeout.
 const SOONEST_LOOK: Millis = 200;
 const LATEST_LOOK: Millis = 2000;
 
 impl Run {
-    /// Whether another attempt may follow, so that a job must not be taken for ended while it may be running.
+    /// Whether a restart may follow, so that a job must not count as ended while it may still be running.
     pub(crate) fn needs_fencing(&self) -> bool {
         let record = &self.record;
         record.policy().is_some_and(|policy| policy.allows_one_after(record.past.len() as u32 + 1))
@@ -41,7 +41,7 @@ impl Run {
 }
 
 impl Step<'_> {
-    /// Fails the job and so its gang, but leaves open whether its processes are gone.
+    /// Fails the job, and so its gang, without assuming that its processes are gone.
     pub(crate) fn mark_lost(&mut self, run: &mut Run, node: usize, why: &str) {
         self.update_job(run, node, JobState { phase: Phase::Ending, ..JobState::lost(why, self.now.wall) });
     }
@@ -63,7 +63,7 @@ impl Step<'_> {
         } else {
             "its instance has ended".to_owned()
         };
-        // One that has been given back, or is shutting down, may still be running its job.
+        // A host that was released, or is shutting down, may still be running its job.
         let is_unconfirmed = run.needs_fencing()
             && !has_expired
             && record.is_some_and(|record| record.leaving().next().is_some());
@@ -113,8 +113,8 @@ impl Step<'_> {
         }
     }
 
-    /// A stopped run does not wait for room on the server. A pod or a rented node may take the log along, so there
-    /// it takes an abort.
+    /// A stopped run does not wait for disk space on the server. A pod or a cloud node may take the log with
+    /// it, so there only an abort ends the wait.
     pub(super) fn leave_logs_on_hosts(&mut self, run: &mut Run) {
         let Some((stop, placement)) =
             run.record.user_stop.zip(run.attempt().map(|attempt| &attempt.record.placement))
@@ -138,7 +138,7 @@ impl Step<'_> {
 
     fn liveness(&self, run: &mut Run) -> Vec<Liveness> {
         let (now, Some(attempt)) = (self.now.steady, run.active()) else { return Vec::new() };
-        // An idle host speaks seldom, so its silence before the placement says nothing.
+        // An idle host rarely sends anything, so silence before the placement does not count.
         let since_placed = (self.now.wall - attempt.record.placed_at).max(0);
         let mut all = Vec::new();
         for ((node, job), tracking) in

@@ -37,9 +37,9 @@ pub struct Run {
     pub record: RunRecord,
     pub phase: Phase,
     pub(crate) kind: Kind,
-    /// A copy of its allocation's.
+    /// A copy of its allocation's eviction.
     pub(crate) eviction: Option<Eviction>,
-    /// Its entry in the timers.
+    /// The run's entry in the timers.
     wake_at: Option<Instant>,
 }
 
@@ -53,15 +53,15 @@ pub(crate) enum Kind {
 /// A run leaves the core after its last phase. A restart takes it back to one of the first two.
 #[derive(Clone)]
 pub enum Phase {
-    /// It waits for hosts of a fleet or of this machine. With no reason, only for its backoff.
+    /// Waiting for hosts of a fleet or of this machine. With no `reason`, only for its backoff.
     Queued { reason: Option<WaitReason>, has_fitted: bool },
-    /// It waits for nodes from Slurm or Kubernetes.
+    /// Waiting for nodes from Slurm or Kubernetes.
     Allocating(Draft),
-    /// Some job of its attempt has yet to end.
+    /// Some job of the attempt has yet to end.
     Active(Attempt),
-    /// Its attempt has failed. The cause is found first, since it decides whether the run restarts.
+    /// The attempt has failed. Its cause is found first, since that decides whether the run restarts.
     Diagnosing(Attempt, Option<Arc<Diagnosis>>),
-    /// It is over, once its scheduler has everything back.
+    /// The run has ended, and waits for its scheduler to release the nodes.
     Releasing(Box<Ended>),
 }
 
@@ -169,7 +169,7 @@ impl Run {
         self.record.backend != Backend::Slurm
     }
 
-    /// Whether it lost its scheduler's nodes before anything ran on them, which costs no restart.
+    /// Whether the run lost its allocation before anything ran on it, which uses up no restart.
     pub(crate) fn is_to_be_resubmitted(&self) -> bool {
         let is_transient = self.eviction.as_ref().is_some_and(|eviction| {
             matches!(eviction.kind, EvictionKind::Preempted | EvictionKind::NodeLost)
@@ -213,7 +213,7 @@ impl Run {
         }
     }
 
-    /// `None` while it is meant to go on.
+    /// `None` while the run should continue.
     fn outcome(&self) -> Option<Outcome> {
         if let Phase::Releasing(ended) = &self.phase {
             return Some(ended.outcome.clone());

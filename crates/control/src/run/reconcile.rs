@@ -22,7 +22,7 @@ const NOT_STARTED: &str =
     "its record is from a backup, and it may have run since; if it has not, apply its file again";
 
 impl Step<'_> {
-    /// Whoever changes a run has it reconciled.
+    /// Marks the run dirty, so that every change is reconciled.
     pub(crate) fn edit_run(&mut self, id: RunId) -> Option<&mut Run> {
         self.state.dirty.runs.insert(id);
         self.state.runs.edit(&id)
@@ -103,7 +103,7 @@ impl Step<'_> {
 
     fn release(&mut self, run: &mut Run, outcome: Outcome) {
         self.state.queue.remove(&run.record);
-        // Hosts may have been held for it.
+        // Hosts may have been held for this run.
         self.state.queue.invalidate();
         let (attempt, diagnosis) = match std::mem::replace(&mut run.phase, Phase::Allocating(Draft::None)) {
             Phase::Active(attempt) => (Some(attempt), None),
@@ -157,7 +157,7 @@ impl Step<'_> {
         self.reconcile_unrecorded_run(id);
     }
 
-    /// Gives whether the run is still unfinished.
+    /// Returns whether the run is still unfinished.
     fn advance(&mut self, run: &mut Run) -> bool {
         if matches!(run.phase, Phase::Queued { .. } | Phase::Allocating(_))
             && let Some(outcome) = self.why_wait_ends(run)
@@ -180,7 +180,7 @@ impl Step<'_> {
         }
 
         let is_aborted = run.record.user_stop.is_some_and(|stop| stop.abort);
-        // A run counts as finished only once it has left nothing behind, unless the user gives up on that.
+        // A run is finished only once it has released everything, unless the user gives up waiting.
         let is_finished = matches!(run.phase, Phase::Releasing(_))
             && self.allocations.get(&run.record.id).is_none_or(|allocation| {
                 allocation.is_released || (is_aborted && allocation.failure.is_some())
@@ -196,13 +196,13 @@ impl Step<'_> {
 
     fn why_wait_ends(&self, run: &Run) -> Option<Outcome> {
         let allocation = self.allocations.get(&run.record.id);
-        // A job that a scheduler had taken by the time of the backup is followed, and so runs only once.
+        // A restored run that a scheduler had already accepted is followed, so that it runs only once.
         if run.record.is_from_backup()
             && allocation.is_none_or(|allocation| allocation.record.grant.job.is_none())
         {
             return Some(Outcome::Rejected(NOT_STARTED.into()));
         }
-        // A restart waits only for as long as `retry` says. A scheduler's queue takes as long as it takes.
+        // `retry` limits how long a restart waits. Time in a scheduler's queue has no limit.
         let timed_out = || {
             let last = run.record.past.last().filter(|_| allocation.is_none())?;
             let limit = run.record.policy()?.wait_limit(last.failure.is_interruption)??;

@@ -48,7 +48,7 @@ pub struct StoredRun {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Doubt {
-    /// One of its instances went after so long a silence that it may have ended itself as idle.
+    /// An instance vanished after a silence long enough for it to finish and shut down as idle.
     IdledOut,
     /// Its record is from a backup, and none of its jobs has been heard from since.
     Restored,
@@ -64,10 +64,10 @@ pub struct PastAttempt {
     pub hosts: Vec<HostId>,
     pub allocation: Option<AllocationId>,
     pub blames: Vec<Blame>,
-    /// What its image's tag stood for, which later attempts keep to.
+    /// The digest that the image's tag resolved to. Later attempts use the same one.
     #[serde(default)]
     pub image: Option<String>,
-    /// The earliest start of the next one.
+    /// The earliest time at which the next attempt may start.
     pub not_before: Millis,
 }
 
@@ -75,7 +75,7 @@ pub struct PastAttempt {
 pub struct Blame {
     pub host: HostId,
     pub node: String,
-    /// Otherwise it was only lost, and may do again if it comes back.
+    /// Whether the node is at fault. If not, it was only lost, and may be used again if it returns.
     pub is_unfit: bool,
 }
 

@@ -29,7 +29,7 @@ pub fn refuse_offline(is_offline: bool) -> Result<(), Problem> {
     }
 }
 
-/// The command line fills them in, and a script may forget to.
+/// The CLI fills in `env` entries that have no value, but an API caller may forget to.
 pub fn refuse_bare_names(env: &Env) -> Result<(), Problem> {
     match env.0.iter().find(|(_, value)| matches!(value, EnvValue::Inherited { .. })) {
         Some((name, _)) => {
@@ -94,7 +94,7 @@ impl State {
         self.runs_by_name.contains_key(name) || self.run_named(name).is_some()
     }
 
-    /// What every plan has.
+    /// The fields that all plans share.
     fn bare_plan(&self, record: &RunRecord) -> RunPlan {
         let task = &record.submission.task;
         RunPlan {
@@ -191,7 +191,7 @@ impl Step<'_> {
         Ok(Ok((plan, grown)))
     }
 
-    /// For a run that did not fit: the user may be about to correct something. An inventory disturbs a busy host.
+    /// After a run did not fit, since the user may fix a host. Busy hosts are spared the disturbance.
     pub fn refresh_idle_hosts(&mut self, record: &RunRecord) {
         if record.backend == Backend::Local {
             return self.connect(LOCAL_HOST);
@@ -262,7 +262,7 @@ impl Step<'_> {
                 step.write(Write::RunStopped(id, stop));
             }
             run.record.user_stop = Some(stop);
-            // It must not be placed in this very step.
+            // Dequeue now, so that the run is not placed later in this step.
             step.state.queue.remove(&run.record);
         });
         self.stop_unrecorded_run(id, abort);
@@ -271,7 +271,7 @@ impl Step<'_> {
         }
     }
 
-    /// Starts an agent on each node of a Slurm job, which has none until somebody wants to measure it.
+    /// Starts agents on a Slurm job's nodes, which have none until somebody asks for metrics.
     pub fn reach_nodes(&mut self, id: RunId) {
         let Some(placement) = self
             .run(id)

@@ -1,5 +1,5 @@
-//! Runs that only their hosts know of, as after a restore. They are shown and can be stopped, and they claim
-//! their hosts, but nothing is started or ended for them otherwise.
+//! Runs that hosts report and the database lacks, as after a restore. They are listed, can be stopped, and
+//! claim their hosts, but nothing else is started or ended for them.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -34,7 +34,7 @@ impl UnrecordedRun {
 
 impl Step<'_> {
     pub(crate) fn unrecorded_job_changed(&mut self, host: HostId, job: JobId, state: JobState) {
-        // The name comes from a host, and goes into tables and metrics.
+        // Sanitise the name, which comes from a host and goes into tables and metrics.
         let letters = state.run_name.iter().flat_map(|name| name.chars());
         let name: String =
             letters.filter(|letter| letter.is_ascii_alphanumeric() || *letter == '-').take(41).collect();
@@ -47,7 +47,7 @@ impl Step<'_> {
         if run.jobs.get(&job).is_none_or(|(known, _)| *known == host)
             && run.jobs.insert(job, (host, state)).is_none()
         {
-            // Which GPUs it has is not known.
+            // Claim the whole host, since the job's GPUs are not known.
             self.state.claims.add(host, Claim::whole_host(run.holder(job.run)));
             self.state.queue.invalidate();
         }
@@ -94,7 +94,7 @@ impl Step<'_> {
             Some(code) => (RunStatus::Failed, code.or(Some(ENDED_BY_FABRUN))),
         };
         let attempts = run.jobs.keys().map(|job| job.attempt).max().unwrap_or(1);
-        // Nodes that have not been heard from leave no gap, and no host can make the list long.
+        // Unheard nodes leave no gaps in the list, so a host cannot make it long by naming a high node.
         let jobs = run.jobs.iter().filter(|(job, _)| job.attempt == attempts).zip(0..).map(
             |((_, (host, state)), rank)| {
                 let host = self.hosts.get(host);
@@ -127,7 +127,7 @@ impl Step<'_> {
     }
 
     pub(crate) fn reconcile_unrecorded_run(&mut self, id: RunId) {
-        // A record of an earlier attempt is shown for as long as there is one.
+        // If the run also has a record, from an earlier attempt, that is shown instead.
         let Some(run) = self.unrecorded.get(&id).filter(|_| !self.runs.contains_key(&id)).cloned() else {
             return;
         };

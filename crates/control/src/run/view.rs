@@ -13,7 +13,7 @@ use fabrun_spec::{Backend, Duration, Launch, Limit};
 use super::{Attempt, Draft, Outcome, Phase, Run, StoredRun};
 use crate::State;
 
-/// For a run that no core has loaded.
+/// The view of a stored run that is not loaded into the core.
 pub fn view_of_stored(stored: StoredRun) -> RunView {
     State::default().view_of(&Run::restored(stored), false)
 }
@@ -126,7 +126,7 @@ impl State {
 
     fn placed_jobs(&self, run: &Run, attempt: &Attempt) -> Vec<JobView> {
         let aborted = run.record.user_stop.is_some_and(|stop| stop.abort);
-        // Node 0 knows who is missing, and any other node only whether node 0 is.
+        // Node 0 sees every missing peer. The other nodes see only whether node 0 is missing.
         let missed = attempt
             .jobs
             .iter()
@@ -176,7 +176,7 @@ impl Run {
         }
     }
 
-    /// Why no restart follows, or what holds it up.
+    /// Text that says why no restart follows, or what delays it.
     fn sequel(&self) -> String {
         match &self.phase {
             Phase::Releasing(ended) => {

@@ -25,7 +25,7 @@ use tracing::Instrument;
 
 const FIRST_RETRY: Duration = Duration::from_millis(100);
 const SLOWEST_RETRY: Duration = Duration::from_secs(10);
-/// For a refused key and the like, which trying often would only get the server banned for.
+/// For lasting errors such as a refused key, where frequent retries would get the server banned.
 const FIRST_LASTING_RETRY: Duration = Duration::from_secs(15);
 const SLOWEST_LASTING_RETRY: Duration = Duration::from_secs(600);
 const CLOCK_READINGS: usize = 3;
@@ -38,19 +38,19 @@ pub struct Job {
     pub released: bool,
     pub ended: bool,
     pub is_leased: bool,
-    /// Set if only the host says that the job is its own. It is killed like any other, but not listened to.
+    /// Set if no record confirms the job is on this host. It can be killed, but its reports are ignored.
     pub is_unverified: bool,
     pub is_unrecorded: bool,
     pub copying: Copying,
 }
 
-/// How the job's log is coming along.
+/// The state of copying the job's log.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Copying {
     InStep,
-    /// A piece could not be stored, so those after it are passed over.
+    /// A piece could not be stored, so later pieces are skipped.
     Stalled,
-    /// It is to be asked for again, from where the copy ends.
+    /// The log must be requested again, from where the copy ends.
     Due,
     Asked,
 }
@@ -89,7 +89,7 @@ pub struct State {
     pub wants_metrics: bool,
     pub peers: Vec<IpAddr>,
     pub closing: bool,
-    /// The latest of this connection.
+    /// The latest heartbeat on this connection.
     pub heartbeat: Option<Millis>,
     pub last_seen: LastSeen,
 }
@@ -179,11 +179,11 @@ impl Link {
 
     async fn keep_connected(self: Arc<Self>) {
         let (mut delays, mut last_error) = (crate::backoff(FIRST_RETRY, SLOWEST_RETRY), None);
-        // A host that has worked starts with shorter ones, since what looks lasting may be a moment's fault.
+        // A host that has worked before starts with shorter delays, since the error may be temporary.
         let mut lasting_delays = crate::backoff(SLOWEST_LASTING_RETRY, SLOWEST_LASTING_RETRY * 2);
         while let Some(endpoint) = self.endpoint() {
             let started = Instant::now();
-            // On the heap, so that a lasting connection does not keep room for all the steps of a login.
+            // Boxed, so that a long-lived connection does not keep memory for the login's steps.
             let dialled =
                 Box::pin(self.context.dial(endpoint.clone(), "serve", &[self.host.to_string()])).await;
             let error = match dialled {
@@ -224,8 +224,8 @@ impl Link {
         state.endpoint.clone().filter(|_| !state.closing)
     }
 
-    /// Takes on the jobs that only the host knows of. Whoever owns a host or has run a job
-    /// there could have it name the job of anybody's run, so each waits until the database has answered.
+    /// Adopts the jobs that the host reports and the server did not ask for. A host's owner or users could
+    /// make it claim anybody's job, so each job is first checked against the database.
     async fn adopt(&self, unknown: Vec<JobId>) {
         for job in unknown {
             let record = loop {

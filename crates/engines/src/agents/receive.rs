@@ -35,7 +35,7 @@ pub async fn receive(
                 resume_copies(link).await;
                 let mut state = link.state();
                 state.heartbeat = Some(time);
-                // Only a renewal follows from it.
+                // A heartbeat matters only for renewing leases and retrying stalled logs.
                 if state.jobs.values().any(|job| job.is_leased || job.copying == Copying::Due) {
                     link.changed.notify_one();
                 }
@@ -49,11 +49,11 @@ pub async fn receive(
                     let _ = sender.send(metrics.clone());
                 }
             }
-            // A host speaks only for its own jobs.
+            // Ignore messages about jobs that are not on this host.
             FromAgent::Spool { job, .. } | FromAgent::State { job, .. }
                 if !link.state().jobs.contains_key(&job) => {}
             FromAgent::Spool { job, .. } if is_unverified(job) => {}
-            // The server may be ending that log from another source.
+            // The server may be completing that log from another source.
             FromAgent::Spool { .. } if link.state().closing => {}
             FromAgent::Spool { job, offset } => copy(link, job, offset, payload).await,
             FromAgent::State { job, mut state } => {
@@ -78,9 +78,9 @@ async fn copy(link: &Link, job: JobId, offset: u64, piece: bytes::Bytes) {
     }
     let (copying, why) = match link.context.logs.store(job, offset, piece).await {
         Ok(true) => (Copying::InStep, None),
-        // The pieces that were on their way when it was asked for again.
+        // Skip pieces that were already in flight when the log was requested again.
         Ok(false) if before == Copying::Asked => return,
-        // What came before was passed over as unverified, or has been removed since.
+        // Earlier pieces were skipped while the job was unverified, or have been removed since.
         Ok(false) => (Copying::Due, None),
         Err(error) => (Copying::Stalled, Some(error.to_string())),
     };

@@ -97,7 +97,7 @@ impl<'a> Sender<'a> {
             self.on_host.insert(job);
         }
         if wanted.copying == Copying::Due || !self.sent.contains_key(&job) {
-            // Orders that the earlier follower had not passed on go with it.
+            // Replacing the follower drops the orders that it had not passed on, so send them again.
             self.sent.remove(&job);
             let logs = self.link.context.logs.clone();
             let offset = tokio::task::spawn_blocking(move || logs.length(job)).await?;

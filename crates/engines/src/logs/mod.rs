@@ -64,7 +64,7 @@ impl LogFolder {
         space.is_none_or(|space| space.available >= HEADROOM_BYTES.min(space.total / 8) + bytes)
     }
 
-    /// Whether copying is worth taking up again.
+    /// Whether there is enough free disk to resume copying.
     pub(crate) async fn has_room(self: &Arc<Self>) -> bool {
         let logs = self.clone();
         tokio::task::spawn_blocking(move || logs.fits(1 << 20)).await.unwrap_or(false)
@@ -85,7 +85,7 @@ impl LogFolder {
             } else if !logs.fits(piece.len() as u64) {
                 return Err(io::Error::new(io::ErrorKind::StorageFull, "its disk is full"));
             }
-            // It is not kept open, since a server may have more jobs than file descriptors.
+            // The file is not kept open, since a server may have more jobs than file descriptors.
             logs.open_for_writing(job)?.write_all_at(&piece, offset)?;
             logs.notify(job.run);
             Ok(true)
@@ -97,7 +97,7 @@ impl LogFolder {
         self.path(job).with_extension("gap")
     }
 
-    /// If so, it is no longer a copy of the spool, and nothing more is copied into it.
+    /// A log with a gap is no longer a copy of the spool, so nothing more is copied into it.
     pub(crate) fn has_gap(&self, job: JobId) -> bool {
         self.gap_marker(job).exists()
     }
@@ -116,7 +116,7 @@ impl LogFolder {
             fabrun_host::private::write(&marker, copied.to_string().as_bytes())?;
             log.set_len(copied)?;
             log.write_all_at(HEADER, 0)?;
-            // A record that was cut off is filled up, since a reader may hold its start already.
+            // Pad a truncated record, since a reader may already have read its header.
             let copied = copied.max(HEADER.len() as u64);
             let cut = spool::record_across(&log, self.hole(job).end, copied)?;
             let mut rest = vec![b' '; (cut.end - copied) as usize];

@@ -54,7 +54,7 @@ impl Records {
         Some(Entry { offset, source, micros })
     }
 
-    /// Of the record that was last advanced to.
+    /// The output of the current record.
     pub fn output(&mut self) -> io::Result<&[u8]> {
         self.output.resize((self.unread.end - self.unread.start) as usize, 0);
         self.spool.read_exact(&mut self.output)?;

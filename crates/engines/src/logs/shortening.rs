@@ -32,8 +32,8 @@ impl LogFolder {
         self.path(job).with_extension("hole")
     }
 
-    /// It starts and ends between records, and is empty for a log that is whole. The marker is written
-    /// before the bytes go, so what was read before this is asked for is good if it lies outside.
+    /// The freed range, which starts and ends between records; empty for a whole log. The marker is written
+    /// before the bytes are freed, so data read before this call is valid if it lies outside.
     pub fn hole(&self, job: JobId) -> Range<u64> {
         let read = || {
             let text = fs::read_to_string(self.hole_marker(job)).ok()?;
@@ -67,7 +67,7 @@ impl LogFolder {
     fn shorten_job(&self, job: JobId, kept: u64) -> io::Result<()> {
         let (log, earlier, length) =
             (File::options().write(true).open(self.path(job))?, self.hole(job), self.length(job));
-        // Far past the end, this only shows whether the file system can do it.
+        // Punching a hole far past the end only tests whether the file system supports it.
         free(&log, length + (1 << 40)..length + (1 << 40) + 1)?;
         let start = if earlier.is_empty() {
             self.record_near(job, KEPT_START_BYTES.min(kept / 4))

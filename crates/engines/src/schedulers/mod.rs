@@ -19,10 +19,10 @@ use crate::{Context, Executor};
 
 const FIRST_RETRY: Duration = Duration::from_millis(500);
 const SLOWEST_RETRY: Duration = Duration::from_secs(30);
-/// For a refused key and the like, which trying often would only get the server banned for.
+/// For lasting errors such as a refused key, where frequent retries would get the server banned.
 const LASTING_FAILURE_RETRY: Duration = Duration::from_secs(600);
 
-/// One allocation, as its task has it.
+/// The state of the task that manages one allocation.
 struct AllocationWorker {
     context: Arc<Context>,
     id: AllocationId,
@@ -47,7 +47,7 @@ impl AllocationWorker {
         }
     }
 
-    /// After an eviction there is nothing else to do.
+    /// Waits for the release, which is all that is left to do after an eviction.
     async fn wait_for_release(&mut self) {
         while self.desired() != DesiredAllocation::Released {
             self.desired_changed().await;
@@ -97,7 +97,7 @@ impl Executor {
             }
             AllocationRequest::Kubernetes(request) => kubernetes::manage(worker, *request).boxed(),
         };
-        // A scheduler cannot refuse a server that has been replaced, as an agent does.
+        // Unlike an agent, a scheduler cannot refuse a replaced server, so calls need the leader lease.
         let lease = self.context.lease.clone();
         crate::spawn_vital(
             async move { lease.while_held(work).await }

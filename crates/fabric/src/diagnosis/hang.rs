@@ -65,7 +65,7 @@ impl Rank<'_> {
     }
 }
 
-/// A job whose launcher numbers no process has one rank on each node.
+/// If the launcher numbers no processes, the job counts as one rank on each node.
 fn ranks(nodes: &[InspectedNode]) -> Vec<Rank<'_>> {
     let processes = || {
         nodes.iter().enumerate().flat_map(|(node, inspected)| {
@@ -75,7 +75,7 @@ fn ranks(nodes: &[InspectedNode]) -> Vec<Rank<'_>> {
     let is_numbered = processes().any(|(_, process)| process.rank.is_some());
     let (mut by_rank, mut latest) = (BTreeMap::<_, Vec<_>>::new(), None);
     for (node, process) in processes() {
-        // One that is blocked cannot be asked for its rank.
+        // A blocked process cannot be asked for its rank.
         let blocked =
             latest.filter(|(last_node, _)| *last_node == node && process.state == 'D').map(|(_, rank)| rank);
         if let Some(number) = process.rank.or(blocked).or((!is_numbered).then_some(node as u32)) {
@@ -90,7 +90,7 @@ fn ranks(nodes: &[InspectedNode]) -> Vec<Rank<'_>> {
     by_rank.into_iter().map(rank).collect()
 }
 
-/// The first of those that `stands_out`, unless they are more than half.
+/// The first rank for which `stands_out` holds, unless it holds for more than half.
 fn few<'a, 'b>(ranks: &'a [Rank<'b>], stands_out: impl Fn(&Rank<'_>) -> bool) -> Option<&'a Rank<'b>> {
     let found: Vec<_> = ranks.iter().filter(|rank| stands_out(rank)).collect();
     found.first().copied().filter(|_| found.len() * 2 <= ranks.len())

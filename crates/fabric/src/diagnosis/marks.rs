@@ -9,7 +9,7 @@ use super::quote::Quote;
 use super::scanner::Scanner;
 use crate::nccl::{Carrier, Link, Process};
 
-/// The marks that have no pattern. The caller supplies `exited` and those after it.
+/// The marks that are computed, not matched by a pattern. The caller supplies those from `exited` on.
 #[cfg(test)]
 pub const WORKED_OUT: [&str; 27] = [
     "collectives-differ",

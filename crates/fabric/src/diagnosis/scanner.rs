@@ -47,11 +47,11 @@ pub struct Scanner {
     pub(super) world_size: Option<u32>,
 }
 
-/// One log that is being read. Several may be, in turns.
+/// One log that is being read. Reads of several logs may be interleaved.
 pub struct Log {
     splitter: Splitter,
     state: LogState,
-    /// All of it, while it is small.
+    /// The whole log, kept only while it is small.
     whole: Option<Vec<u8>>,
 }
 

@@ -15,7 +15,7 @@ static EXCEPTION: LazyLock<Regex> =
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Part {
-    /// A place in the program, or its source there. Its words are no messages.
+    /// A frame's location or source line, which must not be matched as a message.
     Frame,
     Raised,
     /// Of an exception that Python itself says it ignored, as in a destructor.
@@ -36,7 +36,7 @@ pub struct Tracebacks {
 }
 
 impl Tracebacks {
-    /// While it is, every line must be given.
+    /// While a traceback is open, every line must be passed in.
     pub fn is_open(&self) -> bool {
         self.lines_left > 0 && !self.open.is_empty()
     }

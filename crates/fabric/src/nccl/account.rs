@@ -23,7 +23,7 @@ const LONG_NAMES: [&str; 2] = ["AWS ", "NCCL RDMA Plugin "];
 pub enum Carrier {
     Rdma,
     Tcp,
-    /// Either, so that the counters must tell: UCX, or libfabric if its provider was not logged.
+    /// RDMA or TCP, so the counters must decide: UCX, or libfabric if its provider was not logged.
     Either,
     /// Google's TCPX or TCPXO, which is not RDMA and is its machine's fabric.
     GpuDirect,
@@ -37,7 +37,7 @@ pub struct Link<Q> {
     pub named_in: Q,
     /// The line that shows it in use between nodes.
     pub used_in: Option<Q>,
-    /// A communicator over several nodes has it, but may keep to NVLink between them.
+    /// A multi-node communicator has this network, but may use only NVLink between the nodes.
     is_on_standby: bool,
 }
 
@@ -91,7 +91,7 @@ impl<Q> Process<Q> {
         )
     }
 
-    /// The one that it named last is the last in the list.
+    /// The link for this network. The most recently named network is last in the list.
     fn link(&mut self, network: &[u8], quote: &impl Fn() -> Q) -> Option<&mut Link<Q>> {
         let network = network.trim_ascii();
         match self.links.iter().position(|link| link.network.as_bytes() == network) {

@@ -49,7 +49,7 @@ impl Export<'_> {
 
     fn needs(&self) -> Result<Needs, Problem> {
         let mut task = self.task.clone();
-        // A machine with no vendor stands for many, so no node has its name.
+        // A machine with no vendor is generic, so no node is labelled with its name.
         let rented = self.machine.filter(|machine| !machine.name.starts_with("hgx-"));
         task.profile.instance_types =
             rented.map(|machine| vec![machine.name.clone()]).or(task.profile.instance_types);

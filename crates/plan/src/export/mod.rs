@@ -96,7 +96,7 @@ impl Export<'_> {
         Problem::new(format!("an exported file cannot have `launch: {name}`"), flags).at("launch")
     }
 
-    /// `rank` is shell.
+    /// `rank` is a shell expression for the node's number.
     fn node_rank_variables(&self, rank: &str) -> Vec<String> {
         let for_lightning =
             self.export_unless_own(&[("NODE_RANK", rank.into())]).filter(|_| self.launch() != Launch::Ray);
@@ -163,7 +163,7 @@ impl Export<'_> {
         (!assignments.is_empty()).then(|| format!("export {}", assignments.join(" ")))
     }
 
-    /// `node_rank` is shell.
+    /// `node_rank` is a shell expression.
     fn torchrun_variables(&self, node_rank: &str) -> impl Iterator<Item = String> {
         let shape = [
             ("PET_NNODES", self.task.node_count().to_string()),
@@ -174,7 +174,7 @@ impl Export<'_> {
         self.export_unless_own(&shape).into_iter().chain(self.export_unless_own(&master))
     }
 
-    /// With no guard, only these keep NCCL on EFA. On InfiniBand and RoCE, a name would turn plugins off.
+    /// An export has no transport monitor, so these force EFA. Elsewhere, `NCCL_NET` turns plugins off.
     fn fabric_variables(&self, fabric: Option<Fabric>) -> Vec<(&'static str, &'static str)> {
         let is_required = fabric == Some(Fabric::Efa)
             && self.task.node_count() > 1

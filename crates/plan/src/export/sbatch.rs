@@ -24,7 +24,7 @@ impl Script {
         self.lines.push(line.into());
     }
 
-    /// Each value is shell.
+    /// Each value is a shell expression.
     fn export<N: ToString>(&mut self, variables: impl IntoIterator<Item = (N, String)>) {
         let variables: Vec<_> =
             variables.into_iter().map(|(name, value)| (name.to_string(), value)).collect();
@@ -365,7 +365,7 @@ impl Export<'_> {
     }
 }
 
-/// A node's first task runs them, and hands the variables and the folder that they leave to the others.
+/// A node's first task runs the commands, and passes the resulting variables and folder to the others.
 fn once_on_each_node(commands: &[String], tasks: u32) -> String {
     format!(
         r#"# The first task of each node runs the earlier commands, and hands on their variables.

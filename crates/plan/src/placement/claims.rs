@@ -1,4 +1,4 @@
-//! The ledger of claims: who holds which GPUs of which host, and why.
+//! Claims: who holds which GPUs of which host, and why.
 
 use std::fmt;
 use std::sync::Arc;
@@ -86,7 +86,7 @@ pub struct Claims {
     by_host: OrdMap<HostId, Arc<[Claim]>>,
     /// The hosts that could take a run now, if they had no claim.
     available: OrdMap<HostId, Slot>,
-    /// Those of them with no claim. It spares placement a scan of the busy ones.
+    /// The available hosts with no claim, so that placement need not scan the busy ones.
     idle: OrdSet<Slot>,
 }
 

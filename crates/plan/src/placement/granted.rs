@@ -32,7 +32,7 @@ pub fn findings_of_granted(inventories: &[&Inventory]) -> Vec<Vec<Finding>> {
     found
 }
 
-/// `nodes` are in rank order.
+/// `nodes` are in the gang's order.
 pub fn place_granted(
     task: &Task,
     scheduled: Scheduled,
@@ -121,7 +121,7 @@ fn check(
         return Err(Problem::new(message, format!("{fix}; or write `fabric: warn`")).at("fabric"));
     }
     let wanted = scheduled.gpus as usize;
-    // A device control group hides the others, and numbers these anew.
+    // A device cgroup hides the other GPUs, and renumbers the granted ones.
     let named = inventory
         .granted_gpus
         .as_deref()

@@ -70,11 +70,11 @@ impl<'a> FleetCapacity<'a> {
         }))
     }
 
-    /// Why a node that was added for the run cannot run it. More of the same could not either.
+    /// Why a node that was added for the run cannot run it. Buying more of the same would not help.
     pub(super) fn bought_in_vain(&self, claims: &Claims, candidate: &Candidate<'_>) -> Option<Problem> {
         let (bought, runtime) =
             (self.cloud.as_ref()?.bought.get(&candidate.run.id)?, self.runtime.unwrap_or(Runtime::Docker));
-        // One that is cordoned or awaits its check is being dealt with.
+        // Skip a node that is cordoned or awaits its check, since that is handled elsewhere.
         let is_settled = |host: &HostCapacity<'a>| {
             bought.contains(&host.id)
                 && host.reach == Reach::Connected

@@ -58,7 +58,7 @@ pub struct CloudCapacity {
     pub buying_for: Option<RunId>,
     /// The paths of its file systems.
     pub mounts: Vec<String>,
-    /// Why it will not grow for a run, and whether that is for good.
+    /// For each run that it refuses to grow for: why, and whether the refusal is permanent.
     pub refusals: BTreeMap<RunId, (Problem, bool)>,
     /// The nodes that it last added for a run.
     pub bought: BTreeMap<RunId, Vec<HostId>>,
@@ -80,9 +80,9 @@ pub struct Rented<'a> {
 #[derive(Debug, Clone, Copy, Default)]
 pub struct PreviousPlacement<'a> {
     pub fleet: &'a str,
-    /// They have its image and its caches.
+    /// The previous hosts, preferred because they have the run's image and caches.
     pub hosts: &'a [HostId],
-    /// It has lost them once, so they are taken only if no other is free.
+    /// Hosts that the run has lost once. They are used only if no others are free.
     pub suspects: &'a [HostId],
 }
 
@@ -118,7 +118,7 @@ pub enum Reach<'a> {
     Connected,
     /// Out of reach for this reason, and expected back.
     Away(&'a str),
-    /// It never joined, and will not until the user acts.
+    /// The host never joined, and will not until the user acts.
     Failed(&'a str),
 }
 
@@ -127,7 +127,7 @@ pub enum Decision {
     Place(Placement),
     Grow(Box<Growth>),
     Wait(WaitReason),
-    /// Not even idle hosts would do.
+    /// The run would not fit even if every host were idle.
     Never(Misfit),
 }
 
@@ -137,9 +137,9 @@ pub struct Candidate<'a> {
     pub submission: &'a Arc<Submission>,
     pub workload: Workload<'a>,
     pub previous: Option<PreviousPlacement<'a>>,
-    /// The fleets that it goes to only if it names them.
+    /// Fleets that the run is placed on only if it names them.
     pub untrusted: Vec<&'a str>,
-    /// It will not start yet, and only keeps the hosts that it is given from the runs behind it.
+    /// In restart backoff: the run does not start yet, and only holds its hosts against later runs.
     pub is_backing_off: bool,
 }
 
@@ -220,7 +220,7 @@ impl Planner {
 
     pub fn place(&mut self, fleets: &[FleetCapacity<'_>], candidate: &Candidate<'_>) -> Decision {
         let Some(previous) = candidate.previous else { return self.place_among(fleets, candidate) };
-        // A run restarts in the fleet that has its checkpoints, and waits for as long as that has a future.
+        // A run restarts in the fleet that has its checkpoints, and waits unless that fleet is closed.
         let closed = |why| {
             Decision::Never(
                 Problem::new(format!("fleet {} {why}", previous.fleet), "apply its file again").into(),

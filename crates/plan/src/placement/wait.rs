@@ -49,9 +49,9 @@ pub enum WaitReason {
         fleet: String,
         nodes: u32,
     },
-    /// It does not fit now, but has fitted before.
+    /// The run does not fit now, but has fitted before.
     Misfit(Misfit),
-    /// It does not fit, and its `retry` says to wait for capacity.
+    /// The run does not fit, and its `retry` says to wait for capacity.
     Retrying {
         misfit: Misfit,
         window: Duration,

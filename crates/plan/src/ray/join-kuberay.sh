@@ -8,7 +8,7 @@ for ray_node in $(echo "$FABRUN_NODES_IPS" | tail -n +2); do
 done
 ray_python=$(dirname "$(command -v ray)")/python3
 [ -x "$ray_python" ] || ray_python=python3
-# Actors are children of KubeRay's processes, so the guard's variables reach them through Ray.
+# Actors are children of KubeRay's processes, so the transport monitor's variables go through Ray.
 RAY_JOB_CONFIG_JSON_ENV_VAR=$("$ray_python" -c 'import json, os
 shared = {name: value for name, value in os.environ.items() if name.startswith(("NCCL_", "FI_", "GLOO_", "LD_LIBRARY_PATH"))}
 shared.pop("NCCL_IB_HCA", None)

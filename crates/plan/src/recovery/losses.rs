@@ -9,7 +9,7 @@ use crate::lifecycle::Gang;
 
 /// For a supervisor to notice that its lease is over, and for SIGKILL to take effect.
 pub const MARGIN: Millis = 1000;
-/// No peer can be asked until then.
+/// Longer before the start, when there is no peer heartbeat to confirm a loss.
 const TIMEOUTS_BEFORE_THE_START: Millis = 3;
 const IN_TOUCH: Millis = 3 * BEAT;
 
@@ -17,7 +17,7 @@ const IN_TOUCH: Millis = 3 * BEAT;
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Liveness {
     pub silent_for: Millis,
-    /// For how long before that it had been heard with no break.
+    /// How long the host had been heard without a break before that.
     pub steady_for: Millis,
     /// Since the server learnt that the job has ended.
     pub ended_for: Millis,
@@ -29,13 +29,13 @@ impl Liveness {
     }
 }
 
-/// The ranks that are lost now. A gang with no lease has no other attempt to make way for, so it rides out
-/// any silence until it ends for another reason.
+/// The nodes that are now lost. A gang with no lease will not be restarted, so it tolerates any silence until
+/// it ends for another reason.
 pub fn newly_lost(gang: &Gang<'_>, terms: PeerHeartbeat, hosts: &[Liveness]) -> Vec<usize> {
     if terms.is_leased || gang.ending().is_some() { missing(gang, terms, hosts) } else { Vec::new() }
 }
 
-/// The ranks that nobody hears. A server that hears no other node of the gang finds none.
+/// The nodes that nobody hears. Empty if the server hears no node of the gang.
 pub fn missing(gang: &Gang<'_>, terms: PeerHeartbeat, hosts: &[Liveness]) -> Vec<usize> {
     let witnesses: Vec<_> = gang
         .jobs
@@ -44,7 +44,7 @@ pub fn missing(gang: &Gang<'_>, terms: PeerHeartbeat, hosts: &[Liveness]) -> Vec
         .filter(|(job, host)| !job.is_lost && host.has_been_in_touch_for(terms.timeout / 2))
         .map(|(job, _)| job)
         .collect();
-    // With no whole gang to call the roll, its lease is running out, or it has nothing to lose yet.
+    // The peer heartbeat runs only while the whole gang does, so before and after that use a timeout.
     let patience = match gang.ending() {
         Some(_) => Some(terms.timeout),
         None => gang

@@ -67,8 +67,8 @@ impl Policy {
     }
 }
 
-/// Only an attempt that another may follow has a lease, since nothing else needs its jobs to be over.
-/// A scheduler finds lost nodes itself, only too late for a run that could be going again.
+/// Only an attempt that may be restarted has a lease, since only a restart needs its jobs to be dead. A
+/// scheduler also detects lost nodes, but too slowly for a quick restart.
 pub fn peer_heartbeat(task: &Task, placement: &Placement, attempt: u32) -> Option<PeerHeartbeat> {
     let may_be_interrupted =
         placement.scheduled.is_some() || placement.cloud.as_ref().is_some_and(CloudPlacement::may_be_taken);
@@ -81,7 +81,7 @@ pub fn peer_heartbeat(task: &Task, placement: &Placement, attempt: u32) -> Optio
         .then_some(PeerHeartbeat { nodes, timeout, is_leased })
 }
 
-/// For how long before its time limit Slurm is to warn a job. A limit that is `max_duration` is an end.
+/// How long before the time limit Slurm warns a job. `None` if that limit is the task's `max_duration`.
 pub fn slurm_warning_seconds(task: &Task) -> Option<u64> {
     let has_own_limit = task.slurm.as_ref().is_some_and(|own| own.time.is_some());
     Policy::of(task)?.on_interruption?;

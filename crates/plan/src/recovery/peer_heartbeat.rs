@@ -1,9 +1,9 @@
-//! How a gang renews its leases with no server, and finds who is missing.
+//! The peer heartbeat: how a gang renews its leases without the server, and finds missing nodes.
 //!
-//! Rank 0 calls each of the others once a beat. Its own lease runs from the latest call that all have
-//! answered, and theirs end no later than its own. So once any one node stops answering, no lease of
-//! the gang's outlasts that by more than the timeout. Each time is on the clock of the node that holds
-//! it, and is counted from before a message was sent, so no delay and no offset can lengthen a lease.
+//! Node 0, the leader, calls each follower once a beat. Its own lease runs from the latest call that all have
+//! answered, and theirs end no later than its own. So once any node stops answering, every lease in the gang
+//! ends within the timeout. Each time is on the clock of the node that holds it, and is counted from before a
+//! message was sent, so no delay or clock offset can lengthen a lease.
 
 use fabrun_protocol::Millis;
 use serde::{Deserialize, Serialize};
@@ -17,7 +17,7 @@ pub struct Call {
     pub sent_at: Millis,
     /// On the clock of the node that is called.
     pub lease_end: Millis,
-    /// Rank 0's job has succeeded, and it asks the others to go on without it.
+    /// Node 0's job has succeeded, and it asks the others to continue without it.
     pub is_leaving: bool,
 }
 
@@ -26,7 +26,7 @@ pub struct Answer {
     pub sent_at: Millis,
     /// The `sent_at` of the latest call.
     pub call: Option<Millis>,
-    /// It agrees to every later renewal, since its job or rank 0's has succeeded.
+    /// The follower agrees to all later renewals, since its job or node 0's has succeeded.
     pub is_excused: bool,
     /// How much longer than the timeout this answer holds, since the gang has been told to end.
     pub grace: Millis,
@@ -38,10 +38,10 @@ struct PeerState {
     heard_at: Millis,
 }
 
-/// Rank 0's side.
+/// Node 0's side of the heartbeat.
 pub struct Leader {
     timeout: Millis,
-    /// From rank 1.
+    /// One for each node, starting at node 1.
     peers: Vec<PeerState>,
     pub is_leaving: bool,
 }
@@ -79,7 +79,7 @@ impl Leader {
         self.peers.iter().map(end).min().unwrap_or(FOREVER)
     }
 
-    /// For each rank from 1.
+    /// The call for each follower, with its node number.
     pub fn calls(&self, now: Millis) -> impl Iterator<Item = (u32, Call)> {
         let own_end = self.lease_end();
         (1..).zip(&self.peers).map(move |(rank, peer)| {
@@ -92,7 +92,7 @@ impl Leader {
         })
     }
 
-    /// Whether this rank has agreed to all that rank 0 needs of it before it goes.
+    /// Whether this node has acknowledged all that the leader needs before it exits.
     pub fn may_part_from(&self, rank: u32) -> bool {
         self.is_excused(rank)
             || (!self.is_leaving
@@ -112,7 +112,7 @@ impl Leader {
     }
 }
 
-/// The side of any other rank.
+/// The side of every node but node 0.
 pub struct Follower {
     timeout: Millis,
     call: Option<Call>,
@@ -144,7 +144,7 @@ impl Follower {
         self.call.map_or(NEVER, |call| call.lease_end)
     }
 
-    /// Should it answer no more, every lease of the gang's has ended by then.
+    /// If this node stops answering now, every lease in the gang ends by this time.
     pub fn vouches_until(&self) -> Millis {
         match self.call {
             _ if self.is_excused => FOREVER,
@@ -158,7 +158,7 @@ impl Follower {
     }
 }
 
-/// What a job reports at its end, given until when it has vouched for the gang.
+/// Computes `JobState::gang_lease_left` for a job that ends at `now`.
 pub fn lease_left(vouched_until: Millis, now: Millis) -> Option<Millis> {
     (vouched_until != FOREVER).then(|| (vouched_until - now).max(0))
 }

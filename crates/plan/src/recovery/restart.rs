@@ -16,17 +16,17 @@ const PAUSES: [Millis; 8] = [0, 5, 15, 30, 60, 120, 300, 600];
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum FailureClass {
-    /// A node vanished or was taken, which says nothing of the job.
+    /// A node vanished or was reclaimed, which is not the job's fault.
     Loss,
     /// The job would fail the same way on any node.
     SetUp,
-    /// It has a cause by which it can be told again.
+    /// A diagnosed cause, by which a repeat of the failure can be recognised.
     Named,
     /// As when a process is killed from outside.
     Unexplained,
 }
 
-/// It is stored, so a new field needs a serde default.
+/// One attempt's failure. It is stored, so a new field needs a serde default.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Failure {
     #[serde(rename = "harm")]
@@ -36,7 +36,7 @@ pub struct Failure {
     pub signature: String,
     pub ran_for: Millis,
     pub highest_step: Option<u64>,
-    /// Its steps are counted anew in each epoch, so the highest says nothing.
+    /// The step count restarts with each epoch, so the highest step does not measure progress.
     #[serde(default)]
     pub has_wrapped: bool,
 }
@@ -97,7 +97,7 @@ pub fn restart_decision(policy: &Policy, failures: &[Failure]) -> Result<Millis,
     policy.wait_limit(last.is_interruption).ok_or(GiveUp::NotAsked)?;
     let is_repeated = earlier.last().is_some_and(|before| before.signature == last.signature);
     match (last.class, has_progressed(failures)) {
-        // A set-up that has trained is not what ended it, whatever else the logs hold against it.
+        // An attempt that made progress did not fail from its set-up, whatever else the logs show.
         (_, Some(true)) | (FailureClass::Loss, _) | (FailureClass::Unexplained, None) => {}
         (FailureClass::SetUp, _) => return Err(GiveUp::SetUp),
         _ if is_repeated => return Err(GiveUp::Repeated),

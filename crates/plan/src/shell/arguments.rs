@@ -190,7 +190,7 @@ impl<'a> Place<'a> {
         }
     }
 
-    /// In text that another program may read as code. A command line gets words that a shell would keep.
+    /// Quotes for text that another program may read as code. A command line gets shell-quoted words.
     fn in_text(&self, text: &str, is_command_line: bool) -> Option<String> {
         match shlex::split(&text[..text.find(self.mark)?]) {
             None => if_harmless(self.args, ""),

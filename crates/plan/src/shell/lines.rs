@@ -8,9 +8,9 @@ use super::{children, parse};
 /// The whole script must fit in one argument, of 128 kB.
 const MAX_ADDED_BYTES: usize = 16 << 10;
 const SHOWN_CHARACTERS: usize = 60;
-/// Before `&&`, these ask a question.
+/// Before `&&`, these commands are tests, so their failure is not reported.
 const QUESTIONS: [&str; 9] = ["[", "[[", "((", "test ", "command -v", "which ", "type ", "grep ", "! "];
-/// A report before these would change their values.
+/// A failure report inserted before these would change their values.
 const LOOKS_BACK: [&str; 3] = ["PIPESTATUS", "$_", "${_}"];
 
 const STATEMENT_KINDS: [&str; 8] = [
@@ -75,7 +75,7 @@ impl<'a> Walk<'a> {
         })
     }
 
-    /// Conditions and the last line of a function are left alone, since their failures are answers.
+    /// Skips conditions and a function's last line, whose non-zero exits are results and not errors.
     fn block(&mut self, block: Node<'_>) {
         let all = children(block);
         let body = all.iter().position(|node| node.kind() == "then").unwrap_or(0);

@@ -1,4 +1,4 @@
-//! What takes an understanding of the shell's syntax in a task's commands.
+//! The rewrites of a task's commands that need the shell's syntax parsed.
 
 pub mod arguments;
 pub mod lines;

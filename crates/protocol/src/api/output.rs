@@ -68,13 +68,13 @@ pub struct LogLine {
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct LogRequest {
-    /// The spool offset to read each wanted rank from; 0 is its start. Empty gives only the run's state.
+    /// The spool offset to read each wanted node from; 0 is its start. Empty gives only the run's state.
     pub offsets: BTreeMap<u32, u64>,
     /// Keeps the stream open until the run has finished.
     pub follow: bool,
     #[schemars(with = "Option<crate::TimeSchema>")]
     pub since: Option<Timestamp>,
-    /// Gives NCCL's whole log, as the guard read it, in place of the output.
+    /// Gives NCCL's whole log, as the transport monitor read it, in place of the output.
     pub backstage: bool,
     /// The attempt that `offsets` are in. By default, the latest.
     pub attempt: Option<u32>,

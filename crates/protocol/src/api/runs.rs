@@ -57,7 +57,7 @@ pub struct RunView {
     pub warnings: Vec<String>,
     /// What an attached `apply` exits with; set once the run has finished.
     pub exit_code: Option<i32>,
-    /// The rank that failed first.
+    /// The node that failed first.
     pub failed_rank: Option<u32>,
     pub backend: String,
     pub fleet: Option<String>,

@@ -12,7 +12,7 @@ pub type Result<T> = std::result::Result<T, CloudError>;
 pub enum ErrorKind {
     /// The zone does not have the machines now.
     Capacity,
-    /// It holds for the whole region.
+    /// The quota is exhausted for the whole region.
     Quota,
     /// The network, the image or the machine cannot be used in this place.
     Setup,

@@ -19,7 +19,7 @@ pub const SERVER_TAG: &str = "fabrun-server";
 pub const FLEET_ID_TAG: &str = "fabrun-fleet-id";
 const FLEET_TAG: &str = "fabrun-fleet";
 
-/// Whose a resource is. Everything that fabrun makes carries this from the call that makes it.
+/// Who owns a resource. Everything that fabrun creates is tagged with this at creation.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Owner {
     pub server: Uuid,
@@ -52,7 +52,7 @@ impl Owner {
 pub struct Scope {
     pub owner: Owner,
     pub backend: Backend,
-    /// The AWS account or the GCP project. Finding nothing in another one proves nothing.
+    /// The AWS account or the GCP project, so that an empty listing of another account is not trusted.
     pub account: String,
     pub region: String,
 }
@@ -183,7 +183,7 @@ pub struct Collected {
     pub running: BTreeSet<String>,
     /// What was there to remove. Only a pass that finds nothing shows that it is gone.
     pub found: Vec<Resource>,
-    /// While there are any, nothing else is removed, since they may need it.
+    /// Unrecorded instances left running. While there are any, nothing that they may need is removed.
     pub spared: Vec<String>,
 }
 

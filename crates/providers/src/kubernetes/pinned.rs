@@ -11,7 +11,7 @@ use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_t
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::{CertificateError, DigitallySignedStruct, Error, SignatureScheme};
 
-/// How rustls refuses such a server.
+/// The text of rustls's error for such a server.
 pub const SIGN: &str = "CaUsedAsEndEntity";
 
 #[derive(Debug)]

@@ -44,7 +44,7 @@ pub struct Directory {
     turn: tokio::sync::Mutex<()>,
 }
 
-/// It has 256 random bits, so a plain hash is enough to keep it.
+/// A secret has 256 random bits, so a plain hash is enough for storing it.
 fn new_secret(prefix: &str) -> Result<String> {
     let mut bytes = [0; 32];
     aws_lc_rs::rand::fill(&mut bytes)?;
@@ -102,7 +102,7 @@ impl Directory {
         known.caller(token).filter(|_| token.is_session == matches!(credential, Credential::Session(_)))
     }
 
-    /// Ends when the caller's token no longer counts, or their role has changed.
+    /// Completes when the caller's token is no longer valid, or their role has changed.
     pub fn dismissal(&self, caller: Caller) -> impl Future<Output = ()> + use<> {
         let mut known = self.known.subscribe();
         async move {
@@ -153,7 +153,7 @@ impl Directory {
         Ok(())
     }
 
-    /// After a restore, takes back what has been taken back since the backup.
+    /// After a restore, repeats the revocations made since the backup.
     pub async fn catch_up(&self, lost: &Lost) -> Result<()> {
         if !lost.is_any() {
             return Ok(());
@@ -217,7 +217,7 @@ impl Directory {
         token.ok_or_else(|| not_found(format!("there is no token {id}"), "`fabrun token` lists them"))
     }
 
-    /// Their runs go on, and what they own stays under their name.
+    /// The user's runs continue, and what they own stays under their name.
     pub async fn delete_user(&self, caller: &Caller, name: &str) -> Result<()> {
         if name == FIRST_USER {
             return Err(conflict(format!("{name} cannot be deleted"), "revoke its tokens instead"));
@@ -384,7 +384,7 @@ impl Directory {
         tickets
     }
 
-    /// Stands for the caller in a link, where a token must not be.
+    /// A ticket that stands for the caller in a link, where a token must not appear.
     pub fn issue_ticket(&self, caller: &Caller) -> Result<String> {
         let ticket = new_secret("")?;
         self.tickets().insert(digest_of(&ticket), (caller.clone(), Instant::now()));

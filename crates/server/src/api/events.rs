@@ -16,7 +16,7 @@ use super::extract::{Query, page_size};
 use super::{Server, Shared};
 use fabrun_control::refusal::Kind;
 
-/// Backs the signal up, for a look that failed while the database was away.
+/// A fallback poll interval, in case a read failed while the database was down.
 const LOOK: Duration = Duration::from_secs(5);
 
 fn read_id(text: &str) -> anyhow::Result<i64> {

@@ -24,7 +24,7 @@ impl Server {
         self.note(crate::store::audit_event(Some(&caller.user), action, fleet, detail)).await;
     }
 
-    /// Not one of an earlier fleet with the same name.
+    /// The fleet's last check report, unless it belongs to an earlier fleet with the same name.
     pub async fn check_report(&self, fleet: &FleetView) -> Result<Option<CheckReport>> {
         Ok(self
             .control

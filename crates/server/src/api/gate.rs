@@ -87,7 +87,7 @@ pub async fn admit(State(server): Shared, mut request: Request, next: Next) -> R
     let (known, method) = (caller.as_ref().ok().cloned().flatten(), request.method().clone());
     let mut response = match caller {
         Err(error) => ApiError::from(error).into_response(),
-        // PostgreSQL's text cannot hold one.
+        // PostgreSQL's text type cannot hold a NUL byte.
         Ok(_) if uri.to_string().contains("%00") => {
             ApiError::from(Kind::Malformed.because("the URL holds a NUL character", "remove it"))
                 .into_response()

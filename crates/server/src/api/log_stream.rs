@@ -1,5 +1,5 @@
-//! Streams a run's state and its ranks' output, merged by time. It reads from the log files at the
-//! reader's own pace, so a slow reader holds nothing up and nothing piles up in memory.
+//! Streams a run's state and its nodes' output, merged by time. It reads from the log files at the reader's
+//! own pace, so a slow reader holds nothing up and nothing piles up in memory.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -82,7 +82,7 @@ async fn stream(
             );
         }
         cursors.iter_mut().try_for_each(Cursor::measure)?;
-        // A finished run's state comes after its output, and any other before.
+        // A finished run's state is sent after its output; any other state is sent before.
         let is_news = shown.as_ref().is_none_or(|shown| !Arc::ptr_eq(shown, &run));
         let state = || LogEvent::Run(Box::new((*run).clone()));
         if is_news && !run.status.is_finished() {
@@ -194,7 +194,7 @@ impl<'a> Cursor<'a> {
             file.read_exact_at(&mut self.buffer[held..], position)?;
             let hole = self.logs.hole(self.job);
             if hole.contains(&self.offset) {
-                // It takes the time of what follows, so that `--since` shows it only where it matters.
+                // The notice takes the next record's time, so that `--since` shows it only where it matters.
                 let mut next = [0; RECORD_HEADER_BYTES];
                 file.read_exact_at(&mut next, hole.end)?;
                 let (size, micros) =

@@ -85,7 +85,7 @@ impl Server {
         self.stop.notified().await;
     }
 
-    /// Records what has been done already, and so keeps trying if it cannot.
+    /// Logs an action that has already happened, so a failed write is retried.
     pub async fn note(&self, event: AuditEvent) {
         let store = self.control.store.clone();
         if store.add_event(event.clone()).await.is_err() {

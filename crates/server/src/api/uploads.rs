@@ -10,7 +10,7 @@ use super::extract::Bounded;
 use super::{ApiError, Shared};
 use crate::uploads;
 
-/// The server only keeps it and passes it on. It is unpacked on the nodes.
+/// An uploaded archive. The server only stores and forwards it; the nodes unpack it.
 pub struct Archive(Bounded);
 
 impl<S: Sync> FromRequest<S> for Archive {

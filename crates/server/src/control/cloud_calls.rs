@@ -15,7 +15,7 @@ impl Handles {
             CloudCall::Buy(record) | CloudCall::Refresh(record) => record.name(),
             CloudCall::GarbageCollect(scope, _) => &scope.owner.fleet,
         };
-        // A cloud cannot refuse a server that has been replaced, which would remove what its successor has bought.
+        // Needs the leader lease: a cloud would let a replaced server delete what its successor has bought.
         let answer = self.store.lease.while_held(async {
             let result = self.answer(name, &call).await.unwrap_or_else(CloudResult::Failed);
             if let CloudResult::Failed(error) | CloudResult::Refreshed { firewall_error: Some(error), .. } =
@@ -32,7 +32,7 @@ impl Handles {
     async fn note_cloud_error(&self, fleet: &str, error: &CloudError) {
         tracing::warn!("{error}");
         if error.kind == ErrorKind::Credentials {
-            // The user may have corrected them since.
+            // Drop the session, since the user may have corrected the credentials.
             self.sessions.close(fleet);
             let _ = self.fresh_config().await;
         }

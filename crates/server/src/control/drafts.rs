@@ -38,7 +38,7 @@ pub struct Draft {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
-    /// The scheduler is asked whether it would take it.
+    /// The scheduler is asked whether it would accept the request.
     Plan,
     Run,
     /// As a plan, for nodes that only wait, with all their GPUs unless the task says otherwise.
@@ -105,7 +105,7 @@ impl Handles {
             self.draft(run.backend, &run.submission, (&run.name, &run.user), Purpose::Run, retry).await
         };
         let result = match draft(&retry).await {
-            // Slurm has no way to say that a node is only less welcome.
+            // Slurm can exclude a node but not merely avoid it, so retry without excluding the suspects.
             Err(_) if !retry.suspect_nodes.is_empty() => {
                 draft(&RetryContext { suspect_nodes: Vec::new(), ..retry }).await
             }

@@ -51,7 +51,7 @@ impl Handles {
 
     pub async fn apply_fleet(&self, request: FleetRequest, caller: &Caller) -> Result<String> {
         refuse_offline(request.offline && request.fleet.ssh_config.is_none())?;
-        // No node is given back for a fleet that cannot be had.
+        // Plan first, so that no node is released for a change that cannot succeed.
         let name = self.plan_fleet(&request, caller, false).await?.name;
         self.change_fleet(&name, FleetChange::Apply(Arc::new(request)), caller).await.map(|()| name)
     }

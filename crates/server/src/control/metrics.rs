@@ -117,7 +117,7 @@ impl Handles {
             .collect();
         if !answers.is_empty() && self.store.lease.is_held() {
             let (logs, sample) = (self.logs.clone(), summarise(attempt, &answers));
-            // A chart with a gap is no reason to trouble anybody.
+            // Errors are ignored: a failed write only leaves a gap in a chart.
             tokio::task::spawn_blocking(move || usage::append(&logs, run, &sample));
         }
     }

@@ -121,7 +121,7 @@ impl Handles {
         request: F,
     ) -> impl Future<Output = Result<T>> + use<T, F> {
         let (sender, answer) = oneshot::channel();
-        // Nobody listens only while the server exits.
+        // The send fails only while the server is exiting.
         let _ = self.inbox.send(Message::Request(Box::new(|step| {
             let result = step.request(request);
             Box::new(|stored| drop(sender.send(result.and_then(|value| Ok(stored.map(|()| value)?)))))

@@ -108,7 +108,7 @@ impl Handles {
         Ok(plan)
     }
 
-    /// A second try at one submission gives the same run.
+    /// Submitting the same submission again returns the same run.
     pub async fn submit(&self, submission: Submission, caller: &Caller) -> Result<RunId> {
         let (id, task) = (submission.id, &submission.task);
         if self.run_with_id(id).await?.is_some() {
@@ -141,7 +141,7 @@ impl Handles {
             None
         };
         match self.request(|step| step.submit(record, allocation)).await {
-            // The first try may have come and gone meanwhile.
+            // An earlier try may have created the run, and it may even have finished.
             Err(_) if self.run_with_id(id).await.is_ok_and(|run| run.is_some()) => Ok(id),
             result => result.map(|()| id),
         }

@@ -25,7 +25,7 @@ use fabrun_control::refusal::unavailable;
 /// For a handshake, for a request's headers, and between two requests.
 const HEADER_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_HEADER_BYTES: usize = 64 * 1024;
-/// The other file descriptors are the hosts'.
+/// Limited, to leave file descriptors for the hosts.
 static TCP_CONNECTIONS: Semaphore = Semaphore::const_new(4096);
 /// After an error such as too many open files.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);

@@ -13,7 +13,7 @@ use tokio_rustls::TlsAcceptor;
 
 use super::{Service, Site};
 
-/// dstack's.
+/// The same as dstack's.
 const DEFAULT_PORT: u16 = 3000;
 
 #[derive(Default)]

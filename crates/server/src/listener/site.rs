@@ -1,4 +1,4 @@
-//! The names by which a TCP listener may be reached. Any other is a stranger's page at work.
+//! The host names by which a TCP listener may be reached. Any other may be DNS rebinding.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
@@ -51,8 +51,7 @@ impl Site {
         self.url.starts_with("https:")
     }
 
-    /// Only a name can be pointed at this machine by a stranger, so any address passes. So does any
-    /// port, for the sake of tunnels.
+    /// DNS rebinding needs a name, so any IP address is accepted. So is any port, to allow tunnels.
     pub fn answers_to(&self, host: &str) -> bool {
         let Some(authority) = host.parse::<Authority>().ok().filter(|_| !host.contains('@')) else {
             return false;

@@ -30,7 +30,7 @@ pub struct Series {
     pub name: String,
     /// Gives it its colour.
     pub class: &'static str,
-    /// There is a gap between two.
+    /// Each line is drawn separately, with gaps between them.
     pub lines: Vec<Vec<(f64, f64)>>,
 }
 

@@ -1,5 +1,3 @@
-//! The event log.
-
 use axum::Extension;
 use axum::extract::State;
 use maud::html;

@@ -1,5 +1,3 @@
-//! One run.
-
 use axum::Extension;
 use axum::extract::State;
 use axum::http::HeaderMap;

@@ -1,5 +1,3 @@
-//! The list of runs.
-
 use axum::Extension;
 use axum::extract::State;
 use fabrun_protocol::Cause;

@@ -14,7 +14,7 @@ use super::{Statement, Store, to_json};
 const JOBS_AT_ONCE: usize = 128;
 
 impl Store {
-    /// All of them, or after an error none.
+    /// Stores all the writes, or none on an error.
     pub async fn commit(&self, writes: &[&Write]) -> Result<()> {
         self.check_lease()?;
         let (mut statements, mut jobs, mut events, mut placed) =
@@ -127,7 +127,7 @@ fn upsert_jobs(jobs: &[(JobId, &JobState)]) -> Result<Statement<'static>> {
         ON CONFLICT (run_id, attempt, node_rank) DO UPDATE SET state = excluded.state",
         rows.join(", ")
     );
-    // Only the few sizes that small gangs give are worth keeping prepared.
+    // Cache the prepared statement only for small gangs, which have few distinct sizes.
     let mut statement = query(AssertSqlSafe(upsert)).persistent(jobs.len() <= 8);
     for (job, state) in jobs {
         statement = statement

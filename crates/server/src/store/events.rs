@@ -9,7 +9,7 @@ use tokio::sync::watch;
 
 use super::{Statement, Store, from_json, to_json};
 
-/// One that happens now.
+/// An event with the current time.
 pub fn audit_event(user: Option<&str>, action: &str, subject: &str, detail: impl Into<String>) -> AuditEvent {
     AuditEvent::new(fabrun_protocol::now(), uuid::Uuid::new_v4(), user, action, subject, detail)
 }

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{AuditEvent, Store, to_json};
 
-/// Some 50,000 runs. A backup that is older than that counts as one with no journal.
+/// About 50,000 runs. A backup older than that is treated as having no journal.
 const READ_BYTES: u64 = 32 << 20;
 const ACTIONS: [&str; 7] = [
     "run.finished",
@@ -55,11 +55,11 @@ pub struct Journal {
     copy: PathBuf,
     /// Of this journal, and of those that standbys keep.
     births: Vec<Births>,
-    /// What a full disk has kept out so far.
+    /// Entries that could not be written yet, because the disk is full.
     unwritten: Mutex<Vec<u8>>,
 }
 
-/// No copy keeps the time of a file's birth. Not every file system tells it.
+/// File creation times, which reveal a restore since copies do not keep them. Some file systems lack them.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 struct Births {
     file: Option<SystemTime>,
@@ -99,7 +99,7 @@ fn read(path: &Path) -> io::Result<(Vec<Entry>, bool)> {
 }
 
 impl Store {
-    /// Starts to keep a journal in `folder`. What it gives is given again until [`Store::caught_up`].
+    /// Opens the journal in `folder`. It returns the same lost changes until [`Store::caught_up`] is called.
     pub async fn open_journal(&self, folder: &Path, backed_up: &Path) -> Result<Lost> {
         let path = folder.join(format!("{}.jsonl", self.server_id().await?));
         let known: Option<String> =

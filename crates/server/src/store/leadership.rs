@@ -1,5 +1,5 @@
-//! Which of a database's servers is the active one. It counts up a beat, and a standby that sees the
-//! count stand still takes over with a higher epoch. Each side times that on its own clock.
+//! Leader election among a database's servers. The leader increments a heartbeat counter, and a standby that
+//! sees the counter stop takes over with a higher epoch. Each side uses its own clock.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -14,15 +14,15 @@ use super::{Store, migrations, to_json, within};
 use fabrun_control::refusal::unavailable;
 
 const BEAT: Duration = Duration::from_secs(1);
-/// For how long a beat lets the active server act, from before it was sent.
+/// How long a heartbeat extends the leader lease, counted from before it was sent.
 const TERM: Duration = Duration::from_secs(4);
-/// For how long a standby must have seen no beat, with the database answering throughout.
+/// For how long a standby must have seen no heartbeat, with the database answering throughout.
 const SILENCE: Duration = Duration::from_secs(5);
 const LOOK: Duration = Duration::from_millis(200);
 const PROBE: &str = "the active server's probe";
 
 pub struct Candidacy {
-    /// For people.
+    /// A name for people to read.
     pub name: String,
     /// Tells one log folder from another.
     pub log_folder: String,
@@ -38,18 +38,18 @@ pub struct Candidacy {
 struct Holder {
     name: String,
     log_folder: String,
-    /// Shows a standby now, and not when it takes over, whether it has the key.
+    /// Lets a standby check that it has the encryption key now, instead of at takeover.
     sealed_probe: String,
 }
 
-/// What a candidate has found in its way.
+/// The active server that a candidate is waiting on.
 pub struct Rival<'a> {
     pub name: &'a str,
-    /// Otherwise it may have died.
+    /// False if the server may have died.
     pub is_alive: bool,
 }
 
-/// The epoch, the beat, the holder unless it has resigned, and the holder even if it has.
+/// The epoch, the heartbeat count, the holder unless it has resigned, and the holder even if it has.
 type Row = (i64, i64, Option<String>, Option<String>);
 
 impl Store {
@@ -74,7 +74,7 @@ impl Store {
                 tracing::warn!("waiting for the database, which does not say who is active: {error:#}");
             }
             let Ok(row) = answer else {
-                // The active server could not beat either.
+                // With the database down, the leader could not send heartbeats either, so restart the wait.
                 watched = None;
                 tokio::time::sleep(LOOK).await;
                 continue;
@@ -104,7 +104,7 @@ impl Store {
             watched = Some((row, since));
             tokio::time::sleep(LOOK).await;
         };
-        // It is held from the first beat of `hold_lease`.
+        // The lease starts lapsed, and is first extended by `hold_lease`.
         self.lease =
             Arc::new(LeaderLease::until(self.prepare(epoch, own).await?, Deadline::after(Duration::ZERO)));
         Ok(())
@@ -147,7 +147,7 @@ impl Store {
 
     /// The new epoch, unless the row has changed since it was read.
     async fn replace(&self, (epoch, beat, ..): &Row, holder: &str) -> Option<i64> {
-        // By the clock too, so that agents also accept a server whose database is an old backup.
+        // At least the current time, so that agents accept a server whose database is an old backup.
         let next = fabrun_protocol::now().max(epoch + 1);
         let update = sqlx::query(
             "UPDATE leadership SET epoch = $1, holder = $2, last_holder = $2, last_write = NULL WHERE epoch = $3 AND beat = $4",
@@ -156,7 +156,7 @@ impl Store {
         changed.is_ok_and(|changed| changed.rows_affected() == 1).then_some(next)
     }
 
-    /// Migrates, and beats meanwhile.
+    /// Migrates the database, sending heartbeats meanwhile.
     async fn prepare(&self, epoch: i64, own: &Candidacy) -> Result<LeaderEpoch> {
         let migrate = async {
             migrations::apply(&self.pool, migrations::ALL).await?;
@@ -213,8 +213,8 @@ impl Store {
         (stamped.rows_affected() == 1).then_some(()).ok_or_else(superseded)
     }
 
-    /// For a commit whose answer was lost. It waits for as long as the database is away, since either
-    /// guess could leave memory and the records apart, and a fleet rented that nobody knows of.
+    /// Whether a commit whose answer was lost took effect. It waits until the database is back: a wrong guess
+    /// would make memory and the records differ, and could leave a cloud fleet with no record.
     pub(super) async fn has_committed(&self, write: i64) -> bool {
         let Some(claim) = self.lease.claim else { return false };
         loop {

@@ -75,7 +75,7 @@ impl Store {
             });
         }
         for row in rows("SELECT * FROM secrets").await? {
-            // One that cannot be decrypted fails only the runs that use it.
+            // A secret that cannot be decrypted fails only the runs that use it.
             let value =
                 self.unseal(&row, ("secret", "name"), "sealed_value").map_err(|error| format!("{error:#}"));
             let secret = Secret {
@@ -149,7 +149,7 @@ impl Store {
         Ok(StoredRun { record, attempt: Some((attempt, jobs)) })
     }
 
-    /// It may be of an earlier fleet with this name.
+    /// The report may belong to an earlier fleet with this name.
     pub async fn check_report(&self, fleet: &str) -> Result<Option<CheckReport>> {
         let select = sqlx::query("SELECT report FROM check_reports WHERE fleet = $1").bind(fleet);
         let row = select.fetch_optional(&self.pool).await?;

@@ -79,7 +79,7 @@ impl Store {
         select.fetch_all(&self.pool).await?.iter().map(|id| Ok(id.parse()?)).collect()
     }
 
-    /// `run` is to say so itself.
+    /// `run` must already be marked as having had its logs removed.
     pub async fn note_logs_removed(&self, run: &RunView, event: AuditEvent) -> Result<()> {
         let update = sqlx::query("UPDATE runs SET logs_removed_at = $1, summary = $2 WHERE id = $3");
         let update = update.bind(fabrun_protocol::now()).bind(to_json(run)?).bind(run.id.to_string());

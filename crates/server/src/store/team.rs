@@ -20,7 +20,7 @@ pub struct TokenRecord {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct UserRecord {
     pub role: Role,
-    /// Tells them from a deleted user of the same name. It is 0 where it was not noted.
+    /// Distinguishes this user from a deleted user of the same name. 0 if it was not recorded.
     pub created_at: fabrun_protocol::Millis,
 }
 
@@ -43,7 +43,6 @@ impl Store {
         .await
     }
 
-    /// Gives the runs, the secrets and the fleets of SSH hosts that `old` owns to `new`.
     pub async fn update_tokens(&self, tokens: &[TokenRecord], event: AuditEvent) -> Result<()> {
         let update = |token: &TokenRecord| {
             Ok(sqlx::query("UPDATE tokens SET state = $1 WHERE id = $2")

@@ -219,7 +219,7 @@ async fn candidate(
     };
     let mut store = Store::connect(url, keyring(folder)).await?;
     store.take_over(&own, on_rival).await?;
-    // As a server would believe that has frozen, and has a clock that stood still with it.
+    // Acts as a server that froze, clock and all, and so still believes that it holds the lease.
     store.lease.extend(Deadline::after(Duration::from_secs(3600)));
     Ok(Arc::new(store))
 }

@@ -123,8 +123,7 @@ fn losing_the_server_or_the_cpu_restarts_nothing(lab: &Lab) {
         user.submit(name, &format!("nodes: {nodes}\nmax_restarts: 3\ncommands: [echo started, '{command}']"));
         user.wait_for_log(name, "started");
     }
-    // These durations are what is tested. One host of `pair` stays cut off for longer, while its peer still
-    // reaches it.
+    // The durations matter. One host of `pair` stays cut off for longer, while its peer still reaches it.
     let cut_at = Instant::now();
     hosts.iter().for_each(|host| host.set_link_to_head(false));
     let spinners: Vec<_> = (0..16)
@@ -213,7 +212,7 @@ fn ride_out(lab: &Lab, user: &User, host: &Host, outage: Duration) {
         let since = Instant::now();
         set_fault(true);
         wait_until("`ps` to say so", || user.run(&["ps"]).stdout.contains("gpu2 is out of reach"));
-        // This duration is what is tested.
+        // The test is about this duration.
         std::thread::sleep(outage.saturating_sub(since.elapsed()));
         assert_eq!(user.describe("patient")["status"], "running");
         let steps = run.stdout().matches("step").count();

@@ -7,7 +7,7 @@ pub mod hosts;
 use serde_json::Value;
 use xtask::user::User;
 
-/// Each rank says where it is and waits, until attempt `last`, which ends at once. SIGTERM makes it save.
+/// Each node says where it is and waits, until attempt `last`, which ends at once. SIGTERM makes it save.
 pub fn waiting_gang(last: u32) -> String {
     format!(
         r#"

@@ -183,7 +183,7 @@ fn pods_get_what_their_namespace_allows(lab: &Lab) {
     assert_nothing_left(cluster);
 }
 
-/// Karpenter starts no node for a pod that asks for them. These nodes have none, which comes to the same.
+/// Karpenter starts no node for a pod that asks for huge pages. These nodes have none, to the same effect.
 fn efa_pods_need_no_huge_pages(lab: &Lab) {
     let (cluster, user) = (lab.kubernetes(), lab.kubernetes_user());
     cluster.kubectl(&format!("label nodes --all {INSTANCE_TYPE}=p5.48xlarge"));

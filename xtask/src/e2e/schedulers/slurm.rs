@@ -179,7 +179,7 @@ fn every_ending_has_its_status_and_its_whole_log(lab: &Lab) {
 fn a_forgotten_job_is_still_explained(lab: &Lab) {
     let (user, folder) = lab.slurm_user(false);
     let job = start_waiting_gang(&user, "old", "");
-    // It leaves no output, so only the accounts know its end.
+    // The job leaves no output, so only Slurm's accounting knows how it ended.
     user.submit("held", "slurm: {directives: [--hold]}\ncommands: [echo]");
     let held = wait_for("its number", || Some(user.describe("held")["scheduler"]["id"].as_str()?.to_owned()));
     processes::kill_and_wait(user.server_pid());
@@ -314,7 +314,7 @@ fn gpus_that_slurm_does_not_count_are_used(lab: &Lab) {
     hosts[0].shell("mount -t tmpfs tmpfs /usr/local/bin");
     user.task(task).exits(125).says("gpu1 shows no GPU");
 
-    // A site that counts them may want them asked for in its own way.
+    // A site that counts GPUs may want them requested in its own way.
     let (user, folder) = lab.slurm_user(false);
     let task =
         "resources: {gpu: 2}\nslurm: {gpu_option: gres}\ncommands: ['echo sees $CUDA_VISIBLE_DEVICES']";

@@ -56,7 +56,7 @@ fn a_member_works_through_tls_and_through_the_documented_proxy(lab: &Lab) {
     ada.run(&["ps"]).exits(2).says("no trusted TLS");
     ada.env.push(("SSL_CERT_FILE".into(), operator.path("cert.pem").display().to_string()));
 
-    // The server's own account could log in to these hosts, and she must not borrow that.
+    // The server's account could log in to these hosts, and a member must not borrow its key.
     std::fs::write("/root/.ssh/config", format!("IdentityFile {}/user-key\n", lab.folder.display())).unwrap();
     ada.write("key", std::fs::read(lab.folder.join("jump-key")).unwrap());
     ada.fleet(&fleet_of("gpu1, gpu2"), &[]).exits(1).says("the key was refused");

@@ -120,7 +120,7 @@ fn a_frozen_server_is_replaced_and_refused(lab: &Lab) {
         fleet["nodes"].as_array().unwrap().iter().all(|node| node["status"] == "busy")
     });
 
-    // With the database and the note in the log folder away, only the agents can tell it that it has been replaced.
+    // With no database and no epoch file, only the agents can tell the server that it was replaced.
     postgres.crash();
     let _ = std::fs::remove_file(operator.home().join("server/logs/epoch"));
     processes::signal(old.pid(), Signal::SIGCONT);
@@ -151,7 +151,7 @@ fn a_server_that_alone_loses_the_database_gives_way(lab: &Lab) {
     let mut attached = ada.start_task(COUNTING, &["-n", "train"]);
     attached.wait_for_text("[1] 20\n");
 
-    // A folder in its place fails the first writes of the note, as a full disk would.
+    // A folder in its place fails the first writes of the epoch file, as a full disk would.
     let note = operator.home().join("server/logs/epoch");
     std::fs::remove_file(&note).and_then(|()| std::fs::create_dir(&note)).unwrap();
     postgres.sql("ALTER ROLE unlucky NOLOGIN");
@@ -161,7 +161,7 @@ fn a_server_that_alone_loses_the_database_gives_way(lab: &Lab) {
         new.process.stderr().contains("it is active at")
     });
     std::fs::remove_dir(note).unwrap();
-    // Otherwise it would go on showing its old state, and taking tokens that have been revoked since.
+    // The old server must exit, or it would keep showing old state and accepting revoked tokens.
     wait_until_replaced(&mut old);
     wait_for_progress(hosts);
     release(&ada, hosts);
@@ -177,7 +177,7 @@ fn a_server_that_may_have_been_replaced_renews_no_lease(lab: &Lab) {
     operator.submit("train", COUNTING);
     operator.wait_for_log("train", "[1] 20\n");
     let peer = operator.describe("train")["jobs"][0]["address"].as_str().unwrap().to_owned();
-    // It still reaches both hosts. A successor on the other side would start the next attempt.
+    // The old server still reaches both hosts, while a successor elsewhere would start the next attempt.
     postgres.crash();
     hosts[1].shell(&format!("ip route add blackhole {peer}"));
     wait_until("the lease to run out", || hosts[1].processes("counted to").is_empty());

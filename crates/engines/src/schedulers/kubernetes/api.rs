@@ -14,7 +14,7 @@ use kube::api::{
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-/// After this, pods are removed from the API without their kubelet's word, as on a node that is down.
+/// After this, pods are force-deleted without waiting for their kubelet, whose node may be down.
 const POD_TIMEOUT: Duration = Duration::from_secs(15);
 const LOOK: Duration = Duration::from_millis(200);
 
@@ -32,7 +32,7 @@ pub fn has_code(error: &kube::Error, codes: &[u16]) -> bool {
     matches!(error, kube::Error::Api(status) if codes.contains(&status.code))
 }
 
-/// Separates what is wrong with an object from what may pass.
+/// Separates a rejection of the object (inner error) from a failure that may be temporary.
 pub fn judged<T>(result: kube::Result<T>) -> Result<Result<T, String>, ConnectError> {
     match result {
         Err(error) if has_code(&error, &[400, 403, 404, 413, 422]) => Ok(Err(describe(&error))),
@@ -83,7 +83,7 @@ impl Namespace {
     pub async fn submit(&self, objects: &Objects) -> Result<Result<(), String>, ConnectError> {
         for source in &objects.claim_sources {
             match judged(self.create(source, false).await)? {
-                // NVIDIA's driver holds that of an earlier submission until its daemons have gone.
+                // NVIDIA's driver keeps an earlier submission's object until its daemons have exited.
                 Ok(made) if made.metadata.deletion_timestamp.is_some() => {
                     return Err(ConnectError::transient(format!(
                         "{} is still being deleted",
@@ -120,7 +120,7 @@ impl Namespace {
         for objects in all {
             for object in [&objects.workload].into_iter().chain(companions(objects)) {
                 match answered(self.api(object).delete(name_of(object), &DeleteParams::background())).await {
-                    // Without the right to delete a companion, its owner still takes it along.
+                    // If we may not delete a dependent object, deleting its owner still removes it.
                     Err(error) if has_code(&error, &[403]) && *object != objects.workload => {}
                     Err(error)
                         if has_code(&error, &[403])
@@ -138,7 +138,7 @@ impl Namespace {
             let parameters = DeleteParams::default().grace_period(grace_seconds);
             judged(answered(pods.delete_collection(&parameters, &own)).await).map(drop)
         };
-        // Their logs are safe, or no longer wanted.
+        // The pods' logs are stored, or no longer wanted.
         delete(1).await?;
         while started.elapsed() < POD_TIMEOUT {
             if judged(answered(pods.list_metadata(&own.clone().limit(1))).await)?

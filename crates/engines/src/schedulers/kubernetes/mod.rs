@@ -74,7 +74,7 @@ async fn run(
         *must_clear = true;
         namespace.remove(all()).await?;
         *must_clear = false;
-        // Others get their turn on the nodes meanwhile.
+        // Pause so that other workloads get a turn on the nodes.
         let _ = tokio::time::timeout(pause, worker.wait_for_release()).await;
     }
     namespace.remove(all()).await

@@ -12,18 +12,18 @@ const INDEX: &str = "batch.kubernetes.io/job-completion-index";
 const LASTING_PULL_FAILURES: [&str; 7] =
     ["not found", "notfound", "manifest unknown", "denied", "unauthorized", "no basic auth", "forbidden"];
 
-/// Why a pod that has not started has not.
+/// Why a pod has not started yet.
 #[derive(Debug, PartialEq)]
 pub enum Delay {
     Unscheduled(String),
-    /// It has a node, and nothing is known to be wrong.
+    /// The pod is scheduled, and nothing is known to be wrong.
     Starting,
-    /// It has a node and an error, which may pass.
+    /// The pod is scheduled, and has an error that may be temporary.
     Troubled(String),
     Hopeless(String),
 }
 
-/// Whether a workload's status says that this rank's pod ended in good order. That outlasts the pod.
+/// Whether the workload's status, which outlasts its pods, says that this node's pod succeeded.
 pub fn has_completed(status: &serde_json::Value, rank: usize) -> bool {
     let holds_rank = |span: &str| {
         let (first, last) = span.split_once('-').unwrap_or((span, span));
@@ -153,7 +153,7 @@ impl<'a> Reading<'a> {
     pub fn delay(&self) -> Delay {
         if self.node().is_none() {
             let said = self.condition("PodScheduled", "False").and_then(|own| own.message.as_deref());
-            // What follows is about preemption, and says the same again.
+            // Drop the part about preemption, which only repeats the reason.
             let said = said.map(|said| {
                 said.split(" preemption:")
                     .next()

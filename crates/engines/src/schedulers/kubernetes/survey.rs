@@ -52,7 +52,7 @@ async fn is_allowed(
     let spec = SelfSubjectAccessReviewSpec { resource_attributes: Some(attributes), ..Default::default() };
     let review = SelfSubjectAccessReview { spec, ..Default::default() };
     let answer = judged(answered(Api::all(client.clone()).create(&PostParams::default(), &review)).await)?;
-    // A proxy before the API server may not take the question.
+    // A proxy in front of the API server may not support this query.
     Ok(answer.ok().and_then(|answer| answer.status).is_none_or(|status| status.allowed))
 }
 
@@ -129,7 +129,7 @@ pub async fn takes_pod(client: &kube::Client, id: AllocationId, job: &Objects) -
     let mut pod = job.workload["spec"]["template"].clone();
     (pod["apiVersion"], pod["kind"], pod["metadata"]["name"]) = (json!("v1"), json!("Pod"), json!(job.name));
     let verdict = judged(Namespace::new(client.clone(), id).create(&pod, true).await)?;
-    // Quota is checked last, and comes free again.
+    // Quota is checked last and frees up later, so a quota error counts as accepted.
     Ok(verdict.err().is_none_or(|said| said.contains("exceeded quota")))
 }
 

@@ -36,7 +36,7 @@ const LOG_TRIES: u32 = 5;
 
 pub enum Outcome {
     Released,
-    // After any of these nothing has run, and it can be submitted again.
+    // With any of these outcomes nothing has run, so the workload can be submitted again.
     Unattended,
     Partial(String),
     WithoutKubeRay(String),
@@ -123,7 +123,7 @@ fn unless_expired<T>(event: watcher::Result<T>) -> Result<Option<T>, ConnectErro
 
 impl Watch<'_> {
     fn evict(&mut self, eviction: Eviction) {
-        // The server takes the first that bears on the run.
+        // The core keeps only the first eviction that affects the run.
         if self.evictions.insert(eviction.reason.clone()) {
             self.worker.report(AllocationEvent::Evicted(eviction));
         }
@@ -136,7 +136,7 @@ impl Watch<'_> {
         }
     }
 
-    /// Each rank's pod. A pod that the server has been told of keeps its rank.
+    /// The pod for each node of the gang. A pod keeps its number once the core has been told of it.
     fn by_rank<'p>(&self, pods: &'p BTreeMap<String, Pod>) -> Vec<Option<&'p Pod>> {
         let mut ranked = vec![None; self.request.nodes as usize];
         if self.objects.scheduled.has_ray {
@@ -247,7 +247,7 @@ impl Watch<'_> {
                     || (!has_ray && ranked[rank].is_some_and(|pod| Reading(pod).has_succeeded())))
         };
         let others_may_finish = !is_ending && ranked.iter().flatten().any(|pod| !Reading(pod).has_exited());
-        // The Job's controller deletes the others after the first has ended, so that one goes first.
+        // The Job's controller deletes the other pods after one ends, so report that one first.
         let mut ranks: Vec<_> = (0..ranked.len()).filter(|rank| !self.gone.contains(rank)).collect();
         ranks.sort_by_key(|rank| match ranked[*rank] {
             Some(pod) if Reading(pod).is_gone(is_ending) && pod.metadata.deletion_timestamp.is_none() => 0,
@@ -266,7 +266,7 @@ impl Watch<'_> {
             let eviction = match (&pod, &known) {
                 _ if has_finished(rank) && handover.is_some() => None,
                 (_, Some(node)) if has_finished(rank) && is_gone => {
-                    // A rank with no result ends the gang, and rank 0 may still be saving its work.
+                    // A node with no result ends the gang, and node 0 may still be saving its work.
                     if rank > 0 && others_may_finish {
                         self.worker.report(AllocationEvent::Finished(rank as u32));
                         continue;

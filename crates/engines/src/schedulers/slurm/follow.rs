@@ -38,7 +38,7 @@ struct Observed {
 /// When Slurm is next asked: soon after something has happened, and then less and less often.
 #[derive(Clone, Copy)]
 struct Pace {
-    /// A listing from before this tells nothing new.
+    /// A listing from before this time is stale.
     since: Instant,
     gap: Duration,
 }
@@ -56,7 +56,7 @@ impl Pace {
         let job = job.to_owned();
         async move {
             sleep_until(self.since + self.gap).await;
-            // In a task of its own, since other runs wait for it while this one may be busy with its logs.
+            // A separate task, since other runs share the query and this one may be busy with its logs.
             let query = tokio::spawn(async move { login_agent.row(&job, self.since + self.gap / 4).await });
             query.await.expect("a query does not panic")
         }
@@ -72,7 +72,7 @@ impl Job {
         self.request.order.as_ref().map(|order| JobId { rank: rank as u32, ..order.job })
     }
 
-    /// Gives another job's number if it proves to be the one that runs.
+    /// Returns another job's number if a duplicate submission turns out to be the one running.
     pub(super) async fn follow(&mut self, number: &str) -> Result<Option<String>, ConnectError> {
         let (login_agent, mut observed, mut pace) =
             (self.login_agent.clone(), Observed::default(), Pace::eager());
@@ -82,13 +82,13 @@ impl Job {
         if news.as_ref().is_some_and(Bytes::is_empty) {
             self.worker.report(AllocationEvent::Waiting(format!("Slurm has queued it as job {number}")));
         }
-        // It outlasts the turns of the loop, so that a slow controller holds up no log.
+        // Kept across loop iterations, so that a slow slurmctld does not delay the logs.
         let mut query = Box::pin(pace.ask(login_agent.clone(), number));
         loop {
             let (was_silent, was_cut_short, had_started) =
                 (is_silent, observed.gang.is_cut_short, !observed.file.is_empty());
             if let Some(file) = news.take() {
-                // A conductor that has missed its beats may have gone with its node.
+                // A gang coordinator that has stopped writing its status may have died with its node.
                 is_silent = file == observed.file
                     && had_started
                     && !observed.is_behind
@@ -150,18 +150,18 @@ impl Job {
                 ))),
                 Ok(Some(row)) if !verdict::is_final(&row.state) => {
                     match desired {
-                        // A node that does not let go is for Slurm's administrator to mend.
+                        // A node that does not end the job is for Slurm's administrator to fix.
                         DesiredAllocation::Killed | DesiredAllocation::Released
                             if row.state == "COMPLETING" && pace.gap >= STUCK_AFTER =>
                         {
                             return self.finish(number, Some("CANCELLED"), &mut observed).await;
                         }
                         _ if row.state == "COMPLETING" => {}
-                        // Whatever has kept the conductor from ending it, Slurm can.
+                        // The coordinator has not ended the job, so have Slurm cancel it.
                         DesiredAllocation::Killed | DesiredAllocation::Released => {
                             self.cancel(&[number]).await?
                         }
-                        // A job that was suspended took no signal.
+                        // Signal again, since a suspended job misses the signal.
                         DesiredAllocation::Stopped => self.obey(number, desired, &observed).await?,
                         DesiredAllocation::Wanted | DesiredAllocation::Placed => {}
                     }
@@ -176,7 +176,7 @@ impl Job {
         }
     }
 
-    /// Whether rank 1 has ended for the lack of rank 0, which shares its node with the conductor.
+    /// Whether node 1 ended because it lost node 0, where the gang coordinator runs.
     async fn has_lost_its_conductor(&self, observed: &Observed) -> Result<bool, ConnectError> {
         let Some(job) = self.job_id(1).filter(|_| observed.gang.jobs.len() > 1) else { return Ok(false) };
         Ok(self.final_status(job).await?.is_some_and(|status| status.state.unheard == [0]))
@@ -197,12 +197,12 @@ impl Job {
     pub(super) async fn cancel(&self, arguments: &[&str]) -> Result<(), ConnectError> {
         match self.login_agent.run(&[&["scancel"], arguments].concat()).await?.0 {
             Answer::Refused(said) if is_away(&said) => Err(failure_of(Answer::Refused(said))),
-            // It also refuses a job that has just ended.
+            // Slurm also refuses for a job that has just ended, which is no error.
             _ => Ok(()),
         }
     }
 
-    /// A gang that runs is stopped by its conductor, with the task's own grace and not Slurm's.
+    /// The gang coordinator stops a running gang, so that the task's grace applies and not Slurm's.
     async fn obey(
         &self,
         number: &str,
@@ -312,7 +312,7 @@ impl Job {
         };
         let bytes = self.login_agent.fetch(read, &[]).await?.unwrap_or_default();
         if bytes.is_empty() && end != u64::MAX {
-            // The file server has yet to show it.
+            // The file server does not show the new data yet.
             tokio::time::sleep(FIRST_GAP / 4).await;
             return Ok(false);
         }

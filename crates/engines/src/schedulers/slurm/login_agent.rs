@@ -17,9 +17,9 @@ use super::queue::Queue;
 
 /// How much of a file goes into one call.
 pub const TRANSFER_BYTES: u64 = 2 << 20;
-/// Slurm's commands try for about a minute when the controller is away.
+/// Slurm's commands retry for about a minute when slurmctld is down.
 const CALL_TIMEOUT: Duration = Duration::from_secs(180);
-/// For this long, one run's failed login stands for the others' too.
+/// For this long after a failed login, other runs get the same error instead of retrying.
 const FAILURE_SHARING: Duration = Duration::from_millis(400);
 
 pub struct LoginAgents {
@@ -184,7 +184,7 @@ impl LoginAgent {
         self.fetch(Request::Read { path, offset: 0, length: 24 * TRANSFER_BYTES }, &[]).await
     }
 
-    /// The inner error is the disk's.
+    /// The inner error comes from the disk.
     pub(super) async fn write(
         &self,
         path: String,

@@ -1,4 +1,4 @@
-//! Slurm, through a login_agent on the login node. A run's job directs itself, and this only follows it.
+//! Slurm, through an agent on the login node. A run's job drives itself, and this only follows it.
 
 mod follow;
 mod login_agent;
@@ -26,7 +26,7 @@ use super::{AllocationEvent, AllocationWorker, DesiredAllocation, Grant};
 
 /// What a check's job leaves in its folder: its nodes' names, one on a line.
 const NODE_LIST: &str = "nodes";
-/// Slurm says this when the controller is away, in which case it may or may not have taken the job.
+/// Errors that mean slurmctld is unreachable, so the job may or may not have been accepted.
 const AWAY_SIGNS: [&str; 4] =
     ["Socket timed out", "Unable to contact", "temporarily", "Zero Bytes were transmitted"];
 
@@ -35,7 +35,7 @@ fn is_away(said: &str) -> bool {
 }
 
 impl LoginAgent {
-    /// What a plan needs to know.
+    /// Collects the cluster facts that a plan needs.
     pub async fn survey(&self, task: &Task) -> Result<(Site, Facts), ConnectError> {
         let site = self.site().await?;
         let has_pyxis = async {
@@ -48,11 +48,11 @@ impl LoginAgent {
         Ok((site, Facts { kinds: NodeKind::parse_all(&sinfo), has_pyxis }))
     }
 
-    /// Asks Slurm whether it would take the job. The inner error is its refusal, and a note is a doubt.
+    /// Asks Slurm whether it would accept the job. The inner error is its refusal; a string is a warning.
     pub async fn try_out(&self, request: &Request) -> Result<Result<Option<String>, Problem>, ConnectError> {
         let words = [&["sbatch".into(), "--test-only".into()], &request.options[..]].concat();
         Ok(match self.call(wire::Request::Run { words, env: request.env.clone() }, b"#!/bin/sh\n").await?.0 {
-            // A test says this of nodes that are only down for now, for which a real job would wait.
+            // `--test-only` also says this when nodes are only down for now, and a real job would wait.
             Answer::Refused(said)
                 if is_away(&said)
                     || said.contains("node configuration")
@@ -83,7 +83,7 @@ pub fn words(task: &Task, planned: &planned::Request, site: &Site) -> Result<[Ve
     }
     let mut options = planned.with_tasks(task, 1);
     options.push("--no-requeue".into());
-    // The conductor passes it on as SIGTERM.
+    // The gang coordinator forwards this signal as SIGTERM.
     options.extend(slurm_warning_seconds(task).map(|seconds| format!("--signal=B:URG@{seconds}")));
     let srun = [
         site.srun.as_deref().unwrap_or("srun"),
@@ -216,7 +216,7 @@ impl Job {
         None
     }
 
-    /// The inner error is a disk's.
+    /// The inner error comes from a disk.
     async fn upload(&self, upload: uuid::Uuid, name: &str) -> Result<Result<(), String>, ConnectError> {
         let (mut offset, mut chunk) = (0, Vec::new());
         let mut archive =

@@ -9,10 +9,10 @@ use tokio::time::Instant;
 
 use super::LoginAgent;
 
-/// However many runs are asking.
+/// The shortest interval between `squeue` calls, however many runs are asking.
 const LEAST_GAP: Duration = Duration::from_secs(2);
 const AFTER_FAILURE: Duration = Duration::from_secs(15);
-/// While nothing happens.
+/// The interval while nothing is happening.
 pub const USUAL_GAP: Duration = Duration::from_secs(30);
 
 #[derive(Debug, Clone, PartialEq)]
@@ -49,7 +49,7 @@ impl LoginAgent {
         };
         match &*last {
             Some((asked_at, listing @ Ok(_))) if *asked_at >= since => return (*asked_at, own(listing)),
-            // A controller that is struggling is left alone.
+            // After a failure, wait before asking again, to spare an overloaded slurmctld.
             Some((failed_at, listing @ Err(_))) if failed_at.elapsed() < AFTER_FAILURE => {
                 return (Instant::now(), own(listing));
             }

@@ -1,4 +1,4 @@
-//! What Slurm's last word on a job means for its run.
+//! What a Slurm job's final state means for its run.
 
 use fabrun_protocol::allocation::{Eviction, EvictionKind};
 

@@ -11,7 +11,7 @@ pub const RDMA_CLASS: &str = "mrdma.google.com";
 pub struct Claims {
     pub rdma_nics: Option<u32>,
     pub has_compute_domain: bool,
-    /// The namespace's own.
+    /// The namespace's own ResourceClaimTemplates.
     pub templates: Vec<String>,
 }
 

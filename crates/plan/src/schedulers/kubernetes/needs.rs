@@ -20,7 +20,7 @@ const WITHOUT_HUGE_PAGES: [&str; 2] = ["karpenter.sh", "kueue.x-k8s.io"];
 pub const NVIDIA_DRA: &str = "resource.nvidia.com";
 const GKE_NETWORK: &str = "networking.gke.io.networks/";
 const DRANET_LABEL: &str = "cloud.google.com/gke-networking-dra-driver";
-/// Their NVLink reaches other nodes.
+/// GPUs whose NVLink reaches other nodes.
 const RACK_GPUS: [&str; 2] = ["GB200", "GB300"];
 const INSTANCE_TYPE: &str = "node.kubernetes.io/instance-type";
 const MODEL_LABELS: [&str; 2] = ["nvidia.com/gpu.product", "cloud.google.com/gke-accelerator"];
@@ -255,7 +255,7 @@ impl Needs {
 
     fn take_named_claims(&mut self, own: &KubernetesOptions, facts: &Facts) -> Result<(), Problem> {
         self.claims.templates = own.resource_claims.clone().unwrap_or_default();
-        // Pods would wait for it with no end.
+        // Pods would wait forever for a claim template that does not exist.
         let is_absent =
             |name: &&String| facts.claim_templates.as_ref().is_some_and(|all| !all.contains_key(*name));
         match self.claims.templates.iter().find(is_absent) {

@@ -26,7 +26,7 @@ const KEEP_FINISHED_SECONDS: u64 = 7 * 86_400;
 const KEEP_RAY_CLUSTER_SECONDS: u64 = 60;
 const DOCKER_HUB: &str = "https://index.docker.io/v1/";
 
-/// It holds the values of secrets.
+/// The objects of one submission. They hold the values of secrets.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Objects {
     pub name: String,
@@ -124,7 +124,7 @@ pub fn objects(
         pod.ray_job(&name, None, spec)
     } else {
         let grace = stop_grace_seconds(task).unwrap_or(UNLIMITED_GRACE_SECONDS) + COLLECTING_SECONDS;
-        // The others are then ended only once a deleted pod has gone, which shows which one it was.
+        // Kubernetes then ends the other pods only after a deleted pod has gone, which shows which was first.
         let spec = json!({"backoffLimit": 0, "podReplacementPolicy": "Failed", "ttlSecondsAfterFinished": KEEP_FINISHED_SECONDS});
         pod.indexed_job(&name, &["/bin/sh".into(), "-c".into(), literal(&wait_for_binary(""))], grace, spec)
     }?;

@@ -29,7 +29,7 @@ impl Pod<'_> {
         self.task.kubernetes.as_ref()?.queue.as_ref()
     }
 
-    /// Gives each pod of a Job the name `NAME-RANK.NAME`.
+    /// Gives each pod of a Job the DNS name `NAME-INDEX.NAME`.
     pub fn service(&self, name: &str) -> Value {
         let spec = json!({"clusterIP": "None", "publishNotReadyAddresses": true, "selector": {self.selector.0: self.selector.1}});
         json!({"apiVersion": "v1", "kind": "Service", "metadata": self.metadata(name), "spec": spec})

@@ -1,4 +1,4 @@
-//! A task as options of `sbatch` and of Pyxis, and what the job's conductor is told.
+//! A task as options of `sbatch` and of Pyxis, and what the job's gang coordinator is told.
 
 mod partitions;
 pub mod pyxis;
@@ -30,7 +30,7 @@ pub struct Facts {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Order {
     pub launcher: Launcher,
-    /// Rank 0's.
+    /// The id of node 0's job.
     pub job: JobId,
     pub peer_key: String,
     pub scheduled: Scheduled,

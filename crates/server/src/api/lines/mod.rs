@@ -31,7 +31,7 @@ const LEAST_WINDOW_BYTES: u64 = 16 * 1024;
 
 #[derive(Default, Deserialize, JsonSchema)]
 pub struct LineQuery {
-    /// By default, every rank's lines, merged by time.
+    /// By default, every node's lines, merged by time.
     pub rank: Option<u32>,
     /// Only this attempt. By default the latest, and any that follows it.
     pub attempt: Option<u32>,
@@ -48,7 +48,7 @@ pub enum Piece {
     /// Comes first, if there is a `tail`.
     Backlog(Vec<LogLine>),
     Line(LogLine),
-    /// It stands until the next of its rank and process.
+    /// An unfinished line, replaced by the next line from the same node and process.
     Partial(LogLine),
     Run(Box<RunView>),
 }
@@ -104,7 +104,7 @@ impl Feed {
         let mut windows: HashMap<_, _> = self.request.offsets.keys().map(|rank| (*rank, window)).collect();
         loop {
             self.start_before_end(windows.clone()).await?;
-            // A rank that starts within its log has been read far enough back once a line of it is too old.
+            // A node's log has been read far enough back once one of its lines is too old to be shown.
             let started_within = self.request.offsets.iter().filter(|(_, offset)| **offset > 0);
             let mut unsure: HashSet<_> = started_within.map(|(rank, _)| *rank).collect();
             let mut frames =
@@ -137,7 +137,7 @@ impl Feed {
         lines
     }
 
-    /// Moves each offset to about its rank's window before its log's end.
+    /// Moves each offset to about its node's window before its log's end.
     async fn start_before_end(&mut self, windows: HashMap<u32, u64>) -> Result<()> {
         let (logs, run, attempt) = (self.control.logs.clone(), self.run, self.request.attempt.unwrap_or(1));
         let mut offsets = std::mem::take(&mut self.request.offsets);

@@ -82,7 +82,7 @@ impl Inspection {
         self.find_wanting(faults);
     }
 
-    /// For nodes that may have passed their all-reduce.
+    /// Records faults of nodes that may have passed their all-reduce.
     fn find_wanting(&mut self, faults: Vec<(usize, String)>) {
         for (node, _) in &faults {
             let status = &mut self.report.nodes[*node].status;

@@ -74,7 +74,7 @@ impl Member {
     }
 }
 
-/// Of the user's task, only what makes its surroundings.
+/// Keeps only the user's task's runtime settings, such as its image and `env`, and not its commands.
 pub fn submission(request: &CheckRequest) -> Submission {
     let Task {
         image, python, nvcc, user, privileged, registry_auth, env, volumes, fabric, resources, ..
@@ -108,7 +108,7 @@ impl Inspection {
         let was_in_docker = self.report.image.is_some() || submission.task.image.is_some();
         if let (Err(error), true) = (&result, may_do_without && was_in_docker) {
             let said = format!("the tests ran as plain processes, and not in an image: {error:#}");
-            // Training would not start in it either. That is no reason to keep new nodes out.
+            // Training would not start in this image either, but that is no reason to reject new nodes.
             match self.is_automatic {
                 true => self.report.notes.push(said),
                 false => self

@@ -37,9 +37,9 @@ pub struct Inspection {
     /// The run of its gang, while it has one.
     pub gang: Option<RunId>,
     pub has_had_gang: bool,
-    /// Set when a job failed to start, or the server lost its connection to one. Once is no fault of a node.
+    /// Set when a job failed to start or its connection was lost. One such event does not fault a node.
     pub was_disturbed: bool,
-    /// Set if it says nothing about any node, so that new ones still wait for their check.
+    /// Set if the check says nothing about any node, so that new nodes still wait for one.
     pub is_void: bool,
     is_cluster: bool,
 }
@@ -149,7 +149,7 @@ impl Inspection {
         self.report.nodes[node].evidence.push(evidence.into());
     }
 
-    /// Finds a node at fault itself, and tests it no further.
+    /// Marks a node as at fault, and stops testing it.
     pub fn single_out(&mut self, node: usize, status: NodeStatus, evidence: String) {
         let checked = &mut self.report.nodes[node];
         (checked.status, checked.is_singled_out) = (status, true);
@@ -157,7 +157,7 @@ impl Inspection {
         self.remaining.retain(|other| *other != node);
     }
 
-    /// What every node suffers from alike is no fault of any one.
+    /// Blames the faulty nodes, unless all are faulty: that is reported as a problem of the fleet.
     pub fn blame(&mut self, faults: Vec<(usize, String)>) {
         match faults.first() {
             Some((_, fault)) if faults.len() == self.remaining.len() => {
@@ -245,7 +245,7 @@ impl Inspection {
         );
     }
 
-    /// Nothing that an unfinished check has seen is held against a node, or for it.
+    /// Ends the check unfinished, so that nothing it saw counts for or against a node.
     pub fn abandon(&mut self, why: &str) {
         self.report
             .nodes

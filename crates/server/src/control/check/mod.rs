@@ -24,7 +24,7 @@ use super::drafts::Purpose;
 use super::{Control, Handles};
 use crate::access::{Caller, confinement};
 
-/// A scheduler takes the nodes back then, should the server have gone.
+/// The scheduler reclaims the nodes after this long, in case the server has gone.
 const TIME_LIMIT: fabrun_spec::Duration = fabrun_spec::Duration(3600);
 const DEFAULT_NODES: u32 = 2;
 
@@ -88,7 +88,7 @@ impl Handles {
 
     pub(super) async fn run_check(self: Control, fleet: String) {
         let Some(mut inspection) = Inspection::new(self.clone(), &fleet) else { return };
-        // Whatever goes wrong, the hosts must be let go.
+        // Whatever goes wrong, the hosts must be released.
         tokio::select! {
             result = AssertUnwindSafe(inspection.run()).catch_unwind() => if result.is_err() {
                 inspection.abandon("the check broke down; the server's log says why");

@@ -167,7 +167,7 @@ impl Inspection {
         }
     }
 
-    /// The best that every node has.
+    /// The best method that every node has.
     async fn choose_method(&mut self, gang: &Gang) -> Option<Method> {
         let members: Vec<_> = self.remaining.iter().map(|node| (*node, &gang.members[node])).collect();
         let (asked, has_gpus) =
