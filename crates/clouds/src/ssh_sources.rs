@@ -14,7 +14,7 @@ use crate::{CloudError, ErrorKind, Result};
 
 const ADDRESS_URL: &str = "https://checkip.amazonaws.com";
 const PRIVATE_RANGES: [&str; 4] = ["10.0.0.0/8", "100.64.0.0/10", "172.16.0.0/12", "192.168.0.0/16"];
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 /// How long the server's address is cached: enough for one plan, or one refresh of a fleet.
 const FRESH: Duration = Duration::from_secs(5);
 const FIX: &str =
@@ -93,7 +93,7 @@ impl SshSources {
             // Connect as SSH does: over IPv4, and without an HTTP proxy.
             let client =
                 reqwest::Client::builder().no_proxy().local_address(IpAddr::from(Ipv4Addr::UNSPECIFIED));
-            client.timeout(PATIENCE).build()?.get(url).send().await?.error_for_status()?.text().await
+            client.timeout(TIMEOUT).build()?.get(url).send().await?.error_for_status()?.text().await
         };
         let answer = ask.await.map_err(|error| chain(&error));
         let address = answer

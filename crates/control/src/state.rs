@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use fabrun_plan::Claims;
 use fabrun_protocol::api::RunView;
-use fabrun_protocol::{AllocationId, FleetId, HostId, RunId};
+use fabrun_protocol::{AllocationId, FleetId, HostId, Millis, RunId};
 use fabrun_spec::ServerConfig;
 use imbl::{OrdMap, OrdSet};
 use uuid::Uuid;
@@ -60,6 +60,7 @@ pub struct State {
     pub server: Uuid,
     pub config: Arc<ServerConfig>,
     pub(crate) step_number: u64,
+    pub(crate) last_submitted_at: Millis,
 
     pub(crate) runs: Table<RunId, Run>,
     pub(crate) unrecorded: Table<RunId, UnrecordedRun>,

@@ -65,7 +65,7 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn work_stands_still_while_the_tenure_has_lapsed() {
+    async fn work_stands_still_while_the_lease_has_lapsed() {
         let hour = Duration::from_secs(3600);
         let lease =
             LeaderLease::until(LeaderEpoch { server: uuid::Uuid::nil(), epoch: 1 }, Deadline::after(hour));

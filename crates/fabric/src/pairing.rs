@@ -19,7 +19,7 @@ pub struct PairResult {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Standing {
+pub enum NodeResult {
     Good,
     /// Every pair with this node was bad, including pairs with good nodes.
     SingledOut,
@@ -28,7 +28,7 @@ pub enum Standing {
     Untested,
 }
 
-pub struct Tournament {
+pub struct PairTests {
     nodes: usize,
     /// The bandwidth that a pair must reach, whatever the others do.
     floor: f64,
@@ -38,7 +38,7 @@ pub struct Tournament {
     pub results: Vec<PairResult>,
 }
 
-impl Tournament {
+impl PairTests {
     pub fn new(nodes: usize, floor: f64, share: f64) -> Self {
         Self { nodes, floor, share, rounds: 0, results: Vec::new() }
     }
@@ -80,38 +80,38 @@ impl Tournament {
         self.floor.max(self.usual().unwrap_or(0.0) * self.share)
     }
 
-    pub fn standings(&self) -> Vec<Standing> {
-        let (bar, mut standings) = (self.bar(), vec![Standing::Untested; self.nodes]);
+    pub fn results(&self) -> Vec<NodeResult> {
+        let (bar, mut results) = (self.bar(), vec![NodeResult::Untested; self.nodes]);
         for result in self.results.iter().filter(|result| result.bandwidth >= Some(bar)) {
-            result.pair.into_iter().for_each(|node| standings[node] = Standing::Good);
+            result.pair.into_iter().for_each(|node| results[node] = NodeResult::Good);
         }
         let mut failures = vec![0; self.nodes];
         for [node, partner] in
             self.results.iter().flat_map(|result| [result.pair, [result.pair[1], result.pair[0]]])
         {
-            if standings[node] != Standing::Good {
-                failures[node] += usize::from(standings[partner] == Standing::Good);
-                standings[node] = if failures[node] >= FAILURES_TO_BLAME {
-                    Standing::SingledOut
+            if results[node] != NodeResult::Good {
+                failures[node] += usize::from(results[partner] == NodeResult::Good);
+                results[node] = if failures[node] >= FAILURES_TO_BLAME {
+                    NodeResult::SingledOut
                 } else {
-                    Standing::Suspect
+                    NodeResult::Suspect
                 };
             }
         }
-        standings
+        results
     }
 
     fn retests(&self) -> Vec<Pair> {
-        let standings = self.standings();
-        let with = |wanted| (0..self.nodes).filter(|node| standings[*node] == wanted).collect::<Vec<_>>();
-        let mut good = with(Standing::Good);
+        let results = self.results();
+        let with = |wanted| (0..self.nodes).filter(|node| results[*node] == wanted).collect::<Vec<_>>();
+        let mut good = with(NodeResult::Good);
         if good.is_empty() {
             // Two nodes have had only one try.
             return Vec::from_iter((self.nodes == 2 && self.rounds == 1).then_some([0, 1]));
         }
         let tested_pairs = self.tested_pairs();
         // Nodes that were singled out are retested too, since these rounds have less other traffic.
-        let suspects = with(Standing::Suspect).into_iter().chain(with(Standing::SingledOut));
+        let suspects = with(NodeResult::Suspect).into_iter().chain(with(NodeResult::SingledOut));
         let partnered = |suspect: usize| {
             let new_partner = good.iter().position(|node| !tested_pairs.contains(&ordered([suspect, *node])));
             (!good.is_empty()).then(|| ordered([suspect, good.swap_remove(new_partner.unwrap_or(0))]))
@@ -164,13 +164,13 @@ mod tests {
 
     use super::*;
 
-    fn play(nodes: usize, floor: f64, mut measure: impl FnMut(Pair) -> Option<f64>) -> Tournament {
-        let mut tournament = Tournament::new(nodes, floor, 0.5);
-        while let pairs @ [_, ..] = &tournament.next_round()[..] {
+    fn play(nodes: usize, floor: f64, mut measure: impl FnMut(Pair) -> Option<f64>) -> PairTests {
+        let mut tests = PairTests::new(nodes, floor, 0.5);
+        while let pairs @ [_, ..] = &tests.next_round()[..] {
             assert_eq!(pairs.iter().flatten().collect::<HashSet<_>>().len(), pairs.len() * 2, "{pairs:?}");
-            pairs.iter().for_each(|pair| tournament.record(*pair, measure(*pair)));
+            pairs.iter().for_each(|pair| tests.record(*pair, measure(*pair)));
         }
-        tournament
+        tests
     }
 
     proptest! {
@@ -184,19 +184,19 @@ mod tests {
         ) {
             let bad: std::collections::HashMap<_, _> = picks.iter().take((nodes / 4).max(1)).map(|(pick, speed)| (pick.index(nodes), *speed)).collect();
             let mut noise = noise.into_iter().cycle();
-            let tournament = play(nodes, 0.0, |pair| pair.iter().find_map(|node| bad.get(node)).copied().unwrap_or(noise.next()));
-            prop_assert!(tournament.rounds <= 5);
-            for (node, standing) in tournament.standings().into_iter().enumerate() {
-                prop_assert_eq!(standing, if bad.contains_key(&node) { Standing::SingledOut } else { Standing::Good });
+            let tests = play(nodes, 0.0, |pair| pair.iter().find_map(|node| bad.get(node)).copied().unwrap_or(noise.next()));
+            prop_assert!(tests.rounds <= 5);
+            for (node, standing) in tests.results().into_iter().enumerate() {
+                prop_assert_eq!(standing, if bad.contains_key(&node) { NodeResult::SingledOut } else { NodeResult::Good });
             }
         }
     }
 
     #[test]
     fn with_no_good_node_nobody_is_singled_out() {
-        assert_eq!(play(2, 100.0, |_| Some(10.0)).standings(), [Standing::Suspect; 2]);
-        assert_eq!(play(5, 0.0, |_| None).standings(), [Standing::Suspect; 5]);
-        assert_eq!(play(1, 0.0, |_| None).standings(), [Standing::Untested]);
+        assert_eq!(play(2, 100.0, |_| Some(10.0)).results(), [NodeResult::Suspect; 2]);
+        assert_eq!(play(5, 0.0, |_| None).results(), [NodeResult::Suspect; 5]);
+        assert_eq!(play(1, 0.0, |_| None).results(), [NodeResult::Untested]);
     }
 
     #[test]
@@ -216,10 +216,10 @@ mod tests {
     #[test]
     fn two_unlucky_rounds_convict_nobody() {
         let mut flukes = 2;
-        let tournament = play(8, 0.0, |pair| {
+        let tests = play(8, 0.0, |pair| {
             flukes -= i32::from(pair[0] == 0);
             Some(if pair[0] == 0 && flukes >= 0 { 1.0 } else { 100.0 })
         });
-        assert_eq!((tournament.standings(), tournament.rounds), (vec![Standing::Good; 8], 3));
+        assert_eq!((tests.results(), tests.rounds), (vec![NodeResult::Good; 8], 3));
     }
 }

@@ -162,7 +162,7 @@ impl Choice<'_> {
 
 pub fn guard(task: &Task, placement: &Placement, node: &PlacedNode) -> Option<MonitorConfig> {
     let fabric = placement.fabric.filter(|_| placement.nodes.len() > 1);
-    placement.has_guard(node).then(|| MonitorConfig {
+    placement.has_monitor(node).then(|| MonitorConfig {
         fabric,
         stops_on_fallback: placement.policy == Some(FabricPolicy::Require) && fabric.is_some(),
         allowed_settings: fabric

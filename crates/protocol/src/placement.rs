@@ -99,7 +99,7 @@ impl Placement {
     }
 
     /// Whether the transport monitor watches this node. A lone node with no GPU does not use NCCL.
-    pub fn has_guard(&self, node: &PlacedNode) -> bool {
+    pub fn has_monitor(&self, node: &PlacedNode) -> bool {
         self.policy.is_some_and(|policy| policy != FabricPolicy::Off)
             && (self.nodes.len() > 1 || !node.gpus.is_empty())
     }

@@ -37,7 +37,7 @@ impl AgentBinary {
     }
 
     /// The small agent beside this binary, if it was built from the same source.
-    pub async fn small_twin() -> Option<Self> {
+    pub async fn small_agent() -> Option<Self> {
         let names = [format!("fabrun-agent-linux-{}", std::env::consts::ARCH), "fabrun-agent".into()];
         let path = names.iter().filter_map(|name| Self::beside_own(name)).find(|path| path.is_file())?;
         let twin = Self::open(&path).ok()?;

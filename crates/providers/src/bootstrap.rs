@@ -83,7 +83,7 @@ impl AgentProcess {
     /// Why a step got no answer. Login output counts as the host's error only if the remote shell exited by
     /// itself, since a connection can be cut at any point.
     async fn failure(&mut self, on_host: impl FnOnce(&str) -> Option<ConnectError>) -> ConnectError {
-        let errors = self.exit.last_words().await;
+        let errors = self.exit.final_errors().await;
         self.exit
             .has_exited()
             .then(|| on_host(&errors))
@@ -95,7 +95,7 @@ impl AgentProcess {
     pub(crate) async fn check_boot(&mut self) -> Result<(), ConnectError> {
         let script = format!(r#"printf 'fabrun-boot %s\n' "$(cat {BOOT_STATUS} 2>/dev/null)""#);
         let Some(status) = self.ask(&script, "fabrun-boot ").await else {
-            return Err(ConnectError::transient(openssh::explain(&self.exit.last_words().await).message));
+            return Err(ConnectError::transient(openssh::explain(&self.exit.final_errors().await).message));
         };
         match status.split_once(": ") {
             _ if status == "ready" => Ok(()),
@@ -143,7 +143,7 @@ impl AgentProcess {
         );
         match self.ask(&write, "fabrun-starter ").await {
             Some(_) => Ok(()),
-            None => Err(openssh::explain(&self.exit.last_words().await)),
+            None => Err(openssh::explain(&self.exit.final_errors().await)),
         }
     }
 

@@ -72,7 +72,7 @@ pub struct Dialer {
     known_hosts: PathBuf,
     settings: Mutex<Settings>,
     binaries: tokio::sync::Mutex<HashMap<PathBuf, Arc<AgentBinary>>>,
-    small_twin: tokio::sync::OnceCell<Option<AgentBinary>>,
+    small_agent: tokio::sync::OnceCell<Option<AgentBinary>>,
     clients: Clients,
 }
 
@@ -83,7 +83,7 @@ impl Dialer {
             known_hosts,
             settings: Mutex::default(),
             binaries: tokio::sync::Mutex::default(),
-            small_twin: tokio::sync::OnceCell::new(),
+            small_agent: tokio::sync::OnceCell::new(),
             clients: Clients::default(),
         }
     }
@@ -147,7 +147,7 @@ impl Dialer {
         })?;
         let twin = match route {
             Route::Pod { .. } | Route::Ssh(_) | Route::Rented(_) if path == AgentBinary::own_path() => {
-                self.small_twin.get_or_init(AgentBinary::small_twin).await.as_ref()
+                self.small_agent.get_or_init(AgentBinary::small_agent).await.as_ref()
             }
             _ => None,
         };

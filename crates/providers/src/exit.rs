@@ -61,7 +61,7 @@ impl Exit {
     }
 
     /// Whether the other end finished by itself, as opposed to a connection that broke or went silent.
-    /// Call after [`Exit::last_words`].
+    /// Call after [`Exit::final_errors`].
     pub(crate) fn has_exited(&mut self) -> bool {
         // `ssh` has this code for its own failures.
         const SSH_FAILED: i32 = 255;
@@ -77,7 +77,7 @@ impl Exit {
     }
 
     /// Waits briefly for the process to end, and gives its last errors.
-    pub async fn last_words(&mut self) -> String {
+    pub async fn final_errors(&mut self) -> String {
         // A pod's shell is given the same time to take in its last orders, while its errors are awaited.
         if let Carrier::Child(Some(child)) = &mut self.carrier {
             let exited = async {

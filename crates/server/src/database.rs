@@ -9,7 +9,7 @@ use fabrun_spec::Problem;
 
 use crate::home::Home;
 use crate::keyring::Keyring;
-use crate::store::{Candidacy, Rival, Store};
+use crate::store::{Candidacy, CurrentLeader, Store};
 
 const URL_VARIABLE: &str = "FABRUN_DATABASE_URL";
 /// A server that is giving way to this one needs a moment to exit.
@@ -81,18 +81,18 @@ pub async fn open(
         defers: name.is_none(),
     };
     let mut known = String::new();
-    let on_rival = |rival: Rival<'_>| {
-        if rival.is_alive && name.is_none() {
-            bail!("{} is active on this database; set FABRUN_SERVER and FABRUN_TOKEN to use it", rival.name);
+    let on_leader = |leader: CurrentLeader<'_>| {
+        if leader.is_alive && name.is_none() {
+            bail!("{} is active on this database; set FABRUN_SERVER and FABRUN_TOKEN to use it", leader.name);
         }
-        if rival.is_alive && known != rival.name {
-            tracing::info!("standing by, since {} is active", rival.name);
-            known = rival.name.to_owned();
+        if leader.is_alive && known != leader.name {
+            tracing::info!("standing by, since {} is active", leader.name);
+            known = leader.name.to_owned();
             on_standby();
         }
         Ok(())
     };
-    store.take_over(&own, on_rival).await.map_err(explain)?;
+    store.take_over(&own, on_leader).await.map_err(explain)?;
     let _ = store.lease.claim.map(|claim| private::write(&marker, claim.server.to_string().as_bytes()));
     Ok((store, lock.or_else(|| inherit_lock(home))))
 }
@@ -112,8 +112,8 @@ fn inherit_lock(home: &Home) -> Option<File> {
     Some(lock)
 }
 
-/// With `is_patient`, it waits for a database that is down, as after a power cut.
-async fn connect(url: &str, keyring: Keyring, is_patient: bool) -> Result<Store> {
+/// With `waits_for_database`, it waits for a database that is down, as after a power cut.
+async fn connect(url: &str, keyring: Keyring, waits_for_database: bool) -> Result<Store> {
     loop {
         match Store::connect(url, keyring.clone()).await {
             Ok(store) => return Ok(store),
@@ -122,7 +122,7 @@ async fn connect(url: &str, keyring: Keyring, is_patient: bool) -> Result<Store>
                 let is_down = is_silent || matches!(error.downcast_ref(), Some(sqlx::Error::Io(_)));
                 let why = if is_silent { "it does not take connections".into() } else { own_words(&error) };
                 let message = format!("cannot connect to the database of {URL_VARIABLE}: {why}");
-                ensure!(is_down && is_patient, "{message}; check that it runs, and the URL");
+                ensure!(is_down && waits_for_database, "{message}; check that it runs, and the URL");
                 tracing::warn!("{message}; trying again");
                 tokio::time::sleep(RETRY).await;
             }

@@ -52,7 +52,7 @@ const IDLE_CHECK: Duration = Duration::from_secs(5);
 const CLOSING_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// The options of `fabrun server`. A server started by another command has none, and exits when idle.
-pub struct Lasting {
+pub struct ServerOptions {
     pub listen: Listen,
     pub admin_token: Option<String>,
 }
@@ -83,7 +83,7 @@ fn log_filter() -> Result<Targets, fabrun_spec::Problem> {
 }
 
 /// Serves `home` until told to stop. Calls `on_settled` once clients can connect, or it stands by.
-pub fn run(home: Home, lasting: Option<Lasting>, on_settled: impl FnMut()) -> Result<()> {
+pub fn run(home: Home, options: Option<ServerOptions>, on_settled: impl FnMut()) -> Result<()> {
     // A full disk must not end the server by way of its own log.
     let output = tracing_subscriber::fmt::layer()
         .with_writer(std::io::stderr)
@@ -100,7 +100,7 @@ pub fn run(home: Home, lasting: Option<Lasting>, on_settled: impl FnMut()) -> Re
     home.create()?;
     let workers = std::thread::available_parallelism().map_or(1, usize::from).min(MAX_WORKER_THREADS);
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build()?;
-    let result = runtime.block_on(take_turn(home, lasting, on_settled));
+    let result = runtime.block_on(take_turn(home, options, on_settled));
     runtime.shutdown_timeout(Duration::from_secs(1));
     result.map(drop)
 }
@@ -108,7 +108,7 @@ pub fn run(home: Home, lasting: Option<Lasting>, on_settled: impl FnMut()) -> Re
 /// Gives the lock on `home`, which must outlast the runtime's tasks.
 async fn take_turn(
     home: Home,
-    lasting: Option<Lasting>,
+    options: Option<ServerOptions>,
     mut on_settled: impl FnMut(),
 ) -> Result<Option<std::fs::File>> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
@@ -119,8 +119,8 @@ async fn take_turn(
         }
     });
     let service = Service::default();
-    let address = match &lasting {
-        Some(lasting) => Some(lasting.listen.start(service.clone()).await?),
+    let address = match &options {
+        Some(options) => Some(options.listen.start(service.clone()).await?),
         None => None,
     };
     let (store, lock) = tokio::select! {
@@ -137,7 +137,7 @@ async fn take_turn(
     let served = tokio::select! {
         superseded = &mut lease => return Err(superseded?),
         () = leader_epoch::wait_for_successor(&home, &store.lease) => return Err(store::superseded()),
-        served = serve(&home, store.clone(), lasting, service, signalled, on_settled) => served,
+        served = serve(&home, store.clone(), options, service, signalled, on_settled) => served,
     };
     lease.abort();
     let _ = lease.await;
@@ -148,7 +148,7 @@ async fn take_turn(
 async fn serve(
     home: &Home,
     store: Arc<Store>,
-    lasting: Option<Lasting>,
+    options: Option<ServerOptions>,
     service: Service,
     signalled: impl Future<Output = ()>,
     mut on_ready: impl FnMut(),
@@ -161,13 +161,13 @@ async fn serve(
     directory.catch_up(&lost).await?;
     restore::catch_up(&store, &lost).await?;
     store.caught_up(&lost).await?;
-    if let Some(token) = lasting.as_ref().and_then(|lasting| lasting.admin_token.as_ref()) {
+    if let Some(token) = options.as_ref().and_then(|options| options.admin_token.as_ref()) {
         directory.adopt_admin_token(token).await?;
     }
     spawn_vital(webhooks::dispatch(store.clone(), home.clone(), store.last_event().await?));
     let control = Handles::start(home.clone(), store.clone()).await?;
     spawn_vital(retention::keep(control.clone(), home.clone()));
-    let (is_lasting, has_tokens) = (lasting.is_some(), directory.has_tokens());
+    let (is_lasting, has_tokens) = (options.is_some(), directory.has_tokens());
     let server =
         Arc::new(api::Server::new(control.clone(), home.clone(), directory, service.clone(), is_lasting)?);
     service.begin(api::router(server.clone()));

@@ -116,13 +116,13 @@ fn a_private_image_is_pulled_with_registry_auth(lab: &Lab) {
         user.task(&format!("nodes: 2\nimage: head:5000/{image}\n{auth}\ncommands: [echo pulled]"))
     };
     let auth = "registry_auth: {username: ada, password: '${{ secrets.registry }}'}";
-    task("private:1", "").exits(125).says("on dock").says("cannot pull the image head:5000/private:1");
+    task("private:1", "").exits(125).says(" (dock").says("cannot pull the image head:5000/private:1");
     task("private:1", auth).exits(2).says("fabrun secret set registry");
 
     user.run_with_input(&["secret", "set", "registry"], REGISTRY_PASSWORD).exits(0);
     let pulled = task("private:1", auth).exits(0).prints("[1] pulled").says("pulling head:5000/private:1");
     assert!(!pulled.stderr.contains("pa55"));
-    task("missing:1", auth).exits(125).says("on dock").says("manifest unknown");
+    task("missing:1", auth).exits(125).says(" (dock").says("manifest unknown");
     task("private:1", "").exits(0).says("using the host's copy");
 }
 

@@ -119,6 +119,7 @@ impl Client {
         self.sign(&mut request, self.credentials().await?, service, region)
             .map_err(|error| errors::no_credentials(&chain(&*error)))?;
         let response = client.execute(request).await.map_err(unanswered)?;
+        tracing::debug!(action, region, status = response.status().as_u16(), "AWS answered");
         let date =
             response.headers().get(DATE).filter(|_| config.disable_clock_skew_correction() != Some(true));
         if let Some(date) = date.and_then(|date| DateTimeParser::new().parse_timestamp(date).ok()) {

@@ -117,6 +117,11 @@ impl Api {
                 .send()
                 .await
                 .map_err(unanswered)?;
+            tracing::debug!(
+                path = response.url().path(),
+                status = response.status().as_u16(),
+                "Google Cloud answered"
+            );
             let (status, text) = (response.status(), response.text().await.map_err(unanswered)?);
             if status.is_success() {
                 Ok(text)

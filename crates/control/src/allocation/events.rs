@@ -12,6 +12,17 @@ use crate::state::Edit;
 use crate::{Step, Write};
 
 impl Run {
+    /// A batch job may have started before the user stopped what looked like a queued run.
+    fn awaits_placement(&self) -> bool {
+        match &self.phase {
+            run::Phase::Allocating(_) => true,
+            run::Phase::Releasing(ended) => {
+                self.attempt().is_none() && matches!(ended.outcome, run::Outcome::Stopped)
+            }
+            _ => false,
+        }
+    }
+
     fn has_own_end_before(&self, eviction: &Eviction) -> bool {
         let Some(gang) = self.gang().filter(|_| self.record.user_stop.is_none()) else {
             return self.record.user_stop.is_some();
@@ -63,7 +74,7 @@ impl Step<'_> {
                     None
                 };
                 if let Some(peer_key) = order.map(|order| order.peer_key.clone())
-                    && self.run(owner).is_some_and(|run| matches!(run.phase, run::Phase::Allocating(_)))
+                    && self.run(owner).is_some_and(Run::awaits_placement)
                 {
                     self.place_run(owner, *placement, Some(peer_key));
                 }

@@ -246,8 +246,9 @@ impl Step<'_> {
     ) {
         // A host that the user has cordoned may be under repair, but they may also want to know how it is.
         let is_free = |host: &HostId| {
-            self.claims.on(*host).iter().all(|claim| claim.holder.run().is_none())
-                && (newcomers.is_empty() || newcomers.contains(host) || self.cordon_of(*host).is_none())
+            self.claims.on(*host).iter().all(|claim| {
+                claim.holder.run().is_none_or(|run| self.run(run.id).is_some_and(|run| !run.is_stored()))
+            }) && (newcomers.is_empty() || newcomers.contains(host) || self.cordon_of(*host).is_none())
         };
         let hosts =
             self.fleets.get(fleet).into_iter().flat_map(|fleet| fleet.host_ids()).filter(is_free).collect();
@@ -317,7 +318,9 @@ impl Step<'_> {
                 .filter(|host| self.awaits_check(*host))
                 .collect();
             // If no new node is reachable, the server may be offline, and a check would only fail them all.
-            if self.running_check(name).is_none() && newcomers.iter().any(|host| self.is_connected(*host)) {
+            let is_last_one_over = self.running_check(name).is_none()
+                && self.checks.get(name).and_then(|check| self.run(check.gang?)).is_none();
+            if is_last_one_over && newcomers.iter().any(|host| self.is_connected(*host)) {
                 // Nodes that were bought for a run are checked in its image, which they need anyway.
                 let run = cloud.bought_for.and_then(|run| self.run(run)).map(|run| &run.record);
                 let (task, origin) = run

@@ -39,6 +39,7 @@ pub struct CloudFleet {
     pub is_halted: bool,
     pub ending: Option<FleetEnding>,
     /// How many more batches the fleet may buy automatically to replace ones that fail their check.
+    #[serde(default = "replacements")]
     pub replacements_left: u32,
     /// Set after a restore, while instances missing from the record must not be deleted as garbage.
     #[serde(default)]
@@ -46,6 +47,11 @@ pub struct CloudFleet {
 }
 
 const REPLACEMENTS: u32 = 2;
+
+/// Database format 6 has no such field.
+fn replacements() -> u32 {
+    REPLACEMENTS
+}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

@@ -267,6 +267,8 @@ impl Step<'_> {
         }
         self.host_gone(attempt.record.placement.nodes[node].host, &why);
         if tail.is_some() || attempt.jobs[node].ports.is_some() {
+            // At once, since an eviction that comes next must see how this job ended.
+            self.update_job(run, node, JobState { phase: Phase::Ending, ..state.clone() });
             self.command(Command::CloseLog { job, state: state.into(), why, tail });
         } else {
             self.update_job(run, node, state);

@@ -221,7 +221,9 @@ impl Step<'_> {
                 "apply the file again",
             ));
         }
-        record.submitted_at = self.now.wall;
+        // Runs that come within one millisecond keep their order, so each only continues the queue's last pass.
+        record.submitted_at = (self.last_submitted_at + 1).clamp(self.now.wall, self.now.wall + 1000);
+        self.state.last_submitted_at = record.submitted_at;
         if allocation.is_none() {
             let (_, grown) = self.plan_run(&record)?.map_err(Problem::from)?;
             refuse_offline(record.submission.offline && grown.is_some())?;

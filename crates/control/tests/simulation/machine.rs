@@ -114,11 +114,8 @@ impl Job {
     }
 
     fn end(&mut self, now: Millis) {
-        let vouched = self
-            .leader
-            .as_ref()
-            .map(Leader::lease_end)
-            .or(self.follower.as_ref().map(Follower::vouches_until));
+        let vouched =
+            self.leader.as_ref().map(Leader::lease_end).or(self.follower.as_ref().map(Follower::lease_bound));
         (self.state.phase, self.state.gang_lease_left) =
             (Phase::Ended, lease_left(vouched.unwrap_or(NEVER), now + self.skew));
     }

@@ -292,7 +292,7 @@ impl Link {
             }
         };
         let result = conversation.await;
-        let said = exit.last_words().await;
+        let said = exit.final_errors().await;
         result
             .err()
             .map_or_else(|| openssh::explain(&said), |error| ConnectError::transient(format!("{error:#}")))

@@ -155,7 +155,7 @@ impl Scanner {
         let host_of = |rank| {
             let is_its =
                 |process: &&nccl::Process<Quote>| process.rank.is_some_and(|(known, _)| known == rank);
-            let of_nccl = self.account.processes.iter().find(is_its).map(|process| process.host.clone());
+            let of_nccl = self.transports.processes.iter().find(is_its).map(|process| process.host.clone());
             let of_torchrun = || failures.iter().find(|failure| failure.rank == Some(rank))?.host.clone();
             let of_origin = || self.origins.iter().find(|origin| origin.rank == Some(rank))?.host.clone();
             of_nccl.filter(|host| !host.is_empty()).or_else(of_torchrun).or_else(of_origin)
@@ -172,7 +172,7 @@ impl Scanner {
         let quote = &chosen.quotes[0];
         let origin = &self.origins[quote.log];
         let process =
-            nccl::Line::parse(quote.text.as_bytes()).and_then(|line| self.account.process_of(&line));
+            nccl::Line::parse(quote.text.as_bytes()).and_then(|line| self.transports.process_of(&line));
         let exited: Vec<_> = failures.iter().filter(|failure| failure.has_exited).collect();
         let is_jobs_own = chosen.cause.blames == Some(fabrun_protocol::evidence::Culprit::Job)
             && chosen.sign.weight != Weight::Certain;

@@ -56,14 +56,19 @@ fn looks_like_a_network(result: &BenchResult) -> bool {
 
 impl Scanner {
     fn links(&self) -> impl Iterator<Item = (&Process<Quote>, &Link<Quote>)> {
-        self.account
+        self.transports
             .processes
             .iter()
             .flat_map(|process| process.links.iter().map(move |link| (process, link)))
     }
 
     pub(super) fn world_size(&self) -> Option<u32> {
-        self.account.processes.iter().filter_map(|process| Some(process.rank?.1)).max().max(self.world_size)
+        self.transports
+            .processes
+            .iter()
+            .filter_map(|process| Some(process.rank?.1))
+            .max()
+            .max(self.world_size)
     }
 
     /// Adds the marks, and gives what NCCL's lines say of the fabric.
@@ -117,7 +122,7 @@ impl Scanner {
     }
 
     fn transport_marks(&self) -> BTreeMap<&'static str, Vec<Quote>> {
-        let processes = &self.account.processes;
+        let processes = &self.transports.processes;
         let hosts: BTreeSet<_> =
             processes.iter().map(|process| &process.host).filter(|host| !host.is_empty()).collect();
         let result_nodes = self.results.iter().filter_map(|(result, _)| result.nodes).max();
@@ -155,13 +160,13 @@ impl Scanner {
         }
         found.extend(self.difference_between_hosts().map(|lines| ("networks-differ", lines)));
         found.extend(is_single_node.then(|| ("single-node", Vec::new())));
-        found.extend((self.account.gpudirect == Some(true)).then(|| ("gpudirect", Vec::new())));
+        found.extend((self.transports.gpudirect == Some(true)).then(|| ("gpudirect", Vec::new())));
         found
     }
 
     /// The lines of two hosts that have another network, or another plugin.
     fn difference_between_hosts(&self) -> Option<Vec<Quote>> {
-        let named = || self.account.processes.iter().filter(|process| !process.host.is_empty());
+        let named = || self.transports.processes.iter().filter(|process| !process.host.is_empty());
         // A name, and a detail that is empty where it was not logged.
         let networks = named().filter_map(|process| {
             let link = process.links.first()?;

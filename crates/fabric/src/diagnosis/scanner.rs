@@ -12,7 +12,7 @@ use super::traceback::{Part, Tracebacks};
 use super::watchdog::Watchdog;
 use crate::bench::TableReader;
 use crate::lines::{Splitter, printable};
-use crate::nccl::{self, Account};
+use crate::nccl::{self, TransportLog};
 use crate::tools::{self, xid};
 
 /// A file up to this size may be a tool's saved output.
@@ -37,7 +37,7 @@ pub struct Scanner {
     pub(super) outlived: BTreeMap<usize, Quote>,
     pub(super) summaries: Summaries,
     pub(super) marks: BTreeMap<String, Vec<Quote>>,
-    pub(super) account: Account<Quote>,
+    pub(super) transports: TransportLog<Quote>,
     pub(super) versions: BTreeMap<String, Quote>,
     pub(super) watchdog: Watchdog,
     /// Each with its last row.
@@ -180,7 +180,7 @@ impl Scanner {
             // Most keyword matches in a large log are channel lines, which no rule needs.
             match route.and_then(|route| Some((nccl::Line::parse(line)?, route))) {
                 Some((message, route)) => {
-                    self.account.observe_channel(&message, route, || log.quote(line, 0, 0))
+                    self.transports.observe_channel(&message, route, || log.quote(line, 0, 0))
                 }
                 None => self.read_line(log, line),
             }
@@ -210,7 +210,7 @@ impl Scanner {
 
     fn read_message(&mut self, log: &mut LogState, text: &[u8], column: usize) {
         if let Some(message) = nccl::Line::parse(text) {
-            self.account.observe(&message, || log.quote(text, 0, column));
+            self.transports.observe(&message, || log.quote(text, 0, column));
         }
         self.summaries.read(text);
         let part = log.tracebacks.read(text);

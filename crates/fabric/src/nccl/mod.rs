@@ -1,8 +1,8 @@
 //! NCCL's own log.
 
-mod account;
 mod line;
 pub mod settings;
+mod transports;
 
-pub use account::{Account, Carrier, Link, Process};
 pub use line::{Level, Line, messages};
+pub use transports::{Carrier, Link, Process, TransportLog};

@@ -9,8 +9,8 @@ use std::collections::HashSet;
 use std::io::IsTerminal;
 
 use anyhow::Result;
-use fabrun_protocol::api::{ENDED_BY_FABRUN, JobStatus, LogRequest, RunStatus, RunView, StopRequest};
-use fabrun_protocol::evidence::{Diagnosis, Verdict};
+use fabrun_protocol::api::{ENDED_BY_FABRUN, LogRequest, RunStatus, RunView, StopRequest};
+use fabrun_protocol::evidence::Diagnosis;
 use jiff::Timestamp;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
@@ -140,11 +140,11 @@ impl Session<'_> {
     fn show_state(&mut self) -> Result<()> {
         let run = &self.events.run;
         let has_started = run.history.last().is_some_and(|attempt| attempt.started_at.is_some());
-        match waiting_for(run).filter(|_| !has_started || run.status == RunStatus::Pending) {
+        match run.waiting_for().filter(|_| !has_started || run.status == RunStatus::Pending) {
             Some(message) => self.progress.show(message),
             None => self.progress.hide(),
         }
-        let current = warnings(run);
+        let current = run.all_warnings();
         for warning in current.iter().filter(|warning| !self.shown_warnings.contains(*warning)) {
             self.progress.hide();
             self.display.clear_live_output()?;
@@ -197,7 +197,7 @@ impl Session<'_> {
             }
             None => terminal::say(headline),
         }
-        if let Some((verdict, evidence)) = fabric_verdict(run).zip(run.fabric_evidence.first()) {
+        if let Some((verdict, evidence)) = run.fabric_verdict().zip(run.fabric_evidence.first()) {
             terminal::say(format_args!(
                 "{}{}: {evidence}",
                 style::strong("Fabric    "),
@@ -214,39 +214,6 @@ impl Session<'_> {
             terminal::say(diagnose::render(diagnosis));
         }
     }
-}
-
-/// What a run that has not started, or is ending, is doing.
-pub fn waiting_for(run: &RunView) -> Option<String> {
-    let mut busy = run.jobs.iter().filter_map(|job| Some((job.node.as_ref()?, job.detail.as_ref()?)));
-    match (run.status, busy.next()) {
-        (RunStatus::Submitted, _) => Some(format!("Waiting: {}", run.reason.as_ref()?)),
-        // While its jobs are ending, it is not yet known whether it will restart.
-        (RunStatus::Pending, None) if run.jobs.iter().all(|job| job.node.is_none()) => {
-            Some(format!("Waiting: {}", run.reason.as_ref()?))
-        }
-        (_, Some((node, detail))) => Some(match busy.count() {
-            0 => format!("{node}: {detail}"),
-            others => format!("{node} and {others} more: {detail}"),
-        }),
-        _ => None,
-    }
-}
-
-/// The verdict, if there is a fabric that the run could use.
-pub fn fabric_verdict(run: &RunView) -> Option<Verdict> {
-    run.fabric.filter(|verdict| *verdict != Verdict::None && run.node_count() > 1 && run.started_at.is_some())
-}
-
-pub fn warnings(run: &RunView) -> Vec<String> {
-    let of_jobs =
-        run.jobs.iter().filter_map(|job| Some((job, job.node.as_ref()?))).flat_map(|(job, node)| {
-            let out_of_reach = (!job.reachable && job.status == JobStatus::Running).then(|| {
-                format!("{node} is out of reach; its job goes on, and its output will follow when it is back")
-            });
-            job.warnings.iter().map(move |warning| format!("{node}: {warning}")).chain(out_of_reach)
-        });
-    run.warnings.iter().cloned().chain(of_jobs).collect()
 }
 
 /// A rented fleet goes on billing after its run, which is easy to forget.

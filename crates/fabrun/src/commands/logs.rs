@@ -49,7 +49,7 @@ pub async fn print(client: &Client, arguments: Logs) -> Result<i32> {
     }
     display.finish()?;
     json_lines.finish()?;
-    attach::warnings(&events.run).into_iter().for_each(terminal::warn);
+    events.run.all_warnings().into_iter().for_each(terminal::warn);
     Ok(0)
 }
 

@@ -1,12 +1,12 @@
 //! `fabrun ps`.
 
 use anyhow::Result;
-use fabrun_protocol::Cause;
-use fabrun_protocol::api::{JobView, RunList, RunStatus, RunView};
+
+use fabrun_protocol::api::{JobView, RunList, RunSummaries, RunSummary, RunView};
 use fabrun_protocol::team::FIRST_USER;
 
 use crate::arguments::Ps;
-use crate::attach::{fabric_verdict, waiting_for, warnings};
+
 use crate::client::Client;
 use crate::terminal::{style, table};
 
@@ -15,54 +15,48 @@ const TITLES: [&str; 9] =
 
 pub async fn run(client: &Client, arguments: Ps) -> Result<i32> {
     let Ps { all, last, listing } = arguments;
-    let finished =
-        last.or(all.then_some(u32::MAX)).map(|count| format!("&finished={count}")).unwrap_or_default();
-    let query = format!("?brief={}{finished}", !listing.verbose && !listing.format.is_json());
+    let query =
+        last.or(all.then_some(u32::MAX)).map(|count| format!("?finished={count}")).unwrap_or_default();
+    let most = last.map_or(usize::MAX, |count| count as usize);
     super::show(listing.watch, async || {
+        if !listing.verbose && !listing.format.is_json() {
+            let list: RunSummaries = client.get(&format!("/run-summaries{query}")).await?;
+            return Ok(render(list.runs.into_iter().take(most).map(|run| (run, &[][..])).collect()));
+        }
         let mut list: RunList = client.get(&format!("/runs{query}")).await?;
-        list.runs.truncate(last.map_or(usize::MAX, |count| count as usize));
+        list.runs.truncate(most);
         if listing.format.is_json() {
             return Ok(serde_json::to_string_pretty(&list)?);
         }
-        let is_shared = list.runs.iter().any(|run| run.user != FIRST_USER);
-        let rows = list.runs.iter().flat_map(|run| {
-            let jobs = run.jobs.iter().filter(|_| listing.verbose).map(job_row);
-            std::iter::once(run_row(run, listing.verbose, is_shared)).chain(jobs)
-        });
-        Ok(table::render(&TITLES, rows.collect()))
+        Ok(render(list.runs.iter().map(|run| (run.summary(true), &run.jobs[..])).collect()))
     })
     .await
 }
 
-fn run_row(run: &RunView, verbose: bool, shows_user: bool) -> Vec<String> {
-    let backend =
-        run.fleet.as_ref().map_or(run.backend.clone(), |fleet| format!("{} ({fleet})", run.backend));
-    let code = run.failed_rank.and_then(|rank| run.jobs.iter().find(|job| job.rank == rank)?.exit_code);
-    let status = style::status(run.status) + &code.map(|code| format!(" ({code})")).unwrap_or_default();
-    let status = if run.attempts > 1 { format!("{status}, attempt {}", run.attempts) } else { status };
-    let in_progress = || waiting_for(run).filter(|_| run.status != RunStatus::Submitted);
-    let verdict = fabric_verdict(run);
-    let reason = run.reason.as_ref().map(|reason| {
-        match run.cause.as_ref().filter(|cause| **cause != Cause::UNKNOWN) {
-            Some(cause) => format!("{cause}: {reason}"),
-            None => reason.clone(),
-        }
-    });
-    let note =
-        reason.or_else(in_progress).or_else(|| warnings(run).into_iter().find(|_| !run.status.is_finished()));
-    let note = note.or(run.step.map(|step| format!("step {step}")));
-    let evidence = run.fabric_evidence.iter().filter(|_| verdict.is_some()).cloned();
-    let note = note.into_iter().chain(evidence).collect::<Vec<_>>().join("\n");
+fn render(runs: Vec<(RunSummary, &[JobView])>) -> String {
+    let is_shared = runs.iter().any(|(run, _)| run.user != FIRST_USER);
+    let rows = runs
+        .into_iter()
+        .flat_map(|(run, jobs)| std::iter::once(run_row(run, is_shared)).chain(jobs.iter().map(job_row)));
+    table::render(&TITLES, rows.collect())
+}
+
+fn run_row(run: RunSummary, shows_user: bool) -> Vec<String> {
+    let status =
+        style::status(run.status) + &run.exit_code.map(|code| format!(" ({code})")).unwrap_or_default();
     vec![
-        run.name.clone(),
-        if shows_user { run.user.clone() } else { String::new() },
-        backend,
-        run.node_count().to_string(),
-        run.jobs.first().and_then(|job| job.gpus.clone()).unwrap_or_default(),
-        verdict.map(style::status).unwrap_or_default(),
-        status,
+        run.name,
+        if shows_user { run.user } else { String::new() },
+        match run.fleet {
+            Some(fleet) => format!("{} ({fleet})", run.backend),
+            None => run.backend,
+        },
+        run.nodes.to_string(),
+        run.gpus.unwrap_or_default(),
+        run.fabric.map(style::status).unwrap_or_default(),
+        if run.attempts > 1 { format!("{status}, attempt {}", run.attempts) } else { status },
         table::ago(run.submitted_at),
-        if verbose { note } else { note.lines().next().unwrap_or("").to_owned() },
+        run.note,
     ]
 }
 
@@ -83,7 +77,5 @@ fn job_row(job: &JobView) -> Vec<String> {
 
 /// One run with all its jobs.
 pub fn details(run: &RunView) -> String {
-    let rows =
-        std::iter::once(run_row(run, true, run.user != FIRST_USER)).chain(run.jobs.iter().map(job_row));
-    table::render(&TITLES, rows.collect())
+    render(vec![(run.summary(true), &run.jobs)])
 }

@@ -3,7 +3,7 @@
 use std::io::Write;
 
 use anyhow::Result;
-use fabrun_server::{Home, Lasting, Listen};
+use fabrun_server::{Home, Listen, ServerOptions};
 use fabrun_spec::Problem;
 
 use crate::arguments::{Server, ServerAction};
@@ -46,7 +46,7 @@ fn serve_until_stopped(
         }
     })?;
     let listen = Listen { host, port, tls: tls_cert.zip(tls_key), public_url };
-    fabrun_server::run(client.home, Some(Lasting { listen, admin_token: token }), || drop(turn.take()))
+    fabrun_server::run(client.home, Some(ServerOptions { listen, admin_token: token }), || drop(turn.take()))
 }
 
 /// A pipe or a lock from whatever ran the first command would otherwise stay open for as long as

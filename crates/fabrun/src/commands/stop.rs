@@ -5,7 +5,6 @@ use fabrun_protocol::api::{LogRequest, RunView, StopRequest};
 
 use crate::arguments::Stop;
 use crate::attach::events::RunEvents;
-use crate::attach::warnings;
 use crate::client::Client;
 use crate::terminal::progress::Progress;
 use crate::terminal::{self, style};
@@ -20,9 +19,9 @@ pub async fn run(client: &Client, Stop { run, abort, yes, format }: Stop) -> Res
             terminal::say("Nothing was changed.");
             return Ok(crate::FAILURE);
         }
-        let known = warnings(&run);
+        let known = run.all_warnings();
         run = stop_and_wait(client, &run, abort).await?;
-        warnings(&run).into_iter().filter(|warning| !known.contains(warning)).for_each(terminal::warn);
+        run.all_warnings().into_iter().filter(|warning| !known.contains(warning)).for_each(terminal::warn);
         terminal::say(format_args!("{} {}", style::strong(&run.name), style::status(run.status)));
     }
     if format.is_json() {

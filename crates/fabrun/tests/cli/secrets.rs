@@ -20,7 +20,7 @@ fn a_secret_is_in_no_file_plan_json_or_command_line() {
     // Made here, so that it is not in this test's own binary.
     let value = format!("hunter{}", std::process::id());
     let mut user = user();
-    user.env.push(("INHERITED".into(), value.clone()));
+    user.env.extend([("INHERITED".into(), value.clone()), ("FABRUN_LOG".into(), "debug".into())]);
     user.run_with_input(&["secret", "set", "token"], &format!("{value}\n")).exits(0);
     let task =
         "name: private\nenv: ['TOKEN=${{ secrets.token }}', INHERITED]\ncommands: [echo up, sleep 600]";
@@ -39,6 +39,10 @@ fn a_secret_is_in_no_file_plan_json_or_command_line() {
     assert_eq!(processes::find_all(&value), [0; 0]);
     assert_eq!(files_holding(&user.home(), &value), "");
     assert_ne!(files_holding(&user.home(), "private"), "");
+    assert!(
+        user.read("home/server/server.log").contains("ordering a job"),
+        "the debug log is among those files"
+    );
 }
 
 #[test]

@@ -188,18 +188,11 @@ fn has_same_needs(one: &Task, other: &Task) -> bool {
             fabric,
             ..
         } = task;
-        (
-            nodes,
-            resources,
-            profile,
-            image.is_some(),
-            registry_auth.is_some(),
-            privileged,
-            user,
-            nvcc,
-            volumes,
-            fabric,
-        )
+        let (hosts, container) = (
+            (task.selection(), &profile.instances, profile.creation_policy),
+            (image.is_some(), registry_auth.is_some(), privileged, user, nvcc, volumes),
+        );
+        (nodes, resources, hosts, container, fabric)
     }
     needs(one) == needs(other)
 }

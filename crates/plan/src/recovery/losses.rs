@@ -37,7 +37,7 @@ pub fn newly_lost(gang: &Gang<'_>, terms: PeerHeartbeat, hosts: &[Liveness]) -> 
 
 /// The nodes that nobody hears. Empty if the server hears no node of the gang.
 pub fn missing(gang: &Gang<'_>, terms: PeerHeartbeat, hosts: &[Liveness]) -> Vec<usize> {
-    let witnesses: Vec<_> = gang
+    let reporting_peers: Vec<_> = gang
         .jobs
         .iter()
         .zip(hosts)
@@ -45,7 +45,7 @@ pub fn missing(gang: &Gang<'_>, terms: PeerHeartbeat, hosts: &[Liveness]) -> Vec
         .map(|(job, _)| job)
         .collect();
     // The peer heartbeat runs only while the whole gang does, so before and after that use a timeout.
-    let patience = match gang.ending() {
+    let silence_limit = match gang.ending() {
         Some(_) => Some(terms.timeout),
         None => gang
             .jobs
@@ -53,15 +53,15 @@ pub fn missing(gang: &Gang<'_>, terms: PeerHeartbeat, hosts: &[Liveness]) -> Vec
             .any(|job| job.started_at.is_none())
             .then_some(TIMEOUTS_BEFORE_THE_START * terms.timeout),
     };
-    let patience =
-        patience.filter(|span| terms.is_leased && hosts.iter().any(|host| host.has_been_in_touch_for(*span)));
+    let silence_limit = silence_limit
+        .filter(|span| terms.is_leased && hosts.iter().any(|host| host.has_been_in_touch_for(*span)));
     let is_lost = |rank: &usize| {
         let job = &gang.jobs[*rank];
-        let is_missed = || witnesses.iter().any(|witness| witness.unheard.contains(&(*rank as u32)));
+        let is_missed = || reporting_peers.iter().any(|witness| witness.unheard.contains(&(*rank as u32)));
         job.phase != Phase::Ended
             && !job.is_lost
             && hosts[*rank].silent_for >= terms.timeout
-            && (patience.is_some_and(|span| hosts[*rank].silent_for >= span) || is_missed())
+            && (silence_limit.is_some_and(|span| hosts[*rank].silent_for >= span) || is_missed())
     };
     (0..gang.jobs.len()).filter(is_lost).collect()
 }

@@ -93,7 +93,7 @@ impl Leader {
     }
 
     /// Whether this node has acknowledged all that the leader needs before it exits.
-    pub fn may_part_from(&self, rank: u32) -> bool {
+    pub fn has_acknowledged_exit(&self, rank: u32) -> bool {
         self.is_excused(rank)
             || (!self.is_leaving
                 && self.peers[rank as usize - 1].answer.is_some_and(|answer| answer.grace > 0))
@@ -145,7 +145,7 @@ impl Follower {
     }
 
     /// If this node stops answering now, every lease in the gang ends by this time.
-    pub fn vouches_until(&self) -> Millis {
+    pub fn lease_bound(&self) -> Millis {
         match self.call {
             _ if self.is_excused => FOREVER,
             Some(_) => self.heard_at + self.timeout + self.grace,

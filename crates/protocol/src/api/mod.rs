@@ -8,6 +8,7 @@ mod runs;
 mod secrets;
 mod status;
 mod submissions;
+mod summary;
 
 use jiff::Timestamp;
 use schemars::JsonSchema;
@@ -20,6 +21,7 @@ pub use self::runs::*;
 pub use self::secrets::*;
 pub use self::status::*;
 pub use self::submissions::*;
+pub use self::summary::*;
 
 pub const PREFIX: &str = "/api/v1";
 /// The exit code of an attached run that fabrun itself ended.

@@ -53,6 +53,7 @@ pub fn all() -> Routes {
         POST "/server/stop" Admin "stopServer" "Stop the server, from its Unix socket only" => super::stop;
         GET "/openapi.json" Viewer "getDocument" "Get this document" => document;
         GET "/runs" Viewer "listRuns" "List runs, the newest first" => runs::list;
+        GET "/run-summaries" Viewer "summarizeRuns" "List runs in one line each, as `fabrun ps` does" => runs::summaries;
         POST "/runs" Member "submitRun" "Submit a task" => runs::submit;
         GET "/runs/{run}" Viewer "getRun" "Get a run by its id, or the latest with a name" => runs::get;
         POST "/runs/{run}/stop" Member "stopRun" "Begin to stop a run of your own" => runs::stop;
@@ -75,7 +76,7 @@ pub fn all() -> Routes {
         POST "/fleets/{name}/check" Member "startCheck" "Start a check" => fleets::check;
         DELETE "/fleets/{name}/check" Member "cancelCheck" "Cancel a check" => fleets::cancel_check;
         GET "/fleets/{name}/report" Viewer "getCheckReport" "Get the stored report of the last whole check" => fleets::report;
-        POST "/fleets/{name}/cordon" Member "cordonHosts" "DesiredResources hosts out of placement" => fleets::cordon;
+        POST "/fleets/{name}/cordon" Member "cordonHosts" "Keep hosts out of placement" => fleets::cordon;
         POST "/fleets/{name}/uncordon" Member "uncordonHosts" "Let hosts take runs again" => fleets::uncordon;
         POST "/fleets/{name}/replace" Member "replaceHosts" "Give rented nodes back, and rent new ones" => fleets::replace;
         POST "/offers" Member "listOffers" "List machines to rent" => fleets::offers;

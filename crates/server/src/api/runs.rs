@@ -9,7 +9,8 @@ use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use axum::response::sse::Event;
 use fabrun_protocol::api::{
-    JobStatus, LogLine, LogRequest, RunList, RunMetrics, RunPlan, RunUsage, RunView, StopRequest, Submission,
+    JobStatus, LogLine, LogRequest, RunList, RunMetrics, RunPlan, RunSummaries, RunUsage, RunView,
+    StopRequest, Submission,
 };
 use fabrun_protocol::evidence::Diagnosis;
 use fabrun_protocol::report::RunReport;
@@ -121,6 +122,17 @@ pub async fn list(State(server): Shared, Query(query): Query<ListQuery>) -> Repl
     };
     list.runs.iter_mut().filter(|_| brief == Some(true)).for_each(|run| *run = Arc::new(run.brief()));
     Ok(Json(list))
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct SummaryQuery {
+    /// How many finished runs to add. By default, it is 1 if no run is unfinished, and otherwise 0.
+    finished: Option<u32>,
+}
+
+pub async fn summaries(State(server): Shared, Query(query): Query<SummaryQuery>) -> Reply<RunSummaries> {
+    let list = server.control.current_runs(query.finished).await?;
+    Ok(Json(RunSummaries { runs: list.runs.iter().map(|run| run.summary(false)).collect() }))
 }
 
 pub async fn get(State(server): Shared, Path(run): Path<String>) -> Reply<Arc<RunView>> {

@@ -17,6 +17,7 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result};
 use fabrun_control::executor::LastSeen;
+use fabrun_control::refusal::{Kind, Refusal};
 use fabrun_control::{Core, Environment, Event, State, Step};
 use fabrun_engines::{Context, Executor, LogFolder, spawn_vital};
 use fabrun_protocol::HostId;
@@ -127,6 +128,25 @@ impl Handles {
             Box::new(|stored| drop(sender.send(result.and_then(|value| Ok(stored.map(|()| value)?)))))
         })));
         async { answer.await.context("the server is stopping")? }
+    }
+
+    /// As [`Self::request`], for work that has nobody to try again: it waits for a database that is away.
+    async fn insist<T: Send + 'static>(
+        &self,
+        request: impl FnOnce(&mut Step<'_>) -> Result<T> + Clone + Send + 'static,
+    ) -> Result<T> {
+        loop {
+            match self.request(request.clone()).await {
+                Err(error)
+                    if error
+                        .downcast_ref::<Refusal>()
+                        .is_some_and(|refusal| refusal.kind == Kind::Unavailable) =>
+                {
+                    tokio::time::sleep(Duration::from_secs(1)).await
+                }
+                result => return result,
+            }
+        }
     }
 
     fn send(&self, event: Event) {

@@ -123,6 +123,12 @@ impl Handles {
             .into());
         }
         let record = self.admit(submission, caller).await?;
+        let allocation = if record.backend.is_scheduler() {
+            Some(self.draft_first(&record, Purpose::Run).await?.record)
+        } else {
+            None
+        };
+        // After the draft, which is slow: a run that shares an upload removes it as it finishes.
         if let Some(missing) = record
             .submission
             .inputs
@@ -135,11 +141,6 @@ impl Handles {
             )
             .into());
         }
-        let allocation = if record.backend.is_scheduler() {
-            Some(self.draft_first(&record, Purpose::Run).await?.record)
-        } else {
-            None
-        };
         match self.request(|step| step.submit(record, allocation)).await {
             // An earlier try may have created the run, and it may even have finished.
             Err(_) if self.run_with_id(id).await.is_ok_and(|run| run.is_some()) => Ok(id),

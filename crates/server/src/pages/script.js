@@ -2,7 +2,7 @@
 "use strict";
 
 const REFRESH_MILLISECONDS = 2000;
-const PATIENCE_MILLISECONDS = 15000;
+const TIMEOUT_MILLISECONDS = 15000;
 const MOST_LINES = 5000;
 const root = document.documentElement;
 if (localStorage.theme) root.dataset.theme = localStorage.theme;
@@ -58,7 +58,7 @@ async function refresh() {
   refreshTimer = null;
   const started = performance.now();
   if (!document.hidden) {
-    const options = { headers: { "fabrun-refresh": "1" }, signal: AbortSignal.timeout(PATIENCE_MILLISECONDS) };
+    const options = { headers: { "fabrun-refresh": "1" }, signal: AbortSignal.timeout(TIMEOUT_MILLISECONDS) };
     const response = await fetch(location.href, options).catch(() => null);
     if (response && [401, 404].includes(response.status)) return location.reload();
     const text = response?.ok && (await response.text().catch(() => null));
@@ -70,7 +70,7 @@ async function refresh() {
     }
   }
   // A page that is slow to make is asked for less often.
-  const pause = Math.min(PATIENCE_MILLISECONDS, 10 * (performance.now() - started));
+  const pause = Math.min(TIMEOUT_MILLISECONDS, 10 * (performance.now() - started));
   scheduleRefresh(Math.max(REFRESH_MILLISECONDS, pause));
 }
 

@@ -19,8 +19,14 @@ impl Store {
         self.check_lease()?;
         let (mut statements, mut jobs, mut events, mut placed) =
             (Vec::new(), BTreeMap::new(), Vec::new(), Vec::new());
+        let mut allocations = BTreeMap::new();
         for write in writes {
             match write {
+                // Each holds the whole grant, which changes once for every pod.
+                Write::AllocationChanged(record) => {
+                    allocations.insert(record.id, *write);
+                    continue;
+                }
                 Write::Job(job, state) => drop(jobs.insert(*job, &**state)),
                 Write::Audit(event) => events.push((**event).clone()),
                 Write::RunPlaced(run, attempt) => {
@@ -28,6 +34,9 @@ impl Store {
                 }
                 _ => {}
             }
+            statements.extend(self.statements(write)?);
+        }
+        for write in allocations.into_values() {
             statements.extend(self.statements(write)?);
         }
         for jobs in Vec::from_iter(jobs).chunks(JOBS_AT_ONCE) {

@@ -54,14 +54,14 @@ pub struct Journal {
     /// In the folder that is backed up, for where only that outlasts the server's container.
     copy: PathBuf,
     /// Of this journal, and of those that standbys keep.
-    births: Vec<Births>,
+    births: Vec<CreationTimes>,
     /// Entries that could not be written yet, because the disk is full.
     unwritten: Mutex<Vec<u8>>,
 }
 
 /// File creation times, which reveal a restore since copies do not keep them. Some file systems lack them.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-struct Births {
+struct CreationTimes {
     file: Option<SystemTime>,
     /// Of the folder that is backed up.
     folder: Option<SystemTime>,
@@ -104,12 +104,12 @@ impl Store {
         let path = folder.join(format!("{}.jsonl", self.server_id().await?));
         let known: Option<String> =
             sqlx::query_scalar("SELECT journal FROM identity").fetch_one(&self.pool).await?;
-        let mut births: Vec<Births> =
+        let mut births: Vec<CreationTimes> =
             known.map(|json| serde_json::from_str(&json)).transpose()?.unwrap_or_default();
         let differs = |old: Option<SystemTime>, new: Option<SystemTime>| {
             old.zip(new).is_some_and(|(old, new)| old != new)
         };
-        let is_original = |known: &Births| match path.exists() {
+        let is_original = |known: &CreationTimes| match path.exists() {
             true => !differs(known.file, birth(&path)),
             // In the original folder, the copy is whole.
             false => known.folder.is_some() && known.folder == birth(backed_up),
@@ -136,7 +136,7 @@ impl Store {
         }
         lost.events.reverse();
         lost.is_incomplete |= !has_met;
-        let own = Births { file: birth(&path), folder: birth(backed_up) };
+        let own = CreationTimes { file: birth(&path), folder: birth(backed_up) };
         births.retain(|known| !is_incomplete && *known != own);
         births.push(own);
         let _ = self.journal.set(Journal { path, copy, births, unwritten: Mutex::default() }.into());

@@ -43,7 +43,7 @@ struct Holder {
 }
 
 /// The active server that a candidate is waiting on.
-pub struct Rival<'a> {
+pub struct CurrentLeader<'a> {
     pub name: &'a str,
     /// False if the server may have died.
     pub is_alive: bool,
@@ -53,11 +53,11 @@ pub struct Rival<'a> {
 type Row = (i64, i64, Option<String>, Option<String>);
 
 impl Store {
-    /// Waits until no other server is active, and becomes the active one. An error from `on_rival` ends the wait.
+    /// Waits until no other server is active, and becomes the active one. An error from `on_leader` ends the wait.
     pub async fn take_over(
         &mut self,
         own: &Candidacy,
-        mut on_rival: impl FnMut(Rival<'_>) -> Result<()>,
+        mut on_leader: impl FnMut(CurrentLeader<'_>) -> Result<()>,
     ) -> Result<()> {
         migrations::applied(&self.pool, migrations::ALL).await?;
         self.check_records(own).await?;
@@ -90,9 +90,9 @@ impl Store {
                 Duration::ZERO
             });
             match row.2.as_deref().filter(|_| waited < SILENCE) {
-                Some(rival) => {
-                    let rival: Holder = serde_json::from_str(rival)?;
-                    on_rival(Rival { name: &rival.name, is_alive })?;
+                Some(leader) => {
+                    let leader: Holder = serde_json::from_str(leader)?;
+                    on_leader(CurrentLeader { name: &leader.name, is_alive })?;
                 }
                 None if own.defers && row.0 > 0 && waited.is_zero() => {}
                 None => {
@@ -132,15 +132,15 @@ impl Store {
         Ok(())
     }
 
-    fn check_twin(&self, own: &Candidacy, rival: &Holder) -> Result<()> {
+    fn check_twin(&self, own: &Candidacy, leader: &Holder) -> Result<()> {
         let cannot =
-            || format!("this server cannot take over from {}; give it the same FABRUN_HOME", rival.name);
-        self.keyring.open::<()>(PROBE, &rival.sealed_probe).with_context(cannot)?;
+            || format!("this server cannot take over from {}; give it the same FABRUN_HOME", leader.name);
+        self.keyring.open::<()>(PROBE, &leader.sealed_probe).with_context(cannot)?;
         ensure!(
-            own.log_folder == rival.log_folder,
+            own.log_folder == leader.log_folder,
             "{}: its log folder is another; if that is lost, write {} into server/logs/folder-id",
             cannot(),
-            rival.log_folder
+            leader.log_folder
         );
         Ok(())
     }

@@ -22,7 +22,7 @@ pub use events::audit_event;
 pub use fabrun_control::AuditEvent;
 use fabrun_engines::LeaderLease;
 pub use journal::Lost;
-pub use leadership::{Candidacy, Rival, superseded};
+pub use leadership::{Candidacy, CurrentLeader, superseded};
 use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
 pub use reserve::Reserve;
 pub use runs::RunFilter;

@@ -207,7 +207,7 @@ async fn new_schema(folder: &TempDir) -> String {
 async fn candidate(
     url: &str,
     folder: &TempDir,
-    on_rival: impl FnMut(Rival<'_>) -> Result<()>,
+    on_leader: impl FnMut(CurrentLeader<'_>) -> Result<()>,
 ) -> Result<Arc<Store>> {
     let earlier_database = Some(folder.path().join("old.db")).filter(|path| path.exists());
     let own = Candidacy {
@@ -218,7 +218,7 @@ async fn candidate(
         defers: false,
     };
     let mut store = Store::connect(url, keyring(folder)).await?;
-    store.take_over(&own, on_rival).await?;
+    store.take_over(&own, on_leader).await?;
     // Acts as a server that froze, clock and all, and so still believes that it holds the lease.
     store.lease.extend(Deadline::after(Duration::from_secs(3600)));
     Ok(Arc::new(store))
@@ -234,7 +234,8 @@ async fn every_statement(url: &str, folder: &TempDir) {
 
 async fn one_server_at_a_time(url: &str, folder: &TempDir) {
     let first = active(url, folder).await;
-    let give_up = |rival: Rival<'_>| if rival.is_alive { anyhow::bail!("it is alive") } else { Ok(()) };
+    let give_up =
+        |leader: CurrentLeader<'_>| if leader.is_alive { anyhow::bail!("it is alive") } else { Ok(()) };
     let with_another_key = TempDir::new().unwrap();
     for (folder, expected) in [(folder, "it is alive"), (&with_another_key, "secrets.key")] {
         tokio::select! {

@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use fabrun_fabric::lines::{Splitter, printable};
-use fabrun_fabric::nccl::{Account, Level, Line, settings};
+use fabrun_fabric::nccl::{Level, Line, TransportLog, settings};
 use fabrun_fabric::verdict::nccl_names_rdma;
 use fabrun_protocol::evidence::{NodeEvidence, QueuePairs};
 use fabrun_protocol::job::JobSpec;
@@ -41,15 +41,15 @@ const MAX_QUOTE_BYTES: usize = 300;
 
 /// Parses NCCL's lines, from its log files and from the job's output.
 #[derive(Clone, Default)]
-pub struct LogParser(Arc<Mutex<Account<String>>>);
+pub struct LogParser(Arc<Mutex<TransportLog<String>>>);
 
 impl LogParser {
-    fn account(&self) -> MutexGuard<'_, Account<String>> {
+    fn transports(&self) -> MutexGuard<'_, TransportLog<String>> {
         self.0.lock().expect("no holder of this lock panics")
     }
 
     fn observe(&self, message: &Line<'_>, line: &[u8]) {
-        self.account().observe(message, || printable(&line[..line.len().min(MAX_QUOTE_BYTES)]));
+        self.transports().observe(message, || printable(&line[..line.len().min(MAX_QUOTE_BYTES)]));
     }
 
     /// For a job that has NCCL write to its output after all. A job may also print an old log, so only
@@ -141,7 +141,7 @@ impl TransportMonitor {
                 }
             }
         }
-        let mut evidence = self.log_parser.account().evidence(String::clone);
+        let mut evidence = self.log_parser.transports().evidence(String::clone);
         if let Some(tcp) = evidence.tcp.as_mut().filter(|tcp| tcp.settings.is_empty()) {
             let fewest = self.settings.iter().min_by_key(|settings| settings.len());
             tcp.settings = fewest.cloned().unwrap_or_default();

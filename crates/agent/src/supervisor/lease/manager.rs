@@ -100,7 +100,7 @@ impl LeaseManager {
         }
         let granted_until = match &manager.role {
             Role::Leader(leader) => leader.lease_end(),
-            Role::Follower(follower) => follower.vouches_until(),
+            Role::Follower(follower) => follower.lease_bound(),
         };
         FinalLeaseReport { unheard, gang_lease_left: lease_left(granted_until, since_boot()) }
     }
@@ -238,7 +238,7 @@ impl LeaseManager {
         self.send_heartbeats();
         let awaits = |manager: &Self, rank| match &manager.role {
             Role::Leader(leader) => {
-                !leader.may_part_from(rank)
+                !leader.has_acknowledged_exit(rank)
                     && !manager.connections.get(&rank).is_some_and(Connection::is_closed)
             }
             Role::Follower(_) => false,

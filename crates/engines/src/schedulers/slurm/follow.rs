@@ -100,7 +100,7 @@ impl Job {
             if !observed.gang.job.is_empty() && observed.gang.job != number {
                 return Ok(Some(observed.gang.job));
             }
-            if is_silent && self.has_lost_its_conductor(&observed).await? {
+            if is_silent && self.has_lost_its_coordinator(&observed).await? {
                 observed.gang =
                     GangStatus { is_over: true, is_cut_short: false, lost: vec![0], ..observed.gang };
                 self.cancel(&[number]).await?;
@@ -177,7 +177,7 @@ impl Job {
     }
 
     /// Whether node 1 ended because it lost node 0, where the gang coordinator runs.
-    async fn has_lost_its_conductor(&self, observed: &Observed) -> Result<bool, ConnectError> {
+    async fn has_lost_its_coordinator(&self, observed: &Observed) -> Result<bool, ConnectError> {
         let Some(job) = self.job_id(1).filter(|_| observed.gang.jobs.len() > 1) else { return Ok(false) };
         Ok(self.final_status(job).await?.is_some_and(|status| status.state.unheard == [0]))
     }

@@ -82,7 +82,7 @@ impl Connection {
         let Ok(Ok(Some(((_, Answer::Hello(site)), _)))) =
             tokio::time::timeout(CALL_TIMEOUT, answers.next()).await
         else {
-            return Err(fabrun_host::openssh::explain(&exit.last_words().await));
+            return Err(fabrun_host::openssh::explain(&exit.final_errors().await));
         };
         if site.srun.is_none() {
             return Err(ConnectError::lasting("it has no `srun` on its PATH, even after its login scripts"));

@@ -59,18 +59,18 @@ pub fn eviction(job: &str, state: Option<&str>, log: &str) -> Eviction {
     let Some((state, kind, what)) = FINAL_STATES.into_iter().find(|(own, ..)| Some(*own) == state) else {
         return Eviction::new(
             EvictionKind::Other,
-            format!("Slurm's job {job} is gone, and Slurm no longer says why{}", last_words(log)),
+            format!("Slurm's job {job} is gone, and Slurm no longer says why{}", final_errors(log)),
         );
     };
     let detail = match failed_node(log) {
         Some(node) if kind == EvictionKind::NodeLost => format!(": {node}"),
         _ if is_slurms_doing(Some(state)) => String::new(),
-        _ => last_words(log),
+        _ => final_errors(log),
     };
     Eviction::new(kind, format!("Slurm's job {job} ({state}) {what}{detail}"))
 }
 
-fn last_words(log: &str) -> String {
+fn final_errors(log: &str) -> String {
     let lines = log
         .lines()
         .map(|line| fabrun_fabric::lines::printable(line.trim().as_bytes()))

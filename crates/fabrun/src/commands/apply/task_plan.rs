@@ -140,7 +140,7 @@ fn settings(placement: &Placement) -> Option<String> {
     ];
     let of_monitor = of_monitor
         .into_iter()
-        .filter(|_| placement.has_guard(&placement.nodes[0]))
+        .filter(|_| placement.has_monitor(&placement.nodes[0]))
         .map(|row| row.map(str::to_owned).into());
     let rows: Vec<_> = ranks.into_iter().map(row).chain(of_monitor).collect();
     (!rows.is_empty()).then(|| table::render(&["VARIABLE", "VALUE", "NODES", "WHY"], rows))

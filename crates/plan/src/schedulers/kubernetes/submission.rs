@@ -16,7 +16,7 @@ use crate::launch::stop_grace_seconds;
 use crate::schedulers::job_name;
 
 /// For how long a pod waits for fabrun's binary.
-const PATIENCE_SECONDS: u64 = 600;
+const TIMEOUT_SECONDS: u64 = 600;
 /// Beyond the job's own grace, for the server to fetch the last output of a pod that is deleted.
 const COLLECTING_SECONDS: u64 = 20;
 const UNLIMITED_GRACE_SECONDS: u64 = 3600;
@@ -55,7 +55,7 @@ while :; do
   turns=$((turns + 1)); [ $turns -lt {} ] || exit {UNATTENDED}
   if [ $turns -lt 50 ]; then sleep 0.1 || sleep 1; else sleep 1; fi
 done"#,
-        PATIENCE_SECONDS + 50
+        TIMEOUT_SECONDS + 50
     )
 }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use fabrun_fabric::lines::printable;
 use fabrun_fabric::machines::Machine;
-use fabrun_fabric::nccl::{Account, Line, settings};
+use fabrun_fabric::nccl::{Line, TransportLog, settings};
 use fabrun_fabric::ports::Traffic;
 use fabrun_fabric::{diagnosis, ports, some_of, verdict};
 use fabrun_host::job_shell::HELPER;
@@ -20,7 +20,7 @@ use super::programs;
 
 /// By node.
 pub struct Accounts {
-    nccl: BTreeMap<usize, Account<String>>,
+    nccl: BTreeMap<usize, TransportLog<String>>,
     ports_before: Vec<Vec<RdmaPort>>,
     /// Of the first test that fell back to TCP.
     fallback: Option<Diagnosis>,
@@ -49,7 +49,7 @@ impl Accounts {
             }
         }
         let fell_back = |node: &usize| {
-            self.nccl.get(node).is_some_and(|account| account.evidence(String::clone).tcp.is_some())
+            self.nccl.get(node).is_some_and(|transports| transports.evidence(String::clone).tcp.is_some())
         };
         if self.fallback.is_none() && gang.placement.fabric.is_some() && nodes.iter().any(fell_back) {
             self.fallback = Some(diagnosis::of_text("", output.as_bytes()));
@@ -110,8 +110,11 @@ impl Inspection {
                 true => Traffic::default(),
                 false => Traffic::of(after, devices).since(Traffic::of(before, devices)),
             };
-            let said =
-                accounts.nccl.get(&node).map(|account| account.evidence(String::clone)).unwrap_or_default();
+            let said = accounts
+                .nccl
+                .get(&node)
+                .map(|transports| transports.evidence(String::clone))
+                .unwrap_or_default();
             seen.insert(node, NodeEvidence { rdma_bytes: moved.bytes, rdma_packets: moved.packets, ..said });
             let errors = ports::new_errors(before, after);
             if !errors.is_empty() {

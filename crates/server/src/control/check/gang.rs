@@ -132,15 +132,15 @@ impl Inspection {
         self.has_had_gang = true;
         self.report.image = None;
         self.keep_to_one_instance_type();
-        let (fleet, submission, hosts) = (
+        let (fleet, request, hosts) = (
             self.report.fleet.clone(),
             submission.clone(),
             Vec::from_iter(self.remaining.iter().map(|node| self.hosts[*node])),
         );
         let (run, image) = self
             .control
-            .request(move |step| {
-                step.start_check_gang(&fleet, submission, &hosts, runtime, programs::variables())
+            .insist(move |step| {
+                step.start_check_gang(&fleet, request, &hosts, runtime, programs::variables())
             })
             .await?;
         self.gang = Some(run);
@@ -173,6 +173,19 @@ impl Inspection {
             .and_then(|run| run.attempt())
             .cloned()
             .context("its gang has ended")?;
+        // No job starts until all are ready, so the others are tried again without those that never were.
+        let nodes = attempt.record.placement.nodes.iter().zip(&attempt.jobs);
+        let stuck = nodes
+            .filter(|(_, job)| job.phase < Phase::Ready)
+            .filter_map(|(placed, _)| self.hosts.iter().position(|host| *host == placed.host));
+        let stuck: Vec<_> =
+            stuck.map(|node| (node, "a job cannot start: it did not get ready".to_owned())).collect();
+        if (1..attempt.jobs.len()).contains(&stuck.len()) {
+            self.was_disturbed = true;
+            self.blame(stuck);
+            self.end_gang().await;
+            return Box::pin(self.try_gang(submission, runtime)).await;
+        }
         let join = async |(rank, job): (usize, &JobState)| {
             ensure!(
                 job.phase == Phase::Running,

@@ -174,7 +174,7 @@ impl Inspection {
     /// Asks the remaining nodes for new inventories, and gives the nodes that sent none, with why.
     pub async fn refresh_inventories(&mut self) -> Vec<(usize, String)> {
         let hosts: Vec<_> = self.remaining.iter().map(|node| self.hosts[*node]).collect();
-        let ask = self.control.request(move |step| {
+        let ask = self.control.insist(move |step| {
             hosts.iter().for_each(|host| step.connect(*host));
             Ok(State::clone(step))
         });

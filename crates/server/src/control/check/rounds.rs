@@ -1,7 +1,7 @@
 //! The all-reduce: between pairs, round by round, and then over all the good nodes together.
 
 use fabrun_fabric::machines::{self, Machine, PASSING_SHARE};
-use fabrun_fabric::pairing::{Standing, Tournament};
+use fabrun_fabric::pairing::{NodeResult, PairTests};
 use fabrun_fabric::{bandwidth, bench, diagnosis, size, some_of};
 use fabrun_protocol::bench::{BenchResult, BenchRow};
 use fabrun_protocol::check::{Method, NodeStatus, PairResult};
@@ -259,16 +259,16 @@ impl Inspection {
             false => SHARE_WITHOUT,
         };
         let floor = trial.figure(2).map_or(0.0, |figure| figure.busbw * PASSING_SHARE);
-        let (mut tournament, mut outcomes) = (Tournament::new(nodes.len(), floor, share), Vec::new());
-        while let pairs @ [_, ..] = &tournament.next_round()[..] {
-            let round = tournament.rounds;
+        let (mut tests, mut outcomes) = (PairTests::new(nodes.len(), floor, share), Vec::new());
+        while let pairs @ [_, ..] = &tests.next_round()[..] {
+            let round = tests.rounds;
             self.announce(format!("pairs with {}: round {round}, {} at once", trial.method, pairs.len()));
-            let tests =
+            let measurements =
                 pairs.iter().map(|pair| async { trial.run(&pair.map(|position| nodes[position])).await });
-            for (positions, mut outcome) in pairs.iter().zip(join_all(tests).await) {
+            for (positions, mut outcome) in pairs.iter().zip(join_all(measurements).await) {
                 let pair = positions.map(|position| nodes[position]);
                 accounts.hear(trial.gang, &pair, &outcome.output);
-                tournament.record(*positions, outcome.busbw());
+                tests.record(*positions, outcome.busbw());
                 self.tested_pairs.insert(pair);
                 let (hosts, error) =
                     (pair.map(|node| self.name(node).to_owned()), outcome.result.clone().err());
@@ -279,19 +279,19 @@ impl Inspection {
                 outcomes.push((pair, outcome));
             }
         }
-        self.report.rounds = tournament.rounds;
-        self.judge_pairs(trial, &nodes, &tournament, outcomes);
+        self.report.rounds = tests.rounds;
+        self.judge_pairs(trial, &nodes, &tests, outcomes);
     }
 
     fn judge_pairs(
         &mut self,
         trial: &Trial<'_>,
         nodes: &[usize],
-        tournament: &Tournament,
+        tests: &PairTests,
         outcomes: Vec<([usize; 2], Outcome)>,
     ) {
-        let (standings, bar) = (tournament.standings(), tournament.bar());
-        let yardstick = match (trial.figure(2), tournament.usual()) {
+        let (results, bar) = (tests.results(), tests.bar());
+        let yardstick = match (trial.figure(2), tests.usual()) {
             (Some(figure), _) if figure.busbw * PASSING_SHARE >= bar => {
                 format!("the published figure at {} is {}", size(figure.bytes()), bandwidth(figure.busbw))
             }
@@ -301,7 +301,7 @@ impl Inspection {
             (Err(why), _) => format!("with {partner}, {why}"),
             (_, busbw) => format!("{} with {partner}", bandwidth(busbw.unwrap_or(0.0))),
         };
-        for (node, standing) in nodes.iter().copied().zip(&standings) {
+        for (node, standing) in nodes.iter().copied().zip(&results) {
             let own: Vec<_> = outcomes.iter().filter(|(pair, _)| pair.contains(&node)).collect();
             let best = own.iter().filter_map(|(_, outcome)| outcome.busbw()).reduce(f64::max);
             let mut told = Vec::new();
@@ -312,29 +312,29 @@ impl Inspection {
                 told.push(result);
             }
             let (status, evidence) = match best {
-                Some(_) if *standing == Standing::Good => (NodeStatus::Ok, told.join("; ")),
+                Some(_) if *standing == NodeResult::Good => (NodeStatus::Ok, told.join("; ")),
                 Some(_) => (NodeStatus::Slow, format!("{}, where {yardstick}", told.join("; "))),
                 None => (NodeStatus::Failed, told.last().cloned().unwrap_or_default()),
             };
             self.report.nodes[node].busbw = best;
             match standing {
-                Standing::SingledOut => self.single_out(node, status, evidence),
-                Standing::Untested => {}
+                NodeResult::SingledOut => self.single_out(node, status, evidence),
+                NodeResult::Untested => {}
                 // With good nodes in the fleet, it was only never paired with one.
-                Standing::Suspect if standings.contains(&Standing::Good) => {
+                NodeResult::Suspect if results.contains(&NodeResult::Good) => {
                     self.say(
                         node,
                         format!("{evidence}; too few good nodes were there to tell whose fault that is"),
                     );
                     self.remaining.retain(|other| *other != node);
                 }
-                Standing::Good | Standing::Suspect => {
+                NodeResult::Good | NodeResult::Suspect => {
                     self.report.nodes[node].status = status;
                     self.say(node, evidence);
                 }
             }
         }
-        if !standings.contains(&Standing::Good) {
+        if !results.contains(&NodeResult::Good) {
             let example = &self.report.nodes[nodes[0]];
             self.report.problems.push(format!(
                 "no pair passed, so no node can be singled out. {}: {}",
@@ -354,7 +354,7 @@ impl Inspection {
                 .then(|| format!("a test failed between nodes that passed others: {}", some_of(failed))),
         );
         // The middle of the good pairs stands for the fleet, or of the slow ones if there are no others.
-        let least = if standings.contains(&Standing::Good) { bar } else { 0.0 };
+        let least = if results.contains(&NodeResult::Good) { bar } else { 0.0 };
         let mut measured: Vec<_> = outcomes
             .into_iter()
             .filter(|(_, outcome)| outcome.busbw() >= Some(least))

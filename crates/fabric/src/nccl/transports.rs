@@ -114,7 +114,7 @@ fn is_libfabric(lowercase_name: &str) -> bool {
     lowercase_name.contains("libfabric") || lowercase_name == "ofi"
 }
 
-pub struct Account<Q> {
+pub struct TransportLog<Q> {
     indexes: HashMap<Box<[u8]>, usize>,
     /// In the order of their first log line.
     pub processes: Vec<Process<Q>>,
@@ -124,7 +124,7 @@ pub struct Account<Q> {
     is_on_nvlink: bool,
 }
 
-impl<Q> Default for Account<Q> {
+impl<Q> Default for TransportLog<Q> {
     fn default() -> Self {
         Self {
             indexes: HashMap::default(),
@@ -145,7 +145,7 @@ fn number_after(text: &[u8], word: &str) -> Option<u32> {
     leading_number(after(text, word)?)
 }
 
-impl<Q> Account<Q> {
+impl<Q> TransportLog<Q> {
     pub fn process_of(&self, line: &Line<'_>) -> Option<&Process<Q>> {
         self.indexes.get(line.process).map(|index| &self.processes[*index])
     }
@@ -332,12 +332,12 @@ mod tests {
     use super::*;
 
     fn evidence(messages: &[&str]) -> NodeEvidence {
-        let mut account = Account::default();
+        let mut transports = TransportLog::default();
         for message in messages {
             let line = format!("node:1:2 [0] NCCL INFO {message} ");
-            account.observe(&Line::parse(line.as_bytes()).unwrap(), || (*message).to_owned());
+            transports.observe(&Line::parse(line.as_bytes()).unwrap(), || (*message).to_owned());
         }
-        account.evidence(String::clone)
+        transports.evidence(String::clone)
     }
 
     const SOCKET: &str = "Using network Socket";

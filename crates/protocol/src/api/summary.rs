@@ -1,0 +1,110 @@
+//! A run in one line, as `fabrun ps` shows it.
+
+use jiff::Timestamp;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{JobStatus, RunStatus, RunView};
+use crate::Cause;
+use crate::evidence::Verdict;
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct RunSummary {
+    pub name: String,
+    pub user: String,
+    pub backend: String,
+    pub fleet: Option<String>,
+    pub nodes: usize,
+    /// Those of node 0.
+    pub gpus: Option<String>,
+    /// Unset if the run has no fabric to use.
+    pub fabric: Option<Verdict>,
+    pub status: RunStatus,
+    /// That of the job that failed first.
+    pub exit_code: Option<i32>,
+    pub attempts: u32,
+    #[schemars(with = "crate::TimeSchema")]
+    pub submitted_at: Timestamp,
+    /// Why it waits or has ended; or else a warning, its step, or the evidence for its fabric.
+    pub note: String,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct RunSummaries {
+    pub runs: Vec<RunSummary>,
+}
+
+impl RunView {
+    /// What a run that has not started, or is ending, is doing.
+    pub fn waiting_for(&self) -> Option<String> {
+        let mut busy = self.jobs.iter().filter_map(|job| Some((job.node.as_ref()?, job.detail.as_ref()?)));
+        match (self.status, busy.next()) {
+            (RunStatus::Submitted, _) => Some(format!("Waiting: {}", self.reason.as_ref()?)),
+            // While its jobs are ending, it is not yet known whether it will restart.
+            (RunStatus::Pending, None) if self.jobs.iter().all(|job| job.node.is_none()) => {
+                Some(format!("Waiting: {}", self.reason.as_ref()?))
+            }
+            (_, Some((node, detail))) => Some(match busy.count() {
+                0 => format!("{node}: {detail}"),
+                others => format!("{node} and {others} more: {detail}"),
+            }),
+            _ => None,
+        }
+    }
+
+    /// The verdict, if there is a fabric that the run could use.
+    pub fn fabric_verdict(&self) -> Option<Verdict> {
+        self.fabric
+            .filter(|verdict| *verdict != Verdict::None && self.node_count() > 1 && self.started_at.is_some())
+    }
+
+    pub fn all_warnings(&self) -> Vec<String> {
+        let of_jobs =
+            self.jobs.iter().filter_map(|job| Some((job, job.node.as_ref()?))).flat_map(|(job, node)| {
+                let out_of_reach = (!job.reachable && job.status == JobStatus::Running).then(|| {
+                    format!(
+                        "{node} is out of reach; its job goes on, and its output will follow when it is back"
+                    )
+                });
+                job.warnings.iter().map(move |warning| format!("{node}: {warning}")).chain(out_of_reach)
+            });
+        self.warnings.iter().cloned().chain(of_jobs).collect()
+    }
+
+    /// With `is_verbose`, the note may have several lines.
+    pub fn summary(&self, is_verbose: bool) -> RunSummary {
+        let reason = self.reason.as_ref().map(|reason| {
+            match self.cause.as_ref().filter(|cause| **cause != Cause::UNKNOWN) {
+                Some(cause) => format!("{cause}: {reason}"),
+                None => reason.clone(),
+            }
+        });
+        let note = reason
+            .or_else(|| self.waiting_for().filter(|_| self.status != RunStatus::Submitted))
+            .or_else(|| self.all_warnings().into_iter().find(|_| !self.status.is_finished()))
+            .or_else(|| self.step.map(|step| format!("step {step}")));
+        let fabric = self.fabric_verdict();
+        let mut lines = note
+            .iter()
+            .chain(self.fabric_evidence.iter().filter(|_| fabric.is_some()))
+            .flat_map(|text| text.lines());
+        RunSummary {
+            name: self.name.clone(),
+            user: self.user.clone(),
+            backend: self.backend.clone(),
+            fleet: self.fleet.clone(),
+            nodes: self.node_count(),
+            gpus: self.jobs.first().and_then(|job| job.gpus.clone()),
+            fabric,
+            status: self.status,
+            exit_code: self.failed_rank.and_then(|rank| self.jobs.get(rank as usize)?.exit_code),
+            attempts: self.attempts,
+            submitted_at: self.submitted_at,
+            note: if is_verbose {
+                Vec::from_iter(lines).join("\n")
+            } else {
+                lines.next().unwrap_or("").into()
+            },
+        }
+    }
+}
