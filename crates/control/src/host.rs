@@ -318,7 +318,7 @@ impl Step<'_> {
         );
         let Some(slot) = known.slot() else { return };
         if has_changed && let Some(fleet) = self.state.fleets.edit(&*slot.fleet) {
-            fleet.forget_summary();
+            fleet.member_changed(slot.index);
         }
         if has_arrived {
             self.introduce_peers(slot);

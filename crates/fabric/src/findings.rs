@@ -38,27 +38,52 @@ fn about(subject: String, finding: Finding) -> Finding {
     Finding { subject, ..finding }
 }
 
-/// The findings for each host, errors first.
+/// The findings for each host.
 pub fn of_fleet(hosts: &[Host<'_>]) -> Vec<Vec<Finding>> {
-    let kind = |host: &Host<'_>| {
-        let instance_type = host.offer.map(|offer| offer.machine.instance_type.clone());
-        instance_type.or_else(|| host.inventory.gpus.first().map(|gpu| gpu.name.clone()))
-    };
-    let mut kinds = HashMap::<_, Vec<_>>::new();
-    for host in hosts {
-        kinds.entry(kind(host)).or_default().push(host.inventory);
+    let peers = Peers::of(hosts);
+    hosts.iter().map(|host| peers.findings(host)).collect()
+}
+
+fn kind<'a>(host: &Host<'a>) -> &'a str {
+    let instance_type = host.offer.map(|offer| &offer.machine.instance_type);
+    instance_type.or(host.inventory.gpus.first().map(|gpu| &gpu.name)).map_or("", String::as_str)
+}
+
+/// What a host is compared with. By default, only with itself.
+#[derive(Default)]
+pub struct Peers {
+    usual: HashMap<String, Usual>,
+    have_gpus: bool,
+}
+
+impl Peers {
+    pub fn of(hosts: &[Host<'_>]) -> Self {
+        let mut kinds = HashMap::<_, Vec<_>>::new();
+        hosts.iter().for_each(|host| kinds.entry(kind(host)).or_default().push(host.inventory));
+        Self {
+            usual: kinds.into_iter().map(|(kind, peers)| (kind.into(), Usual::among(&peers))).collect(),
+            have_gpus: hosts.iter().any(|host| !host.inventory.gpus.is_empty()),
+        }
     }
-    let usual: HashMap<_, _> = kinds.into_iter().map(|(kind, peers)| (kind, Usual::among(&peers))).collect();
-    let fleet_has_gpus = hosts.iter().any(|host| !host.inventory.gpus.is_empty());
-    let of_host = |host: &Host<'_>| {
-        let (inventory, usual) = (host.inventory, &usual[&kind(host)]);
-        let mut findings = Vec::from_iter(of_driver(inventory, fleet_has_gpus));
+
+    /// Errors first.
+    pub fn findings(&self, host: &Host<'_>) -> Vec<Finding> {
+        let inventory = host.inventory;
+        let alone;
+        let usual = match self.usual.get(kind(host)) {
+            Some(usual) => usual,
+            None => {
+                alone = Usual::among(&[inventory]);
+                &alone
+            }
+        };
+        let mut findings = Vec::from_iter(of_driver(inventory, self.have_gpus || !inventory.gpus.is_empty()));
         findings.extend(of_gpus(&inventory.hardware));
         findings.extend(of_gpu_count(host, usual));
         findings.extend(of_nvlinks(&inventory.hardware, usual));
         findings.extend(of_nics(host, usual));
         findings.extend(of_rdma_setup(inventory));
-        if let (Some(version), Some(usual)) = (&inventory.hardware.driver, usual.driver)
+        if let (Some(version), Some(usual)) = (&inventory.hardware.driver, &usual.driver)
             && version != usual
         {
             findings.push(finding(
@@ -70,14 +95,13 @@ pub fn of_fleet(hosts: &[Host<'_>]) -> Vec<Vec<Finding>> {
         }
         findings.sort_by_key(|finding| finding.severity);
         findings
-    };
-    hosts.iter().map(of_host).collect()
+    }
 }
 
 /// What most hosts of one kind have. Between equally common values, the larger is taken to be right.
-struct Usual<'a> {
+struct Usual {
     gpus: usize,
-    driver: Option<&'a str>,
+    driver: Option<String>,
     nvlinks: Option<u32>,
     nvlink_peers: Option<u32>,
     nics: usize,
@@ -90,8 +114,8 @@ fn commonest<T: Ord + Copy>(values: impl Iterator<Item = T>) -> Option<T> {
     values.chunk_by(|first, second| first == second).max_by_key(|same| same.len()).map(|same| same[0])
 }
 
-impl<'a> Usual<'a> {
-    fn among(peers: &[&'a Inventory]) -> Self {
+impl Usual {
+    fn among(peers: &[&Inventory]) -> Self {
         let gpus = || peers.iter().flat_map(|peer| &peer.hardware.gpus);
         let all_ports = || peers.iter().map(|peer| &peer.hardware.rdma_ports[..]);
         let is_mixed = all_ports().any(<[_]>::is_empty);
@@ -100,7 +124,8 @@ impl<'a> Usual<'a> {
         let fabrics: Vec<_> = fabrics.map(ports::on_fabric).collect();
         Self {
             gpus: commonest(peers.iter().map(|peer| peer.gpus.len())).unwrap_or(0),
-            driver: commonest(peers.iter().filter_map(|peer| peer.hardware.driver.as_deref())),
+            driver: commonest(peers.iter().filter_map(|peer| peer.hardware.driver.as_deref()))
+                .map(Into::into),
             nvlinks: commonest(gpus().filter_map(|gpu| gpu.nvlinks)),
             nvlink_peers: commonest(gpus().filter_map(|gpu| gpu.nvlink_peers)),
             nics: commonest(fabrics.iter().map(Vec::len)).unwrap_or(0),
@@ -224,7 +249,7 @@ fn is_recovered(gpu: &GpuHealth) -> bool {
     gpu.recovery_action.as_deref() == Some("None")
 }
 
-fn of_gpu_count(host: &Host<'_>, usual: &Usual<'_>) -> Option<Finding> {
+fn of_gpu_count(host: &Host<'_>, usual: &Usual) -> Option<Finding> {
     let found = host.inventory.gpus.len();
     let (expected, severity, by) = match expected(host) {
         Some(Expected { name, gpus, .. }) => (gpus, Error, format!("{name} has")),
@@ -272,7 +297,7 @@ fn expected<'a>(host: &Host<'a>) -> Option<Expected<'a>> {
     }
 }
 
-fn of_nvlinks(hardware: &Hardware, usual: &Usual<'_>) -> Option<Finding> {
+fn of_nvlinks(hardware: &Hardware, usual: &Usual) -> Option<Finding> {
     let short =
         |gpu: &GpuHealth| match (gpu.nvlinks.zip(usual.nvlinks), gpu.nvlink_peers.zip(usual.nvlink_peers)) {
             (Some((links, usual)), _) if links < usual => {
@@ -298,7 +323,7 @@ fn of_nvlinks(hardware: &Hardware, usual: &Usual<'_>) -> Option<Finding> {
     ))
 }
 
-fn of_nics(host: &Host<'_>, usual: &Usual<'_>) -> Option<Finding> {
+fn of_nics(host: &Host<'_>, usual: &Usual) -> Option<Finding> {
     let (hardware, expected) =
         (&host.inventory.hardware, expected(host).filter(|expected| expected.nics > 0));
     let (all, used) = (&hardware.rdma_ports, ports::on_fabric(&hardware.rdma_ports));

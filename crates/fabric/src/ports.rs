@@ -28,7 +28,9 @@ fn best_active(ports: &[RdmaPort]) -> Vec<&RdmaPort> {
         let is_infiniband = kind == Fabric::Infiniband;
         (kind == Fabric::Efa, gbps << u8::from(is_infiniband), is_infiniband, fastest)
     };
-    active().map(like).max_by_key(capacity).unwrap_or_default()
+    let mut kinds = Vec::from_iter(active());
+    kinds.dedup_by_key(|port| (port.kind, port.gbps));
+    kinds.into_iter().map(like).max_by_key(capacity).unwrap_or_default()
 }
 
 /// The inactive ports that would outweigh the active ones, which then serve management or storage. They go

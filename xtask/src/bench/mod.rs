@@ -41,6 +41,7 @@ impl Row {
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Part {
     Hosts,
+    Analysis,
     Recovery,
     Connections,
     Scale,
@@ -52,6 +53,10 @@ pub fn run(lab: &Lab, parts: &[Part]) -> Result<()> {
     let (is_wanted, mut rows) = (|part| parts.is_empty() || parts.contains(&part), Vec::new());
     if is_wanted(Part::Hosts) {
         rows.extend(measure_on_hosts(lab)?);
+    }
+    if is_wanted(Part::Analysis) {
+        rows.extend(diagnose::measure(&lab.user(), &lab.folder)?);
+        rows.extend(doctor::measure(&lab.user())?);
     }
     if is_wanted(Part::Recovery) {
         rows.extend(recovery::measure(lab)?);
@@ -138,9 +143,6 @@ fn measure_on_hosts(lab: &Lab) -> Result<Vec<Row>> {
         peer,
         highest_ratio: 1.25,
     });
-
-    rows.extend(diagnose::measure(&user, &lab.folder)?);
-    rows.extend(doctor::measure(&user)?);
 
     Ok(rows)
 }

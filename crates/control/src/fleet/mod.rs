@@ -9,7 +9,7 @@ use std::borrow::Cow;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::Result;
-use fabrun_fabric::findings;
+use fabrun_fabric::findings::{self, Peers};
 use fabrun_plan::{FleetCapacity, HostCapacity, Rented, Slot};
 use fabrun_protocol::cloud::Offer;
 use fabrun_protocol::evidence::{Finding, Severity};
@@ -64,6 +64,8 @@ pub struct Fleet {
     pub(crate) connected: OrdSet<usize>,
     /// Computed lazily after a change, since it takes a pass over all members.
     summary: Arc<OnceLock<Summary>>,
+    /// The positions of the members that have changed since the summary was made.
+    changed: OrdSet<usize>,
 }
 
 #[derive(Clone, PartialEq)]
@@ -73,9 +75,14 @@ pub(crate) struct Member {
     pub account: String,
 }
 
+const LARGE_FLEET: usize = 256;
+
 struct Summary {
-    /// By member. An unreachable member has none, since its inventory is stale.
-    findings: Vec<Vec<Finding>>,
+    peers: Peers,
+    /// How many members were connected.
+    peer_count: usize,
+    /// By member, each computed when it is first needed.
+    findings: Vec<OnceLock<Vec<Finding>>>,
     fewest_gpus: usize,
     has_docker: bool,
 }
@@ -99,6 +106,7 @@ impl Fleet {
             drains: 0,
             connected: OrdSet::new(),
             summary: Arc::default(),
+            changed: OrdSet::new(),
         }
     }
 
@@ -112,11 +120,17 @@ impl Fleet {
         } else {
             self.connected.remove(&index);
         }
-        self.forget_summary();
+        self.member_changed(index);
     }
 
-    pub(crate) fn forget_summary(&mut self) {
-        self.summary = Arc::default();
+    /// A large fleet keeps its summary until an eighth of it has changed. What is usual there moves slowly,
+    /// and a pass for each host that reconnects would stall the server after an outage.
+    pub(crate) fn member_changed(&mut self, index: usize) {
+        self.changed.insert(index);
+        let peer_count = self.summary.get().map_or(0, |summary| summary.peer_count);
+        if peer_count < LARGE_FLEET || self.changed.len() > peer_count / 8 {
+            (self.summary, self.changed) = Default::default();
+        }
     }
 }
 
@@ -152,15 +166,12 @@ impl State {
                     })
                 })
                 .collect();
-            let all = Vec::from_iter(connected.iter().flatten().copied());
-            // Hosts that never work together need not be alike.
-            let mut found =
-                all.chunks(if fleet.spec.is_cluster() { usize::MAX } else { 1 }).flat_map(findings::of_fleet);
+            let all = Vec::from_iter(connected.into_iter().flatten());
             Summary {
-                findings: connected
-                    .iter()
-                    .map(|host| host.and_then(|_| found.next()).unwrap_or_default())
-                    .collect(),
+                // Hosts that never work together need not be alike.
+                peers: if fleet.spec.is_cluster() { Peers::of(&all) } else { Peers::default() },
+                peer_count: all.len(),
+                findings: vec![OnceLock::new(); hosts.len()],
                 fewest_gpus: inventories().map(|inventory| inventory.gpus.len()).min().unwrap_or(0),
                 has_docker: inventories().any(|inventory| inventory.docker == DockerAccess::Ready),
             }
@@ -169,7 +180,19 @@ impl State {
 
     /// The member's findings. Those that the user has accepted become warnings.
     pub(crate) fn findings_of<'a>(&self, fleet: &'a Fleet, index: usize) -> Cow<'a, [Finding]> {
-        let mut findings = Cow::from(&self.summary(fleet).findings[index]);
+        let (summary, host) = (self.summary(fleet), &self.hosts[&fleet.members[index].id]);
+        // An unreachable member has none, since its inventory is stale.
+        let Some(inventory) = host.inventory.as_deref().filter(|_| host.is_connected()) else {
+            return Cow::default();
+        };
+        let find = || {
+            let offer = self.cloud_fleet_of(fleet).map(|cloud| cloud.record.nodes()[index].0.offer());
+            summary.peers.findings(&findings::Host { inventory, offer })
+        };
+        let mut findings = match fleet.changed.contains(&index) {
+            true => Cow::from(find()),
+            false => Cow::from(summary.findings[index].get_or_init(find)),
+        };
         if !findings.is_empty()
             && let Some(conditions) = self.conditions.get(&fleet.members[index].id)
         {
