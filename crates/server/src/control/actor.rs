@@ -74,7 +74,10 @@ pub async fn run(control: Control, mut core: Core, mut inbox: mpsc::UnboundedRec
             }
         };
         control.snapshots.send_replace(Arc::new(core.state().clone()));
-        effects.into_iter().inspect(trace::effect).for_each(|effect| run_effect(&control, effect));
+        for effect in effects {
+            trace::effect(&effect);
+            run_effect(&control, effect);
+        }
         replies.into_iter().for_each(|reply| reply(stored.clone()));
     }
 }
