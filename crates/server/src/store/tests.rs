@@ -121,7 +121,7 @@ async fn keeps_runs(store: &Store) {
 
     let mut summary =
         released(&TempDir::new().unwrap(), TEAM).await.finished_run("hello").await.unwrap().unwrap();
-    (summary.id, summary.name) = (run.id, run.name.clone());
+    (summary.id, summary.name, summary.user) = (run.id, run.name.clone(), run.user.clone());
     assert!(commit(store, [Write::RunFinished(summary.clone().into())]).await.unwrap().runs.is_empty());
     assert_eq!(store.finished_run(&run.name).await.unwrap().as_ref(), Some(&summary));
     for (before, user, is_listed) in [
