@@ -4,6 +4,7 @@ use fabrun_control::executor::Command;
 use fabrun_control::run::Phase;
 use fabrun_control::{Effect, Write};
 use fabrun_plan::{Holder, WaitReason};
+use fabrun_protocol::agent::BEAT;
 use fabrun_protocol::api::RunStatus;
 
 use crate::schedule::Fault;
@@ -90,10 +91,11 @@ impl World {
             earlier().count() < task.nodes as usize || !has_idled_out,
             "a run that finished unseen runs again"
         );
-        // A gang renews its own lease only once all of it runs.
+        // A gang renews its own lease only once all of it runs, and a heartbeat has gone there and back.
         let first_stop = earlier().filter_map(|job| Some(job.state.stop?.at)).min().unwrap_or(self.now);
-        let together =
-            earlier().filter(|job| job.state.started_at.is_some_and(|start| start < first_stop)).count();
+        let together = earlier()
+            .filter(|job| job.state.started_at.is_some_and(|start| start + 2 * BEAT <= first_stop))
+            .count();
         assert!(
             !self.schedule.is_harmless || together < task.nodes as usize,
             "losing only the server has restarted a run"
@@ -142,7 +144,8 @@ impl World {
                 Some(WaitReason::FleetNotReady { .. }) => cloud.is_some_and(|fleet| fleet.purchase.is_some() || self.schedule.is_checked),
                 // It asks for nodes only if the fleet can buy them, so the purchase has begun by now.
                 Some(WaitReason::FleetGrows { .. }) => false,
-                Some(WaitReason::CannotRestart(_) | WaitReason::Misfit(_)) => self.had(&[Fault::RemoveHost, Fault::NoCapacity, Fault::CloudSilent, Fault::ServerOffline]) || self.database.conditions.values().any(|conditions| conditions.cordon.is_some()),
+                Some(WaitReason::CannotRestart(problem)) if problem.message.contains("ended while it was booting") => self.instances.iter().any(|instance| instance.ends_at.is_some()),
+Some(WaitReason::CannotRestart(_) | WaitReason::Misfit(_)) => self.had(&[Fault::RemoveHost, Fault::NoCapacity, Fault::CloudSilent, Fault::ServerOffline]) || self.database.conditions.values().any(|conditions| conditions.cordon.is_some()),
                 Some(_) => false,
             };
             assert!(is_true, "{} waits for a reason that is not true: {reason:?}", run.record.name);

@@ -24,11 +24,24 @@ fn number(variable: &str) -> Option<u64> {
     std::env::var(variable).ok().map(|text| text.parse().unwrap())
 }
 
-fn play(seed: u64, tally: &mut Tally) {
-    let played = catch_unwind(|| World::new(Schedule::of(seed), false).play());
-    for (what, count) in played.unwrap_or_else(|_| panic!("replay it with FABRUN_SEED={seed}")).0 {
-        *tally.entry(what).or_default() += count;
+/// Plays until a few have failed, and gives their seeds too.
+fn play(seeds: impl Iterator<Item = u64>) -> (Tally, Vec<u64>) {
+    let (mut tally, mut failed) = (Tally::new(), Vec::new());
+    for seed in seeds {
+        match catch_unwind(|| World::new(Schedule::of(seed), false).play()) {
+            Ok((counts, _)) => {
+                counts.into_iter().for_each(|(what, count)| *tally.entry(what).or_default() += count)
+            }
+            Err(_) => {
+                eprintln!("replay it with FABRUN_SEED={seed}");
+                failed.push(seed);
+            }
+        }
+        if failed.len() == 20 {
+            break;
+        }
     }
+    (tally, failed)
 }
 
 #[test]
@@ -40,17 +53,11 @@ fn no_schedule_breaks_an_invariant() {
     }
     let (schedules, threads) =
         (number("FABRUN_SCHEDULES").unwrap_or(3000), std::thread::available_parallelism().unwrap().get());
-    let play_share = |first| {
-        let mut tally = Tally::new();
-        (first as u64..schedules).step_by(threads).for_each(|seed| play(seed, &mut tally));
-        tally
-    };
-    let tallies = std::thread::scope(|scope| {
-        Vec::from_iter((0..threads).map(|first| scope.spawn(move || play_share(first))))
-            .into_iter()
-            .map(|thread| thread.join().unwrap())
-            .collect::<Vec<_>>()
+    let (tallies, failed): (Vec<_>, Vec<_>) = std::thread::scope(|scope| {
+        let share = |first| scope.spawn(move || play((first as u64..schedules).step_by(threads)));
+        Vec::from_iter((0..threads).map(share)).into_iter().map(|thread| thread.join().unwrap()).unzip()
     });
+    assert!(failed.concat().is_empty(), "these seeds failed: {:?}", failed.concat());
     println!("{schedules} schedules, with no violation");
     for (what, least_in_a_thousand) in [
         ("restarts", 150),
@@ -69,6 +76,11 @@ fn no_schedule_breaks_an_invariant() {
             "the schedules are too mild: {count} {what}"
         );
     }
+}
+
+#[test]
+fn schedules_that_once_failed_hold() {
+    assert_eq!(play([9310, 41_983, 50_892, 73_157, 108_478, 126_292].into_iter()).1, [0; 0]);
 }
 
 #[test]

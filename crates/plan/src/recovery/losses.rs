@@ -35,6 +35,21 @@ pub fn newly_lost(gang: &Gang<'_>, terms: PeerHeartbeat, hosts: &[Liveness]) -> 
     if terms.is_leased || gang.ending().is_some() { missing(gang, terms, hosts) } else { Vec::new() }
 }
 
+/// Whether every job has started. One may have started unseen, just before its host was cut off from the
+/// server. Its peer then hears it, or will soon say that it does not.
+fn has_started(jobs: &[JobState], terms: PeerHeartbeat) -> bool {
+    let hears = |peer: &JobState, node: usize| {
+        let has_listened = |start: Millis| {
+            peer.phase != Phase::Ended
+                || peer.exit.as_ref().is_some_and(|exit| exit.at - start > terms.timeout)
+        };
+        peer.started_at.is_some_and(has_listened) && !peer.unheard.contains(&(node as u32))
+    };
+    let peers_of = |node| if node == 0 { &jobs[1..] } else { &jobs[..1] };
+    (0..jobs.len())
+        .all(|node| jobs[node].started_at.is_some() || peers_of(node).iter().any(|peer| hears(peer, node)))
+}
+
 /// The nodes that nobody hears. Empty if the server hears no node of the gang.
 pub fn missing(gang: &Gang<'_>, terms: PeerHeartbeat, hosts: &[Liveness]) -> Vec<usize> {
     let reporting_peers: Vec<_> = gang
@@ -47,11 +62,7 @@ pub fn missing(gang: &Gang<'_>, terms: PeerHeartbeat, hosts: &[Liveness]) -> Vec
     // The peer heartbeat runs only while the whole gang does, so before and after that use a timeout.
     let silence_limit = match gang.ending() {
         Some(_) => Some(terms.timeout),
-        None => gang
-            .jobs
-            .iter()
-            .any(|job| job.started_at.is_none())
-            .then_some(TIMEOUTS_BEFORE_THE_START * terms.timeout),
+        None => (!has_started(gang.jobs, terms)).then_some(TIMEOUTS_BEFORE_THE_START * terms.timeout),
     };
     let silence_limit = silence_limit
         .filter(|span| terms.is_leased && hosts.iter().any(|host| host.has_been_in_touch_for(*span)));
