@@ -92,9 +92,14 @@ impl World {
             "a run that finished unseen runs again"
         );
         // A gang renews its own lease only once all of it runs, and a heartbeat has gone there and back.
-        let first_stop = earlier().filter_map(|job| Some(job.state.stop?.at)).min().unwrap_or(self.now);
+        let first_end = earlier()
+            .filter_map(|job| {
+                job.state.stop.map(|stop| stop.at).or(job.state.exit.as_ref().map(|exit| exit.at))
+            })
+            .min()
+            .unwrap_or(self.now);
         let together = earlier()
-            .filter(|job| job.state.started_at.is_some_and(|start| start + 2 * BEAT <= first_stop))
+            .filter(|job| job.state.started_at.is_some_and(|start| start + 2 * BEAT <= first_end))
             .count();
         assert!(
             !self.schedule.is_harmless || together < task.nodes as usize,
