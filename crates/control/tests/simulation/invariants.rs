@@ -67,6 +67,14 @@ impl World {
 
     /// Before each write is stored.
     pub fn check_write(&self, write: &Write) {
+        if let Write::AttemptEnded(run, past) = write {
+            let idled_out = self.jobs.iter().filter(|job| {
+                (job.id.run, job.id.attempt) == (*run, past.view.number)
+                    && job.has_succeeded()
+                    && self.instances.get(job.machine).is_some_and(|instance| instance.has_idled_out)
+            });
+            assert!(idled_out.count() < past.hosts.len(), "a run that finished unseen runs again");
+        }
         let Write::RunPlaced(run, attempt) = write else { return };
         let task = self.task_of(*run).unwrap();
         assert!(attempt.number <= task.max_restarts + 1, "a run is over its `max_restarts`");
@@ -83,14 +91,6 @@ impl World {
         );
         let earlier =
             || self.jobs.iter().filter(|job| job.id.run == *run && job.id.attempt + 1 == attempt.number);
-        let has_idled_out = earlier().all(|job| {
-            job.has_succeeded()
-                && self.instances.get(job.machine).is_some_and(|instance| instance.has_idled_out)
-        });
-        assert!(
-            earlier().count() < task.nodes as usize || !has_idled_out,
-            "a run that finished unseen runs again"
-        );
         // A gang renews its own lease only once all of it runs, and a heartbeat has gone there and back.
         let first_end = earlier()
             .filter_map(|job| {

@@ -122,14 +122,16 @@ impl Schedule {
                 length: if fault == ServerAsleep { 900 } else { random.i64(1..25) },
             }
         });
-        Self {
-            seed,
-            is_rented,
-            is_harmless,
-            tasks,
-            incidents: incidents.collect(),
-            is_checked: random.u8(..3) == 0,
+        let (mut incidents, is_checked) = (Vec::from_iter(incidents), random.u8(..3) == 0);
+        // A cloud takes spot instances in bursts, so a second may go while the first one's replacement boots.
+        for first in incidents.clone().into_iter().filter(|incident| incident.fault == SpotReclaim) {
+            incidents.push(Incident {
+                target: random.usize(..HOSTS),
+                from: first.from + random.i64(5..20),
+                ..first
+            });
         }
+        Self { seed, is_rented, is_harmless, tasks, incidents, is_checked }
     }
 
     /// Whether one of these faults is in force, for this machine if one is given.
