@@ -68,10 +68,15 @@ impl World {
     /// Before each write is stored.
     pub fn check_write(&self, write: &Write) {
         if let Write::AttemptEnded(run, past) = write {
+            // A node that was lost earlier, as in a partition, has failed the attempt whatever it did next.
+            let failed_at = past.view.failed_at.map_or(self.now, |time| time.as_millisecond());
             let idled_out = self.jobs.iter().filter(|job| {
                 (job.id.run, job.id.attempt) == (*run, past.view.number)
                     && job.has_succeeded()
-                    && self.instances.get(job.machine).is_some_and(|instance| instance.has_idled_out)
+                    && self
+                        .instances
+                        .get(job.machine)
+                        .is_some_and(|instance| instance.has_idled_out && instance.ends_at <= Some(failed_at))
             });
             assert!(idled_out.count() < past.hosts.len(), "a run that finished unseen runs again");
         }
