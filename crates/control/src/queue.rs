@@ -17,6 +17,9 @@ use crate::fleet::Fleet;
 use crate::run::{Outcome, Phase, RunRecord};
 use crate::{State, Step};
 
+/// While no fleet has room, a pass brings only this many runs' reasons up to date. The next tick does the rest.
+const EXPLAINED_AT_ONCE: usize = 256;
+
 /// Restarts first, then higher priority, then first come.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Position {
@@ -24,6 +27,7 @@ struct Position {
     priority: Reverse<u8>,
     submitted_at: Millis,
     run: RunId,
+    is_local: bool,
 }
 
 impl Position {
@@ -33,6 +37,7 @@ impl Position {
             priority: Reverse(record.submission.task.priority.unwrap_or(0)),
             submitted_at: record.submitted_at,
             run: record.id,
+            is_local: record.backend == Backend::Local,
         }
     }
 }
@@ -43,12 +48,21 @@ pub(crate) struct Queue {
     /// The last pass and its last run, kept until something changes. A run that joins the end of the queue
     /// continues that pass instead of starting a new one.
     last_pass: Option<(Arc<Planner>, Option<Position>)>,
+    /// The runs that no pass has decided for yet.
+    arrivals: OrdSet<Position>,
+    /// Whether the next pass may leave no run out.
+    is_review_due: bool,
 }
 
 impl Queue {
     /// Call after any change that may let a queued run start.
     pub fn invalidate(&mut self) {
         self.last_pass = None;
+    }
+
+    pub fn review(&mut self) {
+        self.is_review_due = true;
+        self.invalidate();
     }
 
     pub fn is_settled(&self) -> bool {
@@ -59,6 +73,7 @@ impl Queue {
         let position = Position::of(record);
         self.last_pass.take_if(|(_, last)| !position.is_first_attempt || *last > Some(position));
         self.runs.insert(position);
+        self.arrivals.insert(position);
     }
 
     pub fn remove(&mut self, record: &RunRecord) {
@@ -122,19 +137,17 @@ impl State {
                 None => (Planner::new(self.claims.clone()), None),
             };
         let after = start.map_or(std::ops::Bound::Unbounded, std::ops::Bound::Excluded);
-        let positions = self
+        let mut positions = self
             .queue
             .runs
             .range((after, std::ops::Bound::Unbounded))
-            .take_while(|position| end.is_none_or(|end| **position < end));
-        let records: Vec<_> =
-            positions.map(|position| &self.runs[&position.run].record).chain(newcomer).collect();
-        let needs_fleets = records.iter().any(|record| record.backend != Backend::Local);
-        let fleets: Vec<_> =
-            self.fleets.values().filter(|_| needs_fleets).map(|fleet| self.fleet_capacity(fleet)).collect();
+            .take_while(|position| end.is_none_or(|end| **position < end))
+            .peekable();
+        let fleets = self.fleets.values().filter(|_| positions.peek().is_some() || newcomer.is_some());
+        let fleets: Vec<_> = fleets.map(|fleet| self.fleet_capacity(fleet)).collect();
 
-        let (restarts, first_attempts) =
-            records.split_at(records.partition_point(|record| !record.past.is_empty()));
+        let restarts = std::iter::from_fn(|| positions.next_if(|position| !position.is_first_attempt));
+        let restarts: Vec<_> = restarts.map(|position| &self.runs[&position.run].record).collect();
         let mut decisions: Vec<_> =
             restarts.iter().map(|record| (record.id, self.decide(&mut planner, &fleets, record))).collect();
         // Hold hosts only now, so that two runs that each have half a gang do not wait for each other.
@@ -147,9 +160,14 @@ impl State {
                 planner.hold(&Holder::Restarting(record.reference()), &last.hosts);
             }
         }
-        decisions.extend(
-            first_attempts.iter().map(|record| (record.id, self.decide(&mut planner, &fleets, record))),
-        );
+        let mut is_full = false;
+        for (index, position) in positions.enumerate() {
+            is_full = is_full || (index >= EXPLAINED_AT_ONCE && planner.has_filled(&fleets));
+            if !is_full || self.queue.is_review_due || position.is_local || self.queue.arrivals.contains(position) {
+                decisions.push((position.run, self.decide(&mut planner, &fleets, &self.runs[&position.run].record)));
+            }
+        }
+        decisions.extend(newcomer.map(|record| (record.id, self.decide(&mut planner, &fleets, record))));
         (planner, decisions)
     }
 
@@ -168,7 +186,9 @@ impl Step<'_> {
             self.forget_growth_requests();
         }
         let (planner, decisions) = self.pass(None);
-        self.state.queue.last_pass = Some((planner.into(), self.queue.runs.get_max().copied()));
+        let runs = std::mem::take(&mut self.state.queue.runs);
+        let last_pass = Some((planner.into(), runs.get_max().copied()));
+        self.state.queue = Queue { runs, last_pass, ..Queue::default() };
         let mut rejected = BTreeSet::new();
         for (id, decision) in decisions {
             let run = &self.runs[&id];

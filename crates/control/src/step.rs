@@ -138,7 +138,7 @@ impl<'a> Step<'a> {
     fn observe(&mut self, event: Event) {
         match event {
             Event::Tick => {
-                self.state.queue.invalidate();
+                self.state.queue.review();
                 self.state.dirty.runs.extend(self.state.unrecorded.keys().copied());
             }
             Event::Executor(ExecutorEvent::HostSeen { host, inventory, tried }) => {

@@ -7,6 +7,7 @@ pub mod table;
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
 
+use anstream::AutoStream;
 use anyhow::Result;
 use fabrun_spec::Problem;
 
@@ -31,7 +32,10 @@ pub fn written(result: io::Result<()>) -> Result<()> {
 
 /// Prints a result. Colour is dropped unless it goes to a terminal and NO_COLOR is unset.
 pub fn print(text: impl Display) -> Result<()> {
-    written(writeln!(anstream::stdout(), "{text}"))
+    // Gathered first, or each line with a colour in it would be a write of its own.
+    let mut lines = AutoStream::new(Vec::new(), AutoStream::choice(&io::stdout()));
+    writeln!(lines, "{text}")?;
+    written(io::stdout().write_all(&lines.into_inner()))
 }
 
 pub fn print_json(value: &impl serde::Serialize) -> Result<()> {

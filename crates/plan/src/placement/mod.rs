@@ -211,6 +211,14 @@ impl Planner {
         }
     }
 
+    /// Whether no later run can get a host of these fleets, or have one bought.
+    pub fn has_filled(&self, fleets: &[FleetCapacity<'_>]) -> bool {
+        fleets.iter().all(|fleet| {
+            self.claims.idle_in(&fleet.name).next().is_none()
+                && fleet.cloud.as_ref().is_none_or(|cloud| cloud.room == 0)
+        })
+    }
+
     pub fn place(&mut self, fleets: &[FleetCapacity<'_>], candidate: &Candidate<'_>) -> Decision {
         let Some(previous) = candidate.previous else { return self.place_among(fleets, candidate) };
         // A run restarts in the fleet that has its checkpoints, and waits unless that fleet is closed.

@@ -69,7 +69,7 @@ impl Handles {
     ) -> Result<Vec<Arc<RunView>>> {
         let finished = if filter.limit == 0 { Vec::new() } else { self.store.finished_runs(&filter).await? };
         let mut runs: Vec<_> = finished.into_iter().map(Arc::new).chain(unfinished).collect();
-        runs.sort_by_key(|run| Reverse(place(run)));
+        runs.sort_by_cached_key(|run| Reverse(place(run)));
         runs.dedup_by_key(|run| run.id);
         Ok(runs)
     }
