@@ -51,21 +51,20 @@ impl Context {
 fn paths(recipe: &Recipe, folder: &Path) -> Result<BTreeSet<PathBuf>> {
     let plain =
         |path: &Path| path.components().filter(|part| *part != Component::CurDir).collect::<PathBuf>();
-    let locks =
-        recipe.file.project.iter().flat_map(|project| {
-            ["pyproject.toml", "uv.lock"].map(|name| plain(&Path::new(project).join(name)))
-        });
-    let mut paths = BTreeSet::from_iter(locks);
+    let mut paths = BTreeSet::new();
+    if let Some(project) = &recipe.file.project {
+        paths.extend(["pyproject.toml", "uv.lock"].map(|name| plain(&Path::new(project).join(name))));
+    }
+    let refuse = |message: String, fix: &str| Err(Problem::new(message, fix).at("source").into());
     let Some(source) = recipe.source().map(|source| folder.join(plain(source.as_ref()))) else {
         return Ok(paths);
     };
     if !source.symlink_metadata().is_ok_and(|source| source.is_dir()) {
         let fix = "name a folder, from the folder of this file";
-        return Err(Problem::new(format!("{} is not a folder", plain(&source).display()), fix)
-            .at("source")
-            .into());
+        return refuse(format!("{} is not a folder", plain(&source).display()), fix);
     }
-    let (excluded, real_source) = (docker_ignore(folder)?, source.canonicalize()?);
+    let excluded = docker_ignore(folder)?;
+    let real_source = source.canonicalize()?;
     // From the file's own folder, whose ignore files count too, and down only towards the source.
     let wanted = source.clone();
     let walk = fabrun_host::walk::not_ignored(folder, move |entry| {
@@ -74,8 +73,8 @@ fn paths(recipe: &Recipe, folder: &Path) -> Result<BTreeSet<PathBuf>> {
     });
     for entry in walk {
         let entry = entry?;
-        let (path, kind) =
-            (plain(entry.path().strip_prefix(folder)?), entry.file_type().context("a file has no type")?);
+        let path = plain(entry.path().strip_prefix(folder)?);
+        let kind = entry.file_type().context("a file has no type")?;
         if is_excluded(&excluded, &path) || !(kind.is_file() || kind.is_dir() || kind.is_symlink()) {
             continue;
         }
@@ -83,19 +82,14 @@ fn paths(recipe: &Recipe, folder: &Path) -> Result<BTreeSet<PathBuf>> {
         if CREDENTIALS.iter().any(|name| entry.file_name() == *name) && !excluded.iter().any(is_named) {
             let path = path.display();
             let fix = format!("list it in .dockerignore; or write `!{path}` there, if it holds none");
-            return Err(Problem::new(format!("{path} may hold a secret, which the image would keep"), fix)
-                .at("source")
-                .into());
+            return refuse(format!("{path} may hold a secret, which the image would keep"), &fix);
         }
         let leaves = || entry.path().canonicalize().is_ok_and(|target| !target.starts_with(&real_source));
         if kind.is_symlink() && std::fs::read_link(entry.path())?.is_relative() && leaves() {
-            let message = format!(
-                "{} links to something outside the source, which would not be in the image",
-                path.display()
-            );
-            return Err(Problem::new(message, "copy it in, or list the link in .dockerignore")
-                .at("source")
-                .into());
+            let path = path.display();
+            let message =
+                format!("{path} links to something outside the source, which would not be in the image");
+            return refuse(message, "copy it in, or list the link in .dockerignore");
         }
         paths.insert(path);
     }
@@ -106,23 +100,15 @@ fn paths(recipe: &Recipe, folder: &Path) -> Result<BTreeSet<PathBuf>> {
 /// Each pattern, and whether it leaves out or brings back. Unlike Git's, they all start at the folder.
 fn docker_ignore(folder: &Path) -> Result<Vec<(GlobMatcher, bool)>> {
     let text = std::fs::read_to_string(folder.join(".dockerignore")).unwrap_or_default();
-    let lines = text
-        .trim_start_matches('\u{feff}')
-        .lines()
-        .map(str::trim)
-        .filter(|line| !line.is_empty() && !line.starts_with('#'));
+    let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim);
     let pattern = |line: &str| {
-        let parts: Vec<_> = line
-            .trim_start_matches('!')
-            .trim()
-            .split('/')
-            .filter(|part| !matches!(*part, "" | "."))
-            .collect();
+        let parts = line.trim_start_matches('!').trim().split('/');
+        let parts: Vec<_> = parts.filter(|part| !matches!(*part, "" | ".")).collect();
         let glob =
             GlobBuilder::new(&parts.join("/")).literal_separator(true).build().context("in .dockerignore")?;
         Ok((glob.compile_matcher(), !line.starts_with('!')))
     };
-    lines.map(pattern).collect()
+    lines.filter(|line| !line.is_empty() && !line.starts_with('#')).map(pattern).collect()
 }
 
 /// The last pattern that fits the path, or a folder above it, decides.

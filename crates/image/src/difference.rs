@@ -55,7 +55,11 @@ fn gather(pairs: impl Iterator<Item = (String, String)>) -> Facts {
 }
 
 /// An image's facts, so that only one image is in memory at a time.
-pub struct Summary([Facts; 3]);
+pub struct Summary {
+    stack: Facts,
+    variables: Facts,
+    packages: Facts,
+}
 
 impl Summary {
     pub fn of(image: &Image, contents: &Contents) -> Self {
@@ -72,35 +76,28 @@ impl Summary {
             // The Python version in an environment's path is left out, so that an upgrade of it pairs up.
             let environment =
                 package.environment.split("/lib/python").next().filter(|prefix| !prefix.is_empty());
-            (
-                format!(
-                    "{} ({}{})",
-                    package.name,
-                    package.kind,
-                    environment.map(|prefix| format!(" in {prefix}")).unwrap_or_default()
-                ),
-                package.version.clone(),
-            )
+            let within = environment.map(|prefix| format!(" in {prefix}")).unwrap_or_default();
+            (format!("{} ({}{within})", package.name, package.kind), package.version.clone())
         });
         let system =
             contents.system.iter().map(|(id, version)| ("System".to_owned(), format!("{id} {version}")));
-        Self([
-            gather(loaded.chain(system)),
-            gather(variables.map(|(name, value)| (name.to_owned(), value))),
-            gather(packages),
-        ])
+        Self {
+            stack: gather(loaded.chain(system)),
+            variables: gather(variables.map(|(name, value)| (name.to_owned(), value))),
+            packages: gather(packages),
+        }
     }
 
     pub fn compare(&self, new: &Self) -> Difference {
-        let [stack, variables, packages] = [0, 1, 2].map(|part| changes(&self.0[part], &new.0[part]));
+        let is_keyword = |word: &str| STACK_PACKAGES.iter().any(|keyword| word.starts_with(keyword));
         let is_of_stack = |change: &Change| {
-            change.name.split(['-', ' ']).any(|word| {
-                STACK_PACKAGES.iter().any(|keyword| {
-                    word.starts_with(keyword) || word.trim_start_matches("lib").starts_with(keyword)
-                })
-            })
+            let mut words = change.name.split(['-', ' ']);
+            words.any(|word| is_keyword(word) || is_keyword(word.trim_start_matches("lib")))
         };
+        let packages = changes(&self.packages, &new.packages);
         let (stack_packages, other_packages) = packages.into_iter().partition(is_of_stack);
+        let stack = changes(&self.stack, &new.stack);
+        let variables = changes(&self.variables, &new.variables);
         Difference { stack, variables, stack_packages, other_packages }
     }
 }
@@ -111,8 +108,6 @@ fn changes(old: &Facts, new: &Facts) -> Vec<Change> {
     };
     let names: BTreeSet<_> =
         old.keys().chain(new.keys()).filter(|name| old.get(*name) != new.get(*name)).collect();
-    names
-        .into_iter()
-        .map(|name| Change { name: name.clone(), old: value(old, name), new: value(new, name) })
-        .collect()
+    let change = |name: &String| Change { name: name.clone(), old: value(old, name), new: value(new, name) };
+    names.into_iter().map(change).collect()
 }

@@ -14,13 +14,8 @@ fn run(arguments: &[&str], input: Stdio, is_shown: bool) -> Result<bool> {
     let output = || if is_shown { io::stderr().into() } else { Stdio::null() };
     let status =
         Command::new("docker").args(arguments).stdin(input).stdout(output()).stderr(output()).status();
-    let status = status.map_err(|error| {
-        Problem::new(
-            format!("cannot run docker: {error}"),
-            "install Docker, or build the output of `fabrun image dockerfile` elsewhere",
-        )
-    })?;
-    Ok(status.success())
+    let fix = "install Docker, or build the output of `fabrun image dockerfile` elsewhere";
+    Ok(status.map_err(|error| Problem::new(format!("cannot run docker: {error}"), fix))?.success())
 }
 
 pub fn has(tag: &str) -> Result<bool> {
@@ -51,9 +46,7 @@ pub fn tag(image: &str, name: &str) -> Result<()> {
 }
 
 pub fn push(name: &str) -> Result<()> {
-    ensure!(
-        run(&["push", "--", name], Stdio::null(), true)?,
-        "cannot push {name}; the image is kept, so `docker login` and run this again"
-    );
+    let is_pushed = run(&["push", "--", name], Stdio::null(), true)?;
+    ensure!(is_pushed, "cannot push {name}; the image is kept, so `docker login` and run this again");
     Ok(())
 }

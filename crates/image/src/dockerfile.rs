@@ -10,6 +10,8 @@ use crate::recipe::{Efa, Python, Recipe};
 
 const ENVIRONMENT: &str = "/opt/venv";
 const AWS_MPI: &str = "/opt/amazon/openmpi";
+/// Between the commands of one `RUN`.
+const AND: &str = " \\\n && ";
 const CLEAN_APT: &str = "rm -rf /var/lib/apt/lists/*";
 
 #[derive(Default)]
@@ -28,14 +30,12 @@ impl Writer {
     fn run(&mut self, commands: &[impl AsRef<str>]) {
         let commands: Vec<_> =
             commands.iter().map(AsRef::as_ref).filter(|command| !command.is_empty()).collect();
-        self.line(format!("RUN {}", commands.join(" \\\n && ")));
+        self.line(format!("RUN {}", commands.join(AND)));
     }
 
     fn env(&mut self, assignments: &[impl AsRef<str>]) {
-        self.line(format!(
-            "ENV {}",
-            assignments.iter().map(AsRef::as_ref).collect::<Vec<_>>().join(" \\\n    ")
-        ));
+        let assignments: Vec<_> = assignments.iter().map(AsRef::as_ref).collect();
+        self.line(format!("ENV {}", assignments.join(" \\\n    ")));
     }
 }
 
@@ -47,9 +47,20 @@ fn prepend(name: &str, folders: &str) -> String {
 fn apt_install(packages: &[&str]) -> String {
     let lines: Vec<_> = packages.chunks(6).map(|some| some.join(" ")).collect();
     format!(
-        "apt-get update \\\n && apt-get install -y --no-install-recommends \\\n    {}",
+        "apt-get update{AND}apt-get install -y --no-install-recommends \\\n    {}",
         lines.join(" \\\n    ")
     )
+}
+
+/// Ends in the unpacked folder.
+fn download(url: &str, sha256: &str, folder: &str) -> String {
+    let commands = [
+        format!("curl -fsSL --retry 3 -o {folder}.tgz {url}"),
+        format!("echo '{sha256}  {folder}.tgz' | sha256sum -c -"),
+        format!("mkdir -p {folder} && tar -xzf {folder}.tgz -C {folder} --strip-components=1"),
+        format!("rm {folder}.tgz && cd {folder}"),
+    ];
+    commands.join(AND)
 }
 
 /// Whatever may be installed, so that a base without it is no error.
@@ -94,19 +105,10 @@ impl Recipe {
         self.efa.as_ref().is_some_and(|efa| efa.mode == EfaMode::Full)
     }
 
-    fn download(&self, url: &str, sha256: &str, folder: &str) -> [String; 4] {
-        [
-            format!("curl -fsSL --retry 3 -o {folder}.tgz {url}"),
-            format!("echo '{sha256}  {folder}.tgz' | sha256sum -c -"),
-            format!("mkdir -p {folder} && tar -xzf {folder}.tgz -C {folder} --strip-components=1"),
-            format!("rm {folder}.tgz && cd {folder}"),
-        ]
-    }
-
-    fn release(&self, repository: &str, tag: &str, sha256: &str, folder: &str) -> [String; 4] {
+    fn release(&self, repository: &str, tag: &str, sha256: &str, folder: &str) -> String {
         let github =
             self.file.mirrors.github.as_deref().unwrap_or("https://github.com").trim_end_matches('/');
-        self.download(&format!("{github}/{repository}/archive/refs/tags/{tag}.tar.gz"), sha256, folder)
+        download(&format!("{github}/{repository}/archive/refs/tags/{tag}.tar.gz"), sha256, folder)
     }
 
     fn start_stage(&self, out: &mut Writer, from: &str) {
@@ -169,49 +171,29 @@ impl Recipe {
         let Efa { installer, plugin, mode, .. } = *efa;
         let mut flags = vec!["-y --skip-kmod --skip-limit-conf --no-verify"];
         // Older installers skip MPI only in NGC mode, so there it is installed and left off the PATH.
-        flags.push(if mode == EfaMode::Minimal && installer >= Version(1, 49, 0) {
-            "--skip-mpi"
-        } else {
-            "--mpi openmpi4"
-        });
+        let skips_mpi = mode == EfaMode::Minimal && installer >= Version(1, 49, 0);
+        flags.push(if skips_mpi { "--skip-mpi" } else { "--mpi openmpi4" });
         flags.extend(self.file.efa.debug.then_some("--debug-packages"));
         // NGC mode would install another plugin, under other names. 1.49 dropped the second flag.
         flags.extend((installer >= FIRST_WITH_NGC_MODE).then_some("--disable-ngc"));
         flags.extend((installer.minor() == FIRST_WITH_NGC_MODE.minor()).then_some("--disable-build-ngc"));
-        let server = self
-            .file
-            .mirrors
-            .efa_installer
-            .as_deref()
-            .unwrap_or("https://efa-installer.amazonaws.com")
-            .trim_end_matches('/');
+        let mirror = self.file.mirrors.efa_installer.as_deref();
+        let server = mirror.unwrap_or("https://efa-installer.amazonaws.com").trim_end_matches('/');
         let folder = stack::plugin_folder(installer, if self.is_arm { "aarch64" } else { "x86_64" });
-        out.comment(&format!(
-            "libfabric, and the NCCL plugin that the installer ships{}.",
-            if mode == EfaMode::Full { ", with AWS's Open MPI" } else { "" }
-        ));
+        let with_mpi = if mode == EfaMode::Full { ", with AWS's Open MPI" } else { "" };
+        out.comment(&format!("libfabric, and the NCCL plugin that the installer ships{with_mpi}."));
         // NGC's shell start-up may choose the plugin by the name that its own had.
         let aliases = format!(
             "ln -sf libnccl-net.so {folder}/libnccl-net-aws-ofi.so && ln -sf libnccl-ofi-tuner.so {folder}/libnccl-tuner-aws-ofi.so"
         );
-        let rest = [
+        out.run(&[
+            download(&format!("{server}/aws-efa-installer-{installer}.tar.gz"), &efa.sha256, "/tmp/efa"),
             "apt-get update".into(),
             format!("./efa_installer.sh {}", flags.join(" ")),
             format!("test -e {folder}/libnccl-net.so"),
             if self.is_ngc { aliases } else { String::new() },
             format!("ldconfig && cd / && rm -rf /tmp/efa && {CLEAN_APT}"),
-        ];
-        out.run(
-            &[
-                &self.download(
-                    &format!("{server}/aws-efa-installer-{installer}.tar.gz"),
-                    &efa.sha256,
-                    "/tmp/efa",
-                )[..],
-                &rest,
-            ]
-            .concat(),
-        );
+        ]);
         let mpi =
             |part: &str| if mode == EfaMode::Full { format!(":{AWS_MPI}/{part}") } else { String::new() };
         let has_since = |minor| plugin.is_none_or(|plugin| plugin >= Version(1, minor, 0));
@@ -275,19 +257,9 @@ impl Recipe {
         if let Some(Efa { gdrcopy, .. }) = &self.efa {
             // Its tags leave a last zero out.
             let tag = format!("v{}", gdrcopy.version);
-            let build = ["make prefix=/opt/gdrcopy lib_install".to_owned()];
-            out.run(
-                &[
-                    &self.release(
-                        "NVIDIA/gdrcopy",
-                        tag.strip_suffix(".0").unwrap_or(&tag),
-                        &gdrcopy.sha256,
-                        "/tmp/gdrcopy",
-                    )[..],
-                    &build,
-                ]
-                .concat(),
-            );
+            let tag = tag.strip_suffix(".0").unwrap_or(&tag);
+            let source = self.release("NVIDIA/gdrcopy", tag, &gdrcopy.sha256, "/tmp/gdrcopy");
+            out.run(&[&*source, "make prefix=/opt/gdrcopy lib_install"]);
         }
         let Some(tests) = &self.nccl_tests else { return };
         let mpi = if self.has_aws_mpi() {
@@ -298,30 +270,18 @@ impl Recipe {
             "/usr/lib/$(uname -m)-linux-gnu/openmpi"
         };
         let make = format!("make -j \"$(nproc)\" MPI=1 MPI_HOME={mpi}");
-        let build = match self.nccl {
+        let tag = format!("v{}", tests.version);
+        let mut commands = vec![self.release("NVIDIA/nccl-tests", &tag, &tests.sha256, "/opt/nccl-tests")];
+        if self.nccl.is_some() {
             // With an RPATH, no launch's LD_LIBRARY_PATH can give the tests another NCCL than training has.
-            Some(_) => vec![
-                "ln -sf libnccl.so.2 /opt/nccl/lib/libnccl.so".into(),
-                format!(
-                    "NVCC_APPEND_FLAGS='-Xlinker=--disable-new-dtags -Xlinker=-rpath=/opt/nccl/lib' \\\n    {make} NCCL_HOME=/opt/nccl"
-                ),
-            ],
-            None => vec![make],
-        };
-        let tidy = ["find build -name '*.o' -delete".to_owned()];
-        out.run(
-            &[
-                &self.release(
-                    "NVIDIA/nccl-tests",
-                    &format!("v{}", tests.version),
-                    &tests.sha256,
-                    "/opt/nccl-tests",
-                )[..],
-                &build,
-                &tidy,
-            ]
-            .concat(),
-        );
+            let rpath = "NVCC_APPEND_FLAGS='-Xlinker=--disable-new-dtags -Xlinker=-rpath=/opt/nccl/lib'";
+            commands.push("ln -sf libnccl.so.2 /opt/nccl/lib/libnccl.so".into());
+            commands.push(format!("{rpath} \\\n    {make} NCCL_HOME=/opt/nccl"));
+        } else {
+            commands.push(make);
+        }
+        commands.push("find build -name '*.o' -delete".into());
+        out.run(&commands);
     }
 
     fn final_stage(&self, out: &mut Writer) {
@@ -338,10 +298,8 @@ impl Recipe {
             out.line("COPY --from=tools /opt/nccl-tests/build /opt/nccl-tests/build");
         }
         if !self.file.apt.is_empty() {
-            out.run(&[
-                apt_install(&self.file.apt.iter().map(String::as_str).collect::<Vec<_>>()),
-                CLEAN_APT.into(),
-            ]);
+            let packages: Vec<_> = self.file.apt.iter().map(String::as_str).collect();
+            out.run(&[apt_install(&packages), CLEAN_APT.into()]);
         }
         out.line("WORKDIR /workspace");
         match &self.file.project {
@@ -374,26 +332,18 @@ impl Recipe {
             }
             None => out.run(&[format!("uv pip install --no-cache{packages}")]),
             Some(nccl) => {
-                out.comment(if nccl.overrides {
-                    "PyTorch gets the image's NCCL, whichever it asks for."
+                let (comment, flag) = if nccl.overrides {
+                    ("PyTorch gets the image's NCCL, whichever it asks for.", "--overrides")
                 } else {
-                    "No package may bring another NCCL."
-                });
-                let others: Vec<_> = (11..=13)
-                    .filter(|cuda| *cuda != nccl.cuda)
-                    .map(|cuda| format!("'{}<0'", wheel_name(cuda)))
-                    .collect();
+                    ("No package may bring another NCCL.", "--constraints")
+                };
+                out.comment(comment);
+                let wanted = format!("{}=={}", wheel_name(nccl.cuda), nccl.version);
+                let others = (11..=13).filter(|cuda| *cuda != nccl.cuda);
+                let others: Vec<_> = others.map(|cuda| format!("'{}<0'", wheel_name(cuda))).collect();
                 out.run(&[
-                    format!(
-                        "printf '%s\\n' {}=={} {} >/tmp/nccl.txt",
-                        wheel_name(nccl.cuda),
-                        nccl.version,
-                        others.join(" ")
-                    ),
-                    format!(
-                        "uv pip install --no-cache {} /tmp/nccl.txt{packages}",
-                        if nccl.overrides { "--overrides" } else { "--constraints" }
-                    ),
+                    format!("printf '%s\\n' {wanted} {} >/tmp/nccl.txt", others.join(" ")),
+                    format!("uv pip install --no-cache {flag} /tmp/nccl.txt{packages}"),
                 ]);
             }
         }
@@ -402,14 +352,8 @@ impl Recipe {
     fn install_project(&self, out: &mut Writer, project: &str) {
         let project = project.trim_end_matches('/');
         out.comment("The project's dependencies, as they are locked.");
-        out.line(format!(
-            "COPY {}",
-            serde_json::json!([
-                format!("{project}/pyproject.toml"),
-                format!("{project}/uv.lock"),
-                "/workspace/"
-            ])
-        ));
+        let paths = [format!("{project}/pyproject.toml"), format!("{project}/uv.lock"), "/workspace/".into()];
+        out.line(format!("COPY {}", serde_json::json!(paths)));
         let locked = "--frozen --no-dev --no-cache";
         if self.python == Python::OfBase {
             let export = format!(
@@ -422,12 +366,8 @@ impl Recipe {
     }
 
     fn sync(&self, flags: &str) -> String {
-        let kept: String = self
-            .nccl
-            .iter()
-            .flat_map(|_| [12, 13])
-            .map(|cuda| format!(" \\\n    --no-install-package {}", wheel_name(cuda)))
-            .collect();
+        let keep = |cuda| format!(" \\\n    --no-install-package {}", wheel_name(cuda));
+        let kept = if self.nccl.is_some() { [12, 13].map(keep).concat() } else { String::new() };
         format!("uv sync {flags} --inexact --python {ENVIRONMENT}{kept}")
     }
 }

@@ -4,7 +4,7 @@
 
 mod context;
 pub mod difference;
-pub mod digests;
+mod digests;
 pub mod docker;
 mod dockerfile;
 pub mod packages;

@@ -17,6 +17,13 @@ pub struct Package {
     pub architecture: Option<String>,
 }
 
+impl Package {
+    pub(crate) fn new(kind: &'static str, environment: &str, name: &str, version: &str) -> Self {
+        let (environment, name, version) = (environment.into(), name.into(), version.into());
+        Self { kind, environment, name, version, architecture: None }
+    }
+}
+
 pub struct Contents {
     /// The distribution's `ID` and `VERSION_ID`.
     pub system: Option<(String, String)>,
@@ -48,13 +55,7 @@ pub async fn read(image: &Image) -> Contents {
                 if let Some(version) =
                     library.strip_prefix("libgdrapi.so.").filter(|version| version.contains('.')) =>
             {
-                packages.push(Package {
-                    kind: "generic",
-                    environment: folder.to_owned(),
-                    name: "gdrcopy".into(),
-                    version: version.to_owned(),
-                    architecture: None,
-                });
+                packages.push(Package::new("generic", folder, "gdrcopy", version));
             }
             _ => packages.extend(of_environment(folder, name)),
         }
@@ -71,11 +72,8 @@ pub async fn read(image: &Image) -> Contents {
 /// Paragraphs of `KEY:VALUE` lines, as both dpkg and apk keep.
 fn records(text: &str) -> impl Iterator<Item = HashMap<&str, &str>> {
     text.split("\n\n").map(|record| {
-        record
-            .lines()
-            .filter_map(|line| line.split_once(':'))
-            .map(|(key, value)| (key, value.trim()))
-            .collect()
+        let fields = record.lines().filter_map(|line| line.split_once(':'));
+        fields.map(|(key, value)| (key, value.trim())).collect()
     })
 }
 
@@ -84,14 +82,8 @@ fn system_package(
     record: &HashMap<&str, &str>,
     [name, version, architecture]: [&str; 3],
 ) -> Option<Package> {
-    let field = |key: &str| record.get(key).map(|value| (*value).to_owned());
-    Some(Package {
-        kind,
-        environment: String::new(),
-        name: field(name)?,
-        version: field(version)?,
-        architecture: field(architecture),
-    })
+    let architecture = record.get(architecture).map(|value| (*value).to_owned());
+    Some(Package { architecture, ..Package::new(kind, "", record.get(name)?, record.get(version)?) })
 }
 
 fn of_dpkg(status: &str) -> Vec<Package> {
@@ -109,32 +101,19 @@ fn of_apk(installed: &str) -> Vec<Package> {
 
 /// An installer names its record after the package and its version.
 fn of_environment(folder: &str, record: &str) -> Option<Package> {
-    let package = |kind, environment: &str, name: String, version: &str| {
-        Some(Package {
-            kind,
-            environment: environment.to_owned(),
-            name,
-            version: version.to_owned(),
-            architecture: None,
-        })
-    };
     if let Some(environment) = folder.strip_suffix("/conda-meta") {
         let (name, version) = record.strip_suffix(".json")?.rsplit_once('-')?.0.rsplit_once('-')?;
-        return package("conda", environment, name.to_owned(), version);
+        return Some(Package::new("conda", environment, name, version));
     }
-    let stem = record
-        .strip_suffix(".dist-info")
-        .or(record.strip_suffix(".egg-info"))
-        .or(record.strip_suffix(".egg"))?;
-    let start = stem
-        .match_indices('-')
-        .map(|(at, _)| at)
-        .find(|at| stem[at + 1..].starts_with(|first: char| first.is_ascii_digit()))?;
+    let stem =
+        [".dist-info", ".egg-info", ".egg"].into_iter().find_map(|ending| record.strip_suffix(ending))?;
+    let starts_version = |at: &usize| stem[at + 1..].starts_with(|first: char| first.is_ascii_digit());
+    let start = stem.match_indices('-').map(|(at, _)| at).find(starts_version)?;
     let is_cached = ["/.cache/pip/", "/archive-v0/", "conda/pkgs/", "conda3/pkgs/", "forge3/pkgs/"]
         .iter()
         .any(|keyword| folder.contains(keyword));
     let version = stem[start + 1..].split('-').next().filter(|_| !is_cached)?;
-    package("pypi", folder, stem[..start].to_lowercase().replace(['_', '.'], "-"), version)
+    Some(Package::new("pypi", folder, &stem[..start].to_lowercase().replace(['_', '.'], "-"), version))
 }
 
 #[cfg(test)]

@@ -49,20 +49,13 @@ pub fn needs(image: &Image, folder: &Path, notes: &mut Vec<String>) -> Result<Ne
         return of_lock(&folder.join(project), notes).map_err(|problem| problem.at("project"));
     }
     let pins: Vec<_> = image.packages.iter().map(|package| pin(package)).collect();
-    if let Some(index) =
-        pins.iter().position(|pin| pin.as_ref().is_some_and(|(name, _)| name.starts_with("nvidia-nccl")))
-    {
-        return Err(Problem::new(
-            "the image has one NCCL, which is not a package of its own",
-            "set `versions.nccl`",
-        )
-        .at(format!("packages.{index}")));
+    let is_nccl = |(name, _): &(String, &str)| name.starts_with("nvidia-nccl");
+    if let Some(index) = pins.iter().position(|pin| pin.as_ref().is_some_and(is_nccl)) {
+        let message = "the image has one NCCL, which is not a package of its own";
+        return Err(Problem::new(message, "set `versions.nccl`").at(format!("packages.{index}")));
     }
-    let torch = pins
-        .iter()
-        .flatten()
-        .find(|(name, _)| name == "torch")
-        .and_then(|(_, version)| Version::parse(version));
+    let torch_pin = pins.iter().flatten().find(|(name, _)| name == "torch");
+    let torch = torch_pin.and_then(|(_, version)| Version::parse(version));
     let table = stack::pytorch();
     let nearest = torch.map(|torch| table.iter().rfind(|known| known.version <= torch).unwrap_or(&table[0]));
     let demand = torch.zip(nearest).map(|(torch, known)| Demand {
@@ -106,10 +99,9 @@ fn of_lock(project: &Path, notes: &mut Vec<String>) -> Result<Needs, Problem> {
         .map_err(|error| Problem::new(format!("its uv.lock is damaged: {}", error.message()), relock))?;
     let locked = |name: &str| lock.package.iter().find(|package| package.name == name);
     let listed = manifest.get("project").and_then(|project| project.get("dependencies")?.as_array());
+    let requirements = listed.into_iter().flatten().filter_map(toml::Value::as_str);
     // One with a marker may be for another platform.
-    for requirement in
-        listed.into_iter().flatten().filter_map(toml::Value::as_str).filter(|text| !text.contains(';'))
-    {
+    for requirement in requirements.filter(|text| !text.contains(';')) {
         let name = normalised(requirement);
         let found = locked(&name).map(|package| package.version.as_deref().and_then(Version::parse));
         let pinned = pin(requirement)
@@ -117,28 +109,19 @@ fn of_lock(project: &Path, notes: &mut Vec<String>) -> Result<Needs, Problem> {
         let is_pinned_once =
             pinned.is_some() && lock.package.iter().filter(|package| package.name == name).count() == 1;
         if found.is_none_or(|version| is_pinned_once && version != pinned) {
-            return Err(Problem::new(
-                format!("its uv.lock is out of date for `{}`", requirement.escape_debug()),
-                relock,
-            ));
+            let message = format!("its uv.lock is out of date for `{}`", requirement.escape_debug());
+            return Err(Problem::new(message, relock));
         }
     }
     let demand = |package: &Locked| {
         let cuda = package.name.strip_prefix("nvidia-nccl-cu")?.parse().ok()?;
-        Some(Demand {
-            by: "uv.lock".into(),
-            cuda,
-            nccl: Version::parse(package.version.as_ref()?)?,
-            is_exact: true,
-        })
+        let nccl = Version::parse(package.version.as_ref()?)?;
+        Some(Demand { by: "uv.lock".into(), cuda, nccl, is_exact: true })
     };
     let mut demands: Vec<_> = lock.package.iter().filter_map(demand).collect();
     demands.sort_by_key(|demand| (demand.cuda, demand.nccl));
-    if let [_, .., newest] = &demands[..] {
-        notes.push(format!(
-            "uv.lock has several NCCLs, so the newest counts: {} for CUDA {}",
-            newest.nccl, newest.cuda
-        ));
+    if let [_, .., Demand { nccl, cuda, .. }] = &demands[..] {
+        notes.push(format!("uv.lock has several NCCLs, so the newest counts: {nccl} for CUDA {cuda}"));
     }
     let is_local = |package: &Locked| {
         ["editable", "directory", "path"].iter().any(|kind| package.source.contains_key(*kind))

@@ -62,8 +62,10 @@ impl Recipe {
         let (fabric, target) = choose_fabric(&file)?;
         let gpu = file.machine.as_deref().and_then(machines::named).map(|machine| machine.gpu.as_str());
         let own_base = file.base.as_deref().filter(|base| !matches!(*base, "cuda" | "ngc"));
-        own_base.map_or(Ok(()), check_pinned)?;
-        own_base.map_or(Ok(()), |base| check_cuda_image(base, &file))?;
+        if let Some(base) = own_base {
+            check_pinned(base)?;
+            check_cuda_image(base, &file)?;
+        }
         let is_ngc = file.base.as_deref().is_some_and(|base| {
             base == "ngc" || (base.starts_with("nvcr.io/nvidia/") && !base.contains("/cuda"))
         });
@@ -74,22 +76,13 @@ impl Recipe {
         let needs = python::needs(&file, folder, &mut python_notes)?;
         let demand = needs.nccl.filter(|_| !keeps_python);
         if keeps_python && needs.torch.is_some() && file.project.is_none() {
-            return Err(Problem::new(
-                "this would replace the base's own PyTorch",
-                "remove `torch`, or use `base: cuda`",
-            )
-            .at("packages"));
+            let fix = "remove `torch`, or use `base: cuda`";
+            return Err(Problem::new("this would replace the base's own PyTorch", fix).at("packages"));
         }
-        if file.project.is_some()
-            && needs.has_local_packages
-            && file.source.is_some()
-            && file.source != file.project
-        {
-            return Err(Problem::new(
-                "the project's own packages are installed from its folder",
-                "remove `source`",
-            )
-            .at("source"));
+        let has_other_source = file.project.is_some() && file.source.is_some() && file.source != file.project;
+        if needs.has_local_packages && has_other_source {
+            let message = "the project's own packages are installed from its folder";
+            return Err(Problem::new(message, "remove `source`").at("source"));
         }
         let base_cuda = own_base
             .and_then(|base| Version::parse(base.rsplit_once("cuda")?.1.trim_start_matches([':', '-'])));
@@ -106,38 +99,27 @@ impl Recipe {
             notes.extend(python_notes);
             let version = versions::nccl(wanted, cuda, demand.as_ref(), file.project.is_some(), &mut notes)?;
             versions::check_gpu(gpu, version, needs.torch)?;
-            nccl = Some(Nccl {
-                version,
-                cuda: cuda.0,
-                overrides: demand.as_ref().is_some_and(|demand| demand.is_exact),
-            });
+            let overrides = demand.is_some_and(|demand| demand.is_exact);
+            nccl = Some(Nccl { version, cuda: cuda.0, overrides });
         }
         let base = match own_base {
             Some(base) => base.to_owned(),
             None if is_ngc => format!("nvcr.io/nvidia/pytorch:{}-py3", versions::ngc(wanted, &mut notes)?),
-            None => format!(
-                "nvcr.io/nvidia/cuda:{cuda}-devel-ubuntu{}",
-                if cuda < Version(12, 5, 1) { "22.04" } else { "24.04" }
-            ),
+            None if cuda < Version(12, 5, 1) => format!("nvcr.io/nvidia/cuda:{cuda}-devel-ubuntu22.04"),
+            None => format!("nvcr.io/nvidia/cuda:{cuda}-devel-ubuntu24.04"),
         };
         let mut efa = None;
         if fabric == ImageFabric::Efa {
-            let installer = versions::installer(
-                wanted,
-                nccl.as_ref().map(|nccl| nccl.version),
-                file.efa.debug,
-                &mut notes,
-            )?;
+            let nccl_version = nccl.as_ref().map(|nccl| nccl.version);
+            let installer = versions::installer(wanted, nccl_version, file.efa.debug, &mut notes)?;
+            let sha256 = pin("efa_installer", installer, &file.sha256.efa_installer)?.sha256;
+            let gdrcopy = versions::free("gdrcopy", &wanted.gdrcopy, good.gdrcopy, &mut notes)?;
             efa = Some(Efa {
                 installer,
                 plugin: stack::installer(installer).and_then(|installer| installer.ofi),
                 mode: file.efa.mode.unwrap_or(if is_ngc { EfaMode::Minimal } else { EfaMode::Full }),
-                sha256: pin("efa_installer", installer, &file.sha256.efa_installer)?.sha256,
-                gdrcopy: pin(
-                    "gdrcopy",
-                    versions::free("gdrcopy", &wanted.gdrcopy, good.gdrcopy, &mut notes)?,
-                    &file.sha256.gdrcopy,
-                )?,
+                sha256,
+                gdrcopy: pin("gdrcopy", gdrcopy, &file.sha256.gdrcopy)?,
             });
         }
         let python = match &file.python {
@@ -146,6 +128,7 @@ impl Recipe {
             None => Python::Environment(own_base.is_none().then(|| good.python.clone())),
         };
         let tests = versions::free("nccl_tests", &wanted.nccl_tests, good.nccl_tests, &mut notes)?;
+        let has_tests = file.nccl_tests.unwrap_or(is_for_gpus);
         Ok(Self {
             base,
             is_ngc,
@@ -155,11 +138,7 @@ impl Recipe {
             has_local_packages: needs.has_local_packages,
             uv: versions::free("uv", &wanted.uv, good.uv, &mut notes)?,
             nccl,
-            nccl_tests: file
-                .nccl_tests
-                .unwrap_or(is_for_gpus)
-                .then(|| pin("nccl_tests", tests, &file.sha256.nccl_tests))
-                .transpose()?,
+            nccl_tests: has_tests.then(|| pin("nccl_tests", tests, &file.sha256.nccl_tests)).transpose()?,
             efa,
             target,
             notes,
@@ -206,16 +185,19 @@ fn choose_fabric(file: &Image) -> Result<(ImageFabric, Target), Problem> {
             || fabric == ImageFabric::None
             || (native, fabric) == (ImageFabric::Gib, ImageFabric::Roce)
     };
-    if let Some((name, native)) =
-        file.machine.as_ref().zip(native).filter(|(_, native)| !is_possible(*native))
+    if let Some((name, native)) = file.machine.as_ref().zip(native)
+        && !is_possible(native)
     {
         let fix = format!("the nearest set that works has `fabric: {}`", word(native));
         return Err(Problem::new(format!("{name} has no {}", word(fabric)), fix).at("fabric"));
     }
+    let any_with = |fabric| Target { fabric: Some(fabric), ..Target::default() };
     let target = match fabric {
         ImageFabric::None => Target { fabric: None, lacks_rdma: true, ..machine.unwrap_or_default() },
         ImageFabric::Gib => machine.or_else(|| Target::named("a4-highgpu-8g")).unwrap_or_default(),
-        _ => machine.or_else(|| Target::named(&word(fabric))).unwrap_or_default(),
+        ImageFabric::Efa => machine.unwrap_or(any_with(Fabric::Efa)),
+        ImageFabric::Infiniband => machine.unwrap_or(any_with(Fabric::Infiniband)),
+        ImageFabric::Roce => machine.unwrap_or(any_with(Fabric::Roce)),
     };
     Ok((fabric, target))
 }
@@ -244,27 +226,21 @@ fn check_cuda_image(base: &str, file: &Image) -> Result<(), Problem> {
 
 /// Refuses a key that would change nothing, since that is most likely a mistake.
 fn refuse_unused(file: &Image, fabric: ImageFabric, keeps_python: bool) -> Result<(), Problem> {
-    let (versions, base, is_efa) =
-        (&file.versions, file.base.as_deref().unwrap_or("cuda"), fabric == ImageFabric::Efa);
+    let versions = &file.versions;
+    let base = file.base.as_deref().unwrap_or("cuda");
+    let is_efa = fabric == ImageFabric::Efa;
+    let has_own_cuda = keeps_python || base == "ngc" || base.contains("nvidia/cuda:");
     let (only_efa, of_base) = ("it is only for EFA", "the base's own Python and NCCL are used");
     let unused = [
         ("versions.efa_installer", versions.efa_installer.is_some() && !is_efa, only_efa),
         ("versions.gdrcopy", versions.gdrcopy.is_some() && !is_efa, only_efa),
         ("efa", file.efa != Default::default() && !is_efa, only_efa),
         ("versions.ngc", versions.ngc.is_some() && base != "ngc", "it is only for `base: ngc`"),
-        (
-            "versions.cuda",
-            versions.cuda.is_some() && (keeps_python || base == "ngc" || base.contains("nvidia/cuda:")),
-            "the base has its own CUDA",
-        ),
+        ("versions.cuda", versions.cuda.is_some() && has_own_cuda, "the base has its own CUDA"),
         ("versions.nccl", versions.nccl.is_some() && keeps_python, of_base),
         ("python", file.python.is_some() && keeps_python, of_base),
         ("use_base_python", keeps_python && base == "cuda", "`base: cuda` has no Python"),
     ];
-    match unused.into_iter().find(|(_, is_unused, _)| *is_unused) {
-        Some((key, _, why)) => {
-            Err(Problem::new(format!("`{key}` does not apply here: {why}"), "remove it").at(key))
-        }
-        None => Ok(()),
-    }
+    let Some((key, _, why)) = unused.into_iter().find(|(_, is_unused, _)| *is_unused) else { return Ok(()) };
+    Err(Problem::new(format!("`{key}` does not apply here: {why}"), "remove it").at(key))
 }

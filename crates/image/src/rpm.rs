@@ -25,11 +25,8 @@ pub async fn packages(image: &Image, path: &str) -> Result<Vec<Package>> {
         sqlx::query_scalar(table).fetch_one(&mut database).await.context("their database is damaged")?;
     let headers: Vec<Vec<u8>> =
         sqlx::query_scalar("SELECT blob FROM Packages").fetch_all(&mut database).await?;
-    Ok(headers
-        .iter()
-        .filter_map(|header| package(header))
-        .filter(|package| package.name != "gpg-pubkey")
-        .collect())
+    let packages = headers.iter().filter_map(|header| package(header));
+    Ok(packages.filter(|package| package.name != "gpg-pubkey").collect())
 }
 
 /// A header is a count, a length, 16 bytes for each tag, and then the values.
@@ -43,13 +40,8 @@ fn package(header: &[u8]) -> Option<Package> {
         |tag: u32| Some(String::from_utf8_lossy(value(tag)?.split(|byte| *byte == 0).next()?).into_owned());
     let epoch =
         value(EPOCH).and_then(|bytes| number(bytes, 0)).map(|epoch| format!("{epoch}:")).unwrap_or_default();
-    Some(Package {
-        kind: "rpm",
-        environment: String::new(),
-        name: text(NAME)?,
-        version: format!("{epoch}{}-{}", text(VERSION)?, text(RELEASE)?),
-        architecture: text(ARCHITECTURE),
-    })
+    let version = format!("{epoch}{}-{}", text(VERSION)?, text(RELEASE)?);
+    Some(Package { architecture: text(ARCHITECTURE), ..Package::new("rpm", "", &text(NAME)?, &version) })
 }
 
 #[cfg(test)]

@@ -9,24 +9,21 @@ use crate::python::Demand;
 const FIRST_CUDA: [(&str, Version); 3] =
     [("B200", Version(12, 8, 0)), ("GB200", Version(12, 8, 0)), ("B300", Version(12, 9, 0))];
 
+/// `nearest` is what to write in place of the value at `key`.
 fn refuse<T>(key: &str, message: String, nearest: String) -> Result<T, Problem> {
-    Err(Problem::new(message, format!("the nearest set that works has {nearest}"))
-        .at(format!("versions.{key}")))
+    let fix = format!("the nearest set that works has {nearest}");
+    Err(Problem::new(message, fix).at(format!("versions.{key}")))
 }
 
 /// `good` is what to suggest in place of `latest` and the like.
-pub fn written(key: &str, text: &Option<String>, good: Version) -> Result<Option<Version>, Problem> {
+fn written(key: &str, text: &Option<String>, good: Version) -> Result<Option<Version>, Problem> {
     let Some(text) = text else { return Ok(None) };
     let is_exact =
         |version: &Version| text.trim_start_matches('v').trim_end_matches("-1") == version.to_string();
-    match Version::parse(text).filter(is_exact) {
-        Some(version) => Ok(Some(version)),
-        None => refuse(
-            key,
-            format!("`{}` is not one fixed version", text.escape_debug()),
-            format!("`{key}: {good}`"),
-        ),
+    if let Some(version) = Version::parse(text).filter(is_exact) {
+        return Ok(Some(version));
     }
+    refuse(key, format!("`{}` is not one fixed version", text.escape_debug()), format!("`{key}: {good}`"))
 }
 
 /// Chooses the version of a part that is compatible with all the others.
@@ -37,9 +34,9 @@ pub fn free(
     notes: &mut Vec<String>,
 ) -> Result<Version, Problem> {
     let version = written(key, text, good)?.unwrap_or(good);
-    notes.extend(
-        (version > good).then(|| format!("{key} {version} is newer than fabrun's table, which has {good}")),
-    );
+    if version > good {
+        notes.push(format!("{key} {version} is newer than fabrun's table, which has {good}"));
+    }
     Ok(version)
 }
 
@@ -49,15 +46,12 @@ pub fn ngc(versions: &Versions, notes: &mut Vec<String>) -> Result<String, Probl
     if !matches!(release.as_bytes(), [b'0'..=b'9', b'0'..=b'9', b'.', b'0'..=b'1', b'0'..=b'9'])
         || release[3..] > *"12"
     {
-        return refuse(
-            "ngc",
-            format!("`{}` is not a release, which is a year and a month", release.escape_debug()),
-            format!("`ngc: \"{good}\"`"),
-        );
+        let message = format!("`{}` is not a release, which is a year and a month", release.escape_debug());
+        return refuse("ngc", message, format!("`ngc: \"{good}\"`"));
     }
-    notes.extend(
-        (release > good).then(|| format!("NGC {release} is newer than fabrun's table, which has {good}")),
-    );
+    if release > good {
+        notes.push(format!("NGC {release} is newer than fabrun's table, which has {good}"));
+    }
     Ok(release.clone())
 }
 
@@ -76,9 +70,8 @@ pub fn cuda(
             .map_or(nccl.is_none_or(|nccl| nccl >= cuda.oldest_nccl), |demand| demand.cuda == cuda.version.0)
     };
     let good = all.iter().find(suits).unwrap_or(&all[0]).version;
-    let alike = all.iter().find(|cuda| {
-        versions.cuda.as_deref().and_then(Version::parse).is_some_and(|given| given.0 == cuda.version.0)
-    });
+    let given = versions.cuda.as_deref().and_then(Version::parse);
+    let alike = all.iter().find(|cuda| given.is_some_and(|given| given.0 == cuda.version.0));
     let version =
         written("cuda", &versions.cuda, alike.map_or(good, |cuda| cuda.version))?.or(of_base).unwrap_or(good);
     let first = FIRST_CUDA.iter().find(|(name, _)| Some(*name) == gpu).filter(|(_, first)| version < *first);
@@ -89,24 +82,19 @@ pub fn cuda(
         (_, Some((gpu, first))) => format!("CUDA {version} does not know the {gpu}, which needs {first}"),
         _ if version.0 < 12 => format!("CUDA {version} is older than any NCCL that fabrun installs"),
         _ => {
-            notes.extend((version > all[0].version).then(|| {
-                format!("CUDA {version} is newer than fabrun's table, which has {}", all[0].version)
-            }));
+            let newest = all[0].version;
+            if version > newest {
+                notes.push(format!("CUDA {version} is newer than fabrun's table, which has {newest}"));
+            }
             return Ok(version);
         }
     };
-    let nearest = all
-        .iter()
-        .map(|cuda| cuda.version)
-        .find(|known| demand.is_none() && known.0 == version.0.max(12))
-        .unwrap_or(good);
-    match of_base {
-        Some(_) => {
-            Err(Problem::new(why, format!("the nearest set that works has a base with CUDA {nearest}"))
-                .at("base"))
-        }
-        None => refuse("cuda", why, format!("`cuda: {nearest}`")),
+    let mut known = all.iter().map(|cuda| cuda.version);
+    let nearest = known.find(|known| demand.is_none() && known.0 == version.0.max(12)).unwrap_or(good);
+    if of_base.is_none() {
+        return refuse("cuda", why, format!("`cuda: {nearest}`"));
     }
+    Err(Problem::new(why, format!("the nearest set that works has a base with CUDA {nearest}")).at("base"))
 }
 
 /// Blackwell came with NCCL 2.25 and PyTorch 2.7. PyPI's Arm wheels have had CUDA since 2.11.
@@ -115,15 +103,13 @@ pub fn check_gpu(gpu: Option<&str>, nccl: Version, torch: Option<Version>) -> Re
     let first = if gpu == "GB200" { Version(2, 11, 0) } else { Version(2, 7, 0) };
     if let Some(torch) = torch.filter(|torch| *torch < first) {
         let fix = format!("the nearest set that works has `torch=={first}`");
-        return Err(
-            Problem::new(format!("PyPI's torch {torch} does not run on the {gpu}"), fix).at("packages")
-        );
+        let message = format!("PyPI's torch {torch} does not run on the {gpu}");
+        return Err(Problem::new(message, fix).at("packages"));
     }
     if nccl < Version(2, 25, 1) {
-        refuse("nccl", format!("NCCL {nccl} does not know the {gpu}"), "`nccl: 2.25.1`".into())
-    } else {
-        Ok(())
+        return refuse("nccl", format!("NCCL {nccl} does not know the {gpu}"), "`nccl: 2.25.1`".into());
     }
+    Ok(())
 }
 
 /// A lock's own NCCL stays. PyTorch's gives way to a newer known-good one.
@@ -140,21 +126,18 @@ pub fn nccl(
     let version = written("nccl", &versions.nccl, good)?.unwrap_or(good);
     let oldest =
         known_good().cuda.iter().find(|known| known.version.0 == cuda.0).map(|known| known.oldest_nccl);
-    match (demand.filter(|demand| version < demand.nccl), oldest.filter(|oldest| version < *oldest)) {
-        (Some(Demand { by, nccl, .. }), _) => {
-            refuse("nccl", format!("{by} needs NCCL {nccl} or later"), format!("`nccl: {nccl}`"))
-        }
-        (_, Some(oldest)) => {
-            refuse("nccl", format!("NCCL {version} is too old for CUDA {cuda}"), format!("`nccl: {oldest}`"))
-        }
-        _ => {
-            let is_new = stack::installers()
-                .iter()
-                .all(|installer| installer.tested_nccl.is_none_or(|tested| tested.minor() < version.minor()));
-            notes.extend(is_new.then(|| format!("NCCL {version} is newer than fabrun's table")));
-            Ok(version)
-        }
+    if let Some(Demand { by, nccl, .. }) = demand.filter(|demand| version < demand.nccl) {
+        return refuse("nccl", format!("{by} needs NCCL {nccl} or later"), format!("`nccl: {nccl}`"));
     }
+    if let Some(oldest) = oldest.filter(|oldest| version < *oldest) {
+        let message = format!("NCCL {version} is too old for CUDA {cuda}");
+        return refuse("nccl", message, format!("`nccl: {oldest}`"));
+    }
+    let mut tested = stack::installers().iter().filter_map(|installer| installer.tested_nccl);
+    if tested.all(|tested| tested.minor() < version.minor()) {
+        notes.push(format!("NCCL {version} is newer than fabrun's table"));
+    }
+    Ok(version)
 }
 
 /// `nccl` is `None` where it is the base's.
@@ -190,14 +173,9 @@ pub fn installer(
         None => Some("is not a release".into()),
     };
     let Some(why) = why else { return Ok(version) };
-    let nearest = all
-        .iter()
-        .find(|other| other.version > version && fault(other).is_none())
-        .map_or(good, |other| other.version);
+    let next = all.iter().find(|other| other.version > version && fault(other).is_none());
+    let nearest = next.map_or(good, |other| other.version);
     let beside = nccl.map(|nccl| format!(" with `nccl: {nccl}`")).unwrap_or_default();
-    refuse(
-        "efa_installer",
-        format!("EFA installer {version} {why}"),
-        format!("`efa_installer: {nearest}`{beside}"),
-    )
+    let message = format!("EFA installer {version} {why}");
+    refuse("efa_installer", message, format!("`efa_installer: {nearest}`{beside}"))
 }
