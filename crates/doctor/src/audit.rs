@@ -64,8 +64,8 @@ struct Outcome {
 
 impl Outcome {
     fn of(job: Job) -> Self {
-        let (job_path, trace) = (job.place.file.path.clone(), &job.trace);
-        let places = trace.scripts.iter().map(|script| &script.start).chain(&trace.modules);
+        let job_path = job.place.file.path.clone();
+        let places = job.trace.scripts.iter().map(|script| &script.start).chain(&job.trace.modules);
         let followed =
             places.filter_map(|place| place.file.path.clone()).filter(|path| Some(path) != job_path.as_ref());
         Self {
@@ -100,8 +100,8 @@ fn join<T>(thread: std::thread::ScopedJoinHandle<'_, T>) -> T {
 }
 
 fn audit_targets(targets: &[PathBuf], options: &Options) -> Audit {
-    let (mut audit, mut outcomes, mut images, mut candidates) =
-        (Audit::default(), Vec::new(), Vec::new(), Vec::new());
+    let mut audit = Audit::default();
+    let (mut outcomes, mut images, mut candidates) = (Vec::new(), Vec::new(), Vec::new());
     for target in targets {
         let name = target.to_string_lossy();
         let image = name.split_once(':').filter(|(scheme, _)| SCHEMES.contains(scheme) && !target.exists());
@@ -137,10 +137,8 @@ fn audit_targets(targets: &[PathBuf], options: &Options) -> Audit {
         outcomes.extend(images.iter().map(|image| Outcome::of(image.job(&options.target))));
     }
     let followed: HashSet<_> = outcomes.iter().flat_map(|outcome| outcome.followed.clone()).collect();
-    for outcome in outcomes
-        .into_iter()
-        .filter(|outcome| outcome.bare_script.as_ref().is_none_or(|path| !followed.contains(path)))
-    {
+    outcomes.retain(|outcome| outcome.bare_script.as_ref().is_none_or(|path| !followed.contains(path)));
+    for outcome in outcomes {
         audit.findings.extend(outcome.findings);
         audit.stacks.extend(outcome.stacks);
     }
@@ -162,10 +160,8 @@ pub fn audit_task(
         let file = SourceFile::new(name.to_owned(), Some(path.to_owned()), text.as_bytes());
         let project = Some(Projects::default().around(folder, folder));
         let input = Input { file, project, target: &options.target, image: None, is_named: true };
-        sort_and_filter(
-            task::submitted(&input, task, placed).map(|job| rules::check(&job)).unwrap_or_default(),
-            options,
-        )
+        let job = task::submitted(&input, task, placed);
+        sort_and_filter(job.map(|job| rules::check(&job)).unwrap_or_default(), options)
     })
 }
 
@@ -202,10 +198,7 @@ fn list(target: &Path) -> io::Result<Vec<Candidate>> {
     }
     std::fs::read_dir(target)?;
     let root = Some(target.canonicalize()?);
-    let files = project::walk(target)
-        .build()
-        .flatten()
-        .filter(|entry| entry.file_type().is_some_and(|kind| kind.is_file()));
+    let files = project::walk(target).filter(|entry| entry.file_type().is_some_and(|kind| kind.is_file()));
     let candidate = |entry: ignore::DirEntry| {
         let path = entry.path().strip_prefix(".").unwrap_or(entry.path()).to_owned();
         Candidate { path, root: root.clone(), is_named: false }
@@ -241,24 +234,13 @@ fn read(
     options: &Options,
 ) -> Result<Option<Vec<Outcome>>, Problem> {
     let Candidate { path, root, is_named } = candidate;
+    let note = |why: &str| Some(vec![Outcome::of(unread(Place::named(&path.to_string_lossy()), why))]);
     let (kind, file) = match open(path) {
         Ok(Some(opened)) => opened,
-        Ok(None) if *is_named => {
-            let job = unread(
-                Place::start_of(&SourceFile::named(&path.to_string_lossy())),
-                "this is not a script, a Dockerfile, a manifest or a task",
-            );
-            return Ok(Some(vec![Outcome::of(job)]));
-        }
+        Ok(None) if *is_named => return Ok(note("this is not a script, a Dockerfile, a manifest or a task")),
         Ok(None) => return Ok(None),
         Err(error) if *is_named => return Err(unreadable(path, &error)),
-        Err(error) => {
-            let job = unread(
-                Place::start_of(&SourceFile::named(&path.to_string_lossy())),
-                &format!("it is not audited: {error}"),
-            );
-            return Ok(Some(vec![Outcome::of(job)]));
-        }
+        Err(error) => return Ok(note(&format!("it is not audited: {error}"))),
     };
     let here = std::env::current_dir().and_then(|folder| folder.canonicalize()).ok();
     let project = file.path.as_deref().and_then(Path::parent).map(|folder| {
@@ -278,9 +260,9 @@ fn read(
         jobs.push(unread(start.clone(), &format!("this has no task, and none of: {}", KINDS.join(", "))));
     }
     for (line, name) in waiver::first_names(&start) {
-        jobs.extend(
-            rules::named(name).err().map(|problem| unread(line, &format!("this waives nothing: {problem}"))),
-        );
+        if let Err(problem) = rules::named(name) {
+            jobs.push(unread(line, &format!("this waives nothing: {problem}")));
+        }
     }
     Ok(Some(jobs.into_iter().map(Outcome::of).collect()))
 }

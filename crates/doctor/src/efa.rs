@@ -4,6 +4,7 @@ use fabrun_fabric::stack::{self, FIRST_WITH_NGC_MODE, FIRST_WITH_PLUGIN, Version
 
 use crate::environment::Environment;
 use crate::job::Job;
+use crate::text::contains_any;
 use crate::trace::Command;
 
 /// Images that are known to have no NCCL plugin of their own.
@@ -32,9 +33,7 @@ pub struct Stage<'a> {
 
 /// `plugin` is a path, or a value of `NCCL_NET_PLUGIN`.
 pub fn is_not_for_efa(plugin: &str) -> bool {
-    let is_other = |name: &str| {
-        name == "none" || ["spcx", "hpcx", "rdma_sharp"].iter().any(|keyword| name.contains(keyword))
-    };
+    let is_other = |name: &str| name == "none" || contains_any(name, &["spcx", "hpcx", "rdma_sharp"]);
     plugin.to_lowercase().split(',').all(is_other)
 }
 
@@ -60,14 +59,11 @@ pub fn has_flag(run: &Command, short: char, long: &str) -> Option<bool> {
 pub fn installs<'a>(commands: impl IntoIterator<Item = &'a Command>) -> Vec<Install<'a>> {
     let (mut version, mut installs) = (None, Vec::new());
     for command in commands {
-        let named = command.words.iter().filter_map(|word| version_in(word));
-        version = named.into_iter().find(|version| !version.contains('*')).or(version);
+        let mut named = command.words.iter().filter_map(|word| version_in(word));
+        version = named.find(|version| !version.contains('*')).or(version);
         if is_installer(command) {
-            installs.push(Install {
-                run: command,
-                version: version.and_then(Version::parse),
-                is_latest: version == Some("latest"),
-            });
+            let is_latest = version == Some("latest");
+            installs.push(Install { run: command, version: version.and_then(Version::parse), is_latest });
         }
     }
     installs
@@ -116,19 +112,15 @@ pub fn stages(job: &Job) -> Vec<Stage<'_>> {
         let base: &str = &lineage.clone().last().unwrap_or(current).base;
         let copied = lineage.clone().flat_map(|stage| &stage.sources).flat_map(|source| commands_of(*source));
         let all: Vec<_> = commands_of(index).chain(copied).collect();
-        let mentions = |keyword: &str| {
-            all.iter()
-                .filter(|command| command.program() != "rm")
-                .flat_map(|command| &command.words)
-                .any(|word| word.contains(keyword))
-        };
+        let words = all.iter().filter(|command| command.program() != "rm").flat_map(|command| &command.words);
+        let mentions = |keywords: &[&str]| words.clone().any(|word| contains_any(word, keywords));
         let runs_unread_script =
             all.iter().any(|command| command.program().ends_with(".sh") && !is_installer(command));
         let plugin_build = all.iter().copied().find(|command| fetches_plugin(command));
         let is_plain =
             PLAIN_BASES.iter().any(|name| base.starts_with(name) || base.contains(&format!("/{name}")));
         let has_no_other = !runs_unread_script
-            && !["ofi-nccl", "libnccl-net", "libnccl-ofi"].into_iter().any(mentions)
+            && !mentions(&["ofi-nccl", "libnccl-net", "libnccl-ofi"])
             && lineage.clone().all(|stage| !stage.copies_plugin);
         let removes_base_plugin = commands_of(index)
             .any(|command| command.program() == "rm" && command.has("/opt/amazon/aws-ofi-nccl"));
@@ -139,7 +131,7 @@ pub fn stages(job: &Job) -> Vec<Stage<'_>> {
             plugin_build,
             is_self_contained: is_plain && has_no_other,
             replaces_base_plugin: removes_base_plugin && has_no_other,
-            has_cuda: base.contains("cuda") || mentions("nccl") || mentions("torch"),
+            has_cuda: base.contains("cuda") || mentions(&["nccl", "torch"]),
         }
     };
     (0..build.stages.len()).map(stage).collect()

@@ -16,16 +16,18 @@ struct Variable {
 impl Variable {
     /// Whether it is nothing, or one option that has no bearing on ranks, GPUs or files.
     fn is_minor_option(&self) -> bool {
-        let matters = |value: &str| {
-            "gpu gres task node proc contain rdzv master alone export dir machine host config"
-                .split(' ')
-                .any(|keyword| value.contains(keyword))
-        };
+        let keywords = "gpu gres task node proc contain rdzv master alone export dir machine host config";
+        let matters = |value: &str| keywords.split(' ').any(|keyword| value.contains(keyword));
         self.values.iter().all(|value| {
             value.is_empty()
                 || value == MINOR_OPTION
                 || (value.starts_with("--") && !value.contains(' ') && !matters(value))
         })
+    }
+
+    fn is_same(&self, other: &Self) -> bool {
+        self.is_exported == other.is_exported
+            && self.values.iter().map(|value| &**value).eq(other.values.iter().map(|value| &**value))
     }
 }
 
@@ -45,6 +47,10 @@ impl Environment {
     /// What a program would get.
     pub fn get(&self, name: &str) -> Option<&Text> {
         self.variables.get(name).filter(|variable| variable.is_exported)?.values.first()
+    }
+
+    pub fn string(&self, name: &str) -> Option<&str> {
+        self.get(name).map(|value| &**value)
     }
 
     pub fn exported(&self) -> impl Iterator<Item = (&str, &Text)> {
@@ -79,6 +85,15 @@ impl Environment {
 
     pub fn export_unknown<'a>(&mut self, names: impl IntoIterator<Item = &'a str>, place: &Place) {
         names.into_iter().for_each(|name| self.export(name, Text::unknown(place)));
+    }
+
+    /// Exports each word that is `NAME=VALUE`.
+    pub fn export_assignments(&mut self, words: impl IntoIterator<Item = Text>) {
+        for word in words {
+            if let Some((name, value)) = word.assignment() {
+                self.export(name, value);
+            }
+        }
     }
 
     pub fn export_all(&mut self, other: &Self) {
@@ -122,14 +137,8 @@ impl Environment {
         let ours = self.variables.clone();
         for (name, variable) in ours.iter().chain(other.variables.iter()) {
             let both = ours.get(name).zip(other.variables.get(name));
-            let is_same = both.is_some_and(|(first, second)| {
-                let strings = |variable: &Variable| {
-                    variable.values.iter().map(|value| String::from(&**value)).collect()
-                };
-                Arc::ptr_eq(first, second)
-                    || (first.is_exported == second.is_exported
-                        && Vec::<String>::eq(&strings(first), &strings(second)))
-            });
+            let is_same =
+                both.is_some_and(|(first, second)| Arc::ptr_eq(first, second) || first.is_same(second));
             if let Some(value) = variable.values.first().filter(|_| !is_same) {
                 let is_exported = variable.is_exported || both.is_some_and(|(first, _)| first.is_exported);
                 let is_optional =

@@ -14,9 +14,10 @@ use crate::target::Target;
 use crate::text::Text;
 use crate::trace::{Context, Trace, Workload};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum Kind {
     /// Shell or Python that may run anywhere.
+    #[default]
     Script,
     Batch,
     Kubernetes,
@@ -28,6 +29,7 @@ pub enum Kind {
     Host,
 }
 
+#[derive(Default)]
 pub struct Job {
     pub kind: Kind,
     /// For findings about the job as a whole.
@@ -36,8 +38,7 @@ pub struct Job {
     pub target: Target,
     pub nodes: Option<u32>,
     pub gpus_per_node: Option<u32>,
-    /// What turns retries on.
-    pub retries: Option<Place>,
+    pub has_retries: bool,
     /// A task's `fabric`.
     pub policy: Option<FabricPolicy>,
     /// Set where every node is the same machine.
@@ -64,30 +65,12 @@ impl Job {
     pub fn new(kind: Kind, place: Place, trace: Trace, target: &Target) -> Self {
         let mut target = target.clone();
         trace.workloads.iter().for_each(|workload| target.guess_from(&workload.environment));
-        Self {
-            kind,
-            place,
-            trace,
-            target,
-            nodes: None,
-            gpus_per_node: None,
-            retries: None,
-            policy: None,
-            is_local: false,
-            has_fresh_folder: false,
-            batch: None,
-            manifest: None,
-            build: None,
-            host: None,
-            stacks: Vec::new(),
-        }
+        Self { kind, place, trace, target, ..Self::default() }
     }
 
     /// Works out what `image` loads for each workload that runs in a container.
     pub fn run_in(&mut self, image: &Image) {
-        for workload in
-            self.trace.workloads.iter_mut().filter(|workload| workload.context.container.is_some())
-        {
+        for workload in self.trace.workloads.iter_mut().filter(|workload| workload.context.is_in_container) {
             image.add_nccl_conf(&mut workload.environment);
             if !self.stacks.iter().any(|stack| stack.holds_for(&workload.environment)) {
                 self.stacks.push(Stack::resolve(image, &workload.environment, &self.trace.mounts));
@@ -156,15 +139,15 @@ impl Job {
         self.kind == Kind::Task && self.policy.is_none()
     }
 
+    /// The manifest, unless it is a template, of which only a part is seen.
+    pub fn whole_manifest(&self) -> Option<&Manifest> {
+        self.manifest.as_ref().filter(|manifest| !manifest.is_partial)
+    }
+
     /// The pods with GPUs, if they may use the fabric and all that they ask for can be seen.
-    pub fn fabric_pods(&self) -> impl Iterator<Item = (&Pod, Reach)> {
-        let reach = self.overall_reach();
-        let manifest =
-            self.manifest.iter().filter(move |manifest| !manifest.is_partial && reach != Reach::OneNode);
-        manifest
-            .flat_map(|manifest| &manifest.pods)
-            .filter(|pod| pod.gpus().is_some())
-            .map(move |pod| (pod, reach))
+    pub fn fabric_pods(&self) -> impl Iterator<Item = &Pod> {
+        let manifest = self.whole_manifest().filter(|_| self.overall_reach() != Reach::OneNode);
+        manifest.into_iter().flat_map(|manifest| &manifest.pods).filter(|pod| pod.gpus().is_some())
     }
 
     /// Whether the plugin for EFA is of any use to it.

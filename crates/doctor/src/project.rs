@@ -40,13 +40,10 @@ pub fn is_installed(entry: &ignore::DirEntry) -> bool {
 }
 
 /// Honours ignore files, inside a work tree or not. Hidden files are kept, for `.dstack.yml`.
-pub fn walk(folder: &Path) -> ignore::WalkBuilder {
+pub fn walk(folder: &Path) -> impl Iterator<Item = ignore::DirEntry> {
     let mut walk = ignore::WalkBuilder::new(folder);
-    walk.hidden(false)
-        .require_git(false)
-        .add_custom_ignore_filename(".dstackignore")
-        .filter_entry(|entry| !is_installed(entry));
-    walk
+    walk.hidden(false).require_git(false).add_custom_ignore_filename(".dstackignore");
+    walk.filter_entry(|entry| !is_installed(entry)).build().flatten()
 }
 
 impl Project {
@@ -54,7 +51,7 @@ impl Project {
     pub fn files_named(&self, name: &str) -> Option<&[PathBuf]> {
         let index = self.index.get_or_init(|| {
             let mut index = HashMap::<_, Vec<_>>::new();
-            for (count, entry) in walk(&self.root).build().flatten().enumerate() {
+            for (count, entry) in walk(&self.root).enumerate() {
                 if count == MAX_INDEXED_ENTRIES {
                     return None;
                 }

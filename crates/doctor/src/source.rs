@@ -24,15 +24,14 @@ impl SourceFile {
     pub fn new(name: String, path: Option<PathBuf>, bytes: &[u8]) -> Arc<Self> {
         let (text, _) = decode(bytes);
         let first_crlf = text.find("\r\n");
+        let has_byte_order_mark =
+            matches!(bytes, [0xEF, 0xBB, 0xBF, ..] | [0xFF, 0xFE, ..] | [0xFE, 0xFF, ..]);
         Arc::new(Self {
             name,
             path,
             is_all_crlf: text.matches('\n').count() == text.matches("\r\n").count(),
             text: if first_crlf.is_some() { text.replace("\r\n", "\n") } else { text },
-            has_byte_order_mark: matches!(
-                bytes,
-                [0xEF, 0xBB, 0xBF, ..] | [0xFF, 0xFE, ..] | [0xFE, 0xFF, ..]
-            ),
+            has_byte_order_mark,
             first_crlf,
         })
     }
@@ -40,11 +39,6 @@ impl SourceFile {
     pub fn open(name: String, path: &Path) -> io::Result<Arc<Self>> {
         let bytes = read_whole(std::fs::File::open(path)?)?;
         Ok(Self::new(name, path.canonicalize().ok().filter(|path| path.is_file()), &bytes))
-    }
-
-    /// Stands for what has no lines, such as an image or a host.
-    pub fn named(name: &str) -> Arc<Self> {
-        Arc::new(Self { name: name.to_owned(), ..Self::default() })
     }
 }
 
@@ -57,7 +51,7 @@ pub fn read_whole(reader: impl Read) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub struct Place {
     pub file: Arc<SourceFile>,
     pub span: Range<usize>,
@@ -77,6 +71,11 @@ impl Place {
 
     pub fn start_of(file: &Arc<SourceFile>) -> Self {
         Self::new(file, 0..0)
+    }
+
+    /// Stands for what has no lines, such as an image or a host.
+    pub fn named(name: &str) -> Self {
+        Self::start_of(&Arc::new(SourceFile { name: name.to_owned(), ..SourceFile::default() }))
     }
 
     /// What the file says here.

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::source::Place;
-use crate::text::{Text, UNKNOWN};
+use crate::text::{Text, UNKNOWN, contains_any};
 
 pub const NOTE: &str = "it is a template, so its tags and its conditional parts are unknown";
 
@@ -55,17 +55,14 @@ fn tags(text: &str) -> Vec<Range<usize>> {
             [b'%', b' ' | b'-', ..] => "%}",
             _ => continue,
         };
-        let before = text[text.floor_char_boundary(start.saturating_sub(200))..start]
-            .rsplit('\n')
-            .next()
-            .unwrap_or_default();
+        let behind = &text[text.floor_char_boundary(start.saturating_sub(200))..start];
+        let before = behind.rsplit('\n').next().unwrap_or_default();
         // dstack's `${{ }}`, a comment, and the formats of docker and kubectl belong to the file itself.
         let is_own = before.ends_with('$')
             || before.trim_start().starts_with("# ")
-            || ["docker ", "podman ", "kubectl ", "--format"].iter().any(|keyword| before.contains(keyword));
+            || contains_any(before, &["docker ", "podman ", "kubectl ", "--format"]);
         let ahead = &text[start + 2..text.floor_char_boundary(start + 500)];
-        if let Some(length) = ahead.split('\n').next().and_then(|line| line.find(closer)).filter(|_| !is_own)
-        {
+        if !is_own && let Some(length) = ahead.split('\n').next().and_then(|line| line.find(closer)) {
             from = start + length + 4;
             tags.push(start..from);
         }

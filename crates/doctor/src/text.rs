@@ -29,7 +29,16 @@ pub fn is_unknown(character: char) -> bool {
     ('\u{E000}'..='\u{E005}').contains(&character)
 }
 
-#[derive(Debug, Clone)]
+pub fn contains_any(text: &str, parts: &[&str]) -> bool {
+    parts.iter().any(|part| text.contains(part))
+}
+
+/// What follows the last `/`.
+pub fn file_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or_default()
+}
+
+#[derive(Debug, Clone, Default)]
 pub struct Text {
     string: String,
     pieces: Vec<Piece>,
@@ -72,12 +81,8 @@ impl Text {
     }
 
     pub fn new(string: &str, place: &Place) -> Self {
-        let piece = Piece {
-            end: string.len(),
-            place: place.clone(),
-            is_verbatim: string == place.written(),
-            is_default: false,
-        };
+        let is_verbatim = string == place.written();
+        let piece = Piece { end: string.len(), place: place.clone(), is_verbatim, is_default: false };
         Self { string: string.to_owned(), pieces: vec![piece], place: place.clone() }
     }
 
@@ -123,9 +128,8 @@ impl Text {
         self.string.trim().parse().ok()
     }
 
-    /// What follows the last `/`.
     pub fn file_name(&self) -> &str {
-        self.string.rsplit('/').next().unwrap_or_default()
+        file_name(self)
     }
 
     /// Whether some of it comes from a default, as in `${NAME:-value}`, which the caller may override.

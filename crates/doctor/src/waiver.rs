@@ -6,11 +6,9 @@ use crate::trace::lexer::{document_body, document_opener};
 
 /// The words that follow `keyword` in a line's waiver comment. A reason may come after the rules.
 fn waived<'a>(line: &'a str, keyword: &str) -> impl Iterator<Item = &'a str> {
-    let comment = line.split_once("fabrun:").filter(|(before, _)| before.contains('#'));
-    let mut words = comment
-        .map_or("", |(_, rest)| rest)
-        .split([' ', '\t', ',', ':', ';'])
-        .filter(|word| !word.is_empty());
+    let (_, comment) =
+        line.split_once("fabrun:").filter(|(before, _)| before.contains('#')).unwrap_or_default();
+    let mut words = comment.split([' ', '\t', ',', ':', ';']).filter(|word| !word.is_empty());
     let is_waiver = words.next() == Some(keyword);
     words.filter(move |_| is_waiver)
 }
@@ -18,16 +16,12 @@ fn waived<'a>(line: &'a str, keyword: &str) -> impl Iterator<Item = &'a str> {
 /// The lines of `place`, the first lines of the statements that hold it, and the comments right above each.
 fn surroundings(place: &Place) -> Vec<&str> {
     let text = &place.file.text;
-    let (start, end) =
-        (place.line().span.start, Place::new(&place.file, place.span.end..place.span.end).line().span.end);
+    let start = place.line().span.start;
+    let end = Place::new(&place.file, place.span.end..place.span.end).line().span.end;
     let mut lines: Vec<_> = text[start..end].lines().collect();
     let mut is_continued = text[..end].ends_with('\\');
-    lines.extend(
-        text[end..]
-            .lines()
-            .skip(1)
-            .take_while(|line| std::mem::replace(&mut is_continued, line.ends_with('\\'))),
-    );
+    let later = text[end..].lines().skip(1);
+    lines.extend(later.take_while(|line| std::mem::replace(&mut is_continued, line.ends_with('\\'))));
     let indentation = |line: &str| line.len() - line.trim_start().len();
     let (mut depth, mut is_adjacent, mut line_end) = (indentation(&text[start..end]), true, start);
     for line in text[..start].lines().rev() {
@@ -49,12 +43,9 @@ fn surroundings(place: &Place) -> Vec<&str> {
 }
 
 pub fn is_waived(finding: &Finding) -> bool {
-    let mut places = [&finding.place]
-        .into_iter()
-        .chain(&finding.also_at)
-        .filter(|place| place.file.text.contains("fabrun:"));
+    let places = [&finding.place].into_iter().chain(&finding.also_at);
     let names = |line: &str, keyword: &str| waived(line, keyword).any(|name| name == finding.rule.name);
-    places.any(|place| {
+    places.filter(|place| place.file.text.contains("fabrun:")).any(|place| {
         surroundings(place).iter().any(|line| names(line, "allow"))
             || place.file.text.lines().any(|line| names(line, "allow-file"))
     })

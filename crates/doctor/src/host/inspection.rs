@@ -10,8 +10,7 @@ use crate::job::{Job, Kind};
 use crate::source::{Place, SourceFile};
 use crate::target::Target;
 use crate::text::Text;
-use crate::trace::disk::Disk;
-use crate::trace::{State, Tracer};
+use crate::trace::Tracer;
 
 /// How long the ports' error counters are watched.
 const WATCH: Duration = Duration::from_secs(1);
@@ -39,8 +38,8 @@ pub fn job(target: &Target) -> std::io::Result<Job> {
         bridges_with_acs: if inventory.gpus.is_empty() { Vec::new() } else { pci::bridges_with_acs() },
         inventory,
     };
-    let (place, mut tracer) =
-        (Place::start_of(&SourceFile::named("host")), Tracer::new(Disk::default(), State::default()));
+    let place = Place::named("host");
+    let mut tracer = Tracer::default();
     for (name, value) in std::env::vars_os() {
         tracer.state.environment.export(&name.to_string_lossy(), Text::new(&value.to_string_lossy(), &place));
     }

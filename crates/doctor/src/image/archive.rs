@@ -58,9 +58,8 @@ impl Blobs {
         let mut blobs = Self::default();
         let open = |path: &Path| std::fs::File::open(path).with_context(|| path.display().to_string());
         blobs.add("/index.json".into(), open(&folder.join("index.json"))?)?;
-        for entry in
-            std::fs::read_dir(folder.join("blobs/sha256"))?.flatten().filter(|entry| entry.path().is_file())
-        {
+        let entries = std::fs::read_dir(folder.join("blobs/sha256"))?.flatten();
+        for entry in entries.filter(|entry| entry.path().is_file()) {
             blobs.add(format!("/blobs/sha256/{}", entry.file_name().display()), open(&entry.path())?)?;
         }
         Ok(blobs)
@@ -138,14 +137,10 @@ impl Blobs {
             }
             let apply = |layer: Layer| {
                 // Docker's own format names a plain layer's digest only in the configuration.
-                let listed = configuration["rootfs"]["diff_ids"][index]
-                    .as_str()
-                    .and_then(|id| id.strip_prefix("sha256:"));
-                let digest = name.strip_prefix("/blobs/sha256/").or(listed.filter(|_| layer.is_plain));
-                ensure!(
-                    digest.is_none_or(|digest| digest == layer.digest),
-                    "it is corrupt: its content does not match its digest"
-                );
+                let id = configuration["rootfs"]["diff_ids"][index].as_str().filter(|_| layer.is_plain);
+                let digest = name.strip_prefix("/blobs/sha256/").or_else(|| id?.strip_prefix("sha256:"));
+                let is_intact = digest.is_none_or(|digest| digest == layer.digest);
+                ensure!(is_intact, "it is corrupt: its content does not match its digest");
                 tree.apply(layer.entries)
             };
             layer.and_then(apply).with_context(|| layer_name(index, name))?;

@@ -1,5 +1,7 @@
 //! `/etc/ld.so.cache`, as glibc's `ldconfig` writes it.
 
+use super::elf::c_string;
+
 const OLD_MAGIC: &[u8] = b"ld.so-1.7.0";
 const NEW_MAGIC: &[u8] = b"glibc-ld.so.cache1.1";
 const HEADER_BYTES: usize = 48;
@@ -10,23 +12,14 @@ pub fn entries(file: &[u8]) -> Vec<(&str, &str)> {
     let number =
         |bytes: &[u8], at: usize| Some(u32::from_le_bytes(*bytes.get(at..)?.first_chunk()?) as usize);
     // Before glibc 2.32, a table in the old format comes first.
-    let old_bytes = file
-        .starts_with(OLD_MAGIC)
-        .then(|| number(file, 12))
-        .flatten()
-        .map_or(0, |count| (16 + 12 * count).next_multiple_of(8));
+    let old_count = number(file, 12).filter(|_| file.starts_with(OLD_MAGIC));
+    let old_bytes = old_count.map_or(0, |count| (16 + 12 * count).next_multiple_of(8));
     let Some(cache) = file.get(old_bytes..).filter(|cache| cache.starts_with(NEW_MAGIC)) else {
         return Vec::new();
     };
-    let string = |at: usize| {
-        let rest = cache.get(at..)?;
-        std::str::from_utf8(&rest[..memchr::memchr(0, &rest[..rest.len().min(4096)])?]).ok()
-    };
-    let entries = cache
-        .get(HEADER_BYTES..)
-        .unwrap_or_default()
-        .chunks_exact(ENTRY_BYTES)
-        .take(number(cache, 20).unwrap_or(0));
+    let string = |at: usize| std::str::from_utf8(c_string(cache.get(at..)?, 4096)?).ok();
+    let table = cache.get(HEADER_BYTES..).unwrap_or_default();
+    let entries = table.chunks_exact(ENTRY_BYTES).take(number(cache, 20).unwrap_or(0));
     // The others are for processors with particular features.
     let general = entries.filter(|entry| entry[16..] == [0; 8]);
     general.filter_map(|entry| string(number(entry, 4)?).zip(string(number(entry, 8)?))).collect()

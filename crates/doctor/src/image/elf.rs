@@ -8,6 +8,8 @@ use memchr::memmem;
 use object::LittleEndian as LE;
 use object::elf::{self, Dyn64, FileHeader64, ProgramHeader64};
 
+use crate::text::contains_any;
+
 /// The tables are near the start, or near the end where patchelf has moved them.
 const KEPT_BYTES: u64 = 24 << 20;
 const CHUNK_BYTES: usize = 256 << 10;
@@ -58,9 +60,8 @@ impl Kept {
 
     fn get(&self, offset: u64, length: u64) -> Option<&[u8]> {
         self.0.iter().find_map(|(range, bytes)| {
-            bytes
-                .get(usize::try_from(offset.checked_sub(range.start)?).ok()?..)?
-                .get(..usize::try_from(length).ok()?)
+            let start = usize::try_from(offset.checked_sub(range.start)?).ok()?;
+            bytes.get(start..)?.get(..usize::try_from(length).ok()?)
         })
     }
 
@@ -74,30 +75,33 @@ impl Kept {
         self.table(0, 1)?.pop()
     }
 
-    fn segments(&self) -> Vec<ProgramHeader64<LE>> {
-        let header = self.header();
-        header
-            .and_then(|header| self.table(header.e_phoff.get(LE), header.e_phnum.get(LE).into()))
-            .unwrap_or_default()
+    fn segments(&self) -> Option<Vec<ProgramHeader64<LE>>> {
+        let header = self.header()?;
+        self.table(header.e_phoff.get(LE), header.e_phnum.get(LE).into())
     }
 
     fn dynamic_range(&self) -> Option<Range<u64>> {
         let segment =
-            self.segments().into_iter().find(|segment| segment.p_type.get(LE) == elf::PT_DYNAMIC)?;
+            self.segments()?.into_iter().find(|segment| segment.p_type.get(LE) == elf::PT_DYNAMIC)?;
         let (start, length) = (segment.p_offset.get(LE), segment.p_filesz.get(LE));
         Some(start..start.checked_add(length.min((MAX_ENTRIES * size_of::<Dyn64<LE>>()) as u64))?)
     }
+}
+
+/// What comes before a NUL that is among the first `limit` bytes.
+pub fn c_string(bytes: &[u8], limit: usize) -> Option<&[u8]> {
+    Some(&bytes[..memchr::memchr(0, &bytes[..bytes.len().min(limit)])?])
 }
 
 pub fn read(mut reader: impl Read, size: u64, name: &str) -> io::Result<Elf> {
     let (mut elf, mut kept) = (Elf::default(), Kept::default());
     let ends =
         if size <= 2 * KEPT_BYTES { vec![0..size; 1] } else { vec![0..KEPT_BYTES, size - KEPT_BYTES..size] };
-    kept.0.extend(
-        ends.into_iter().map(|range| (range.clone(), Vec::with_capacity((range.end - range.start) as usize))),
-    );
+    for range in ends {
+        kept.0.push((range.clone(), Vec::with_capacity((range.end - range.start) as usize)));
+    }
     // Only these hold a version worth the search.
-    let is_searched = ["nccl", "libtorch_cuda", "libfabric"].iter().any(|keyword| name.contains(keyword));
+    let is_searched = contains_any(name, &["nccl", "libtorch_cuda", "libfabric"]);
     let (mut window, mut offset) = (Vec::new(), 0);
     loop {
         let carried = window.len();
@@ -126,8 +130,7 @@ pub fn read(mut reader: impl Read, size: u64, name: &str) -> io::Result<Elf> {
 fn search(elf: &mut Elf, window: &[u8], name: &str) {
     let version_after = |marker: &str, is_whole: &dyn Fn(&str) -> bool| {
         memmem::find_iter(window, marker).find_map(|start| {
-            let rest = &window[start + marker.len()..];
-            let text = std::str::from_utf8(&rest[..memchr::memchr(0, &rest[..rest.len().min(40)])?]).ok()?;
+            let text = std::str::from_utf8(c_string(&window[start + marker.len()..], 40)?).ok()?;
             Version::parse(text).filter(|_| is_whole(text))
         })
     };
@@ -151,19 +154,15 @@ fn read_dynamic(elf: &mut Elf, kept: &Kept) -> Option<()> {
         entries.clone().filter(move |entry| entry.d_tag.get(LE) == tag).map(|entry| entry.d_val.get(LE))
     };
     let address = values(elf::DT_STRTAB).next()?;
-    let offset = kept.segments().iter().filter(|segment| segment.p_type.get(LE) == elf::PT_LOAD).find_map(
-        |segment| {
-            let within = address
-                .checked_sub(segment.p_vaddr.get(LE))
-                .filter(|within| *within < segment.p_filesz.get(LE))?;
-            segment.p_offset.get(LE).checked_add(within)
-        },
-    )?;
+    let mut loaded = kept.segments()?.into_iter().filter(|segment| segment.p_type.get(LE) == elf::PT_LOAD);
+    let offset = loaded.find_map(|segment| {
+        let within = address.checked_sub(segment.p_vaddr.get(LE))?;
+        segment.p_offset.get(LE).checked_add(within).filter(|_| within < segment.p_filesz.get(LE))
+    })?;
     let table = kept.get(offset, values(elf::DT_STRSZ).next()?)?;
     let string = |start: u64| {
         let rest = table.get(usize::try_from(start).ok()?..)?;
-        let length = memchr::memchr(0, &rest[..rest.len().min(MAX_NAME_BYTES)])?;
-        Some(String::from_utf8_lossy(&rest[..length]).into_owned())
+        Some(String::from_utf8_lossy(c_string(rest, MAX_NAME_BYTES)?).into_owned())
     };
     elf.needed = values(elf::DT_NEEDED).filter_map(string).collect();
     elf.soname = values(elf::DT_SONAME).find_map(string);

@@ -10,6 +10,7 @@ use tar::EntryType;
 
 use super::elf;
 use super::tree::Node;
+use crate::text::{contains_any, file_name};
 
 /// An image may grow to this, and beyond it to a multiple of its packed size. Real ones grow threefold.
 const FREE_BYTES: u64 = 512 << 20;
@@ -83,7 +84,7 @@ impl Budget {
 
     /// Reads as much of a regular file as is needed.
     pub fn file(&mut self, path: &str, size: u64, mut reader: impl Read) -> Result<Node> {
-        let name = path.rsplit('/').next().unwrap_or_default();
+        let name = file_name(path);
         let mut start = Vec::new();
         reader.by_ref().take(4).read_to_end(&mut start)?;
         let mut whole = (&start[..]).chain(reader);
@@ -95,9 +96,7 @@ impl Budget {
         let is_setting = name.ends_with("nccl.conf")
             || path.starts_with("/etc/ld.so.")
             || PACKAGE_LISTS.iter().any(|list| path.starts_with(list));
-        let is_library = ["/lib/python", "/.cache/", "/usr/share/", "/node_modules/"]
-            .iter()
-            .any(|folder| path.contains(folder));
+        let is_library = contains_any(path, &["/lib/python", "/.cache/", "/usr/share/", "/node_modules/"]);
         let is_script = start.starts_with(b"#!")
             || [".sh", ".py", ".env", ".conf"].iter().any(|ending| name.ends_with(ending));
         let room = if name.ends_with(".py") { &mut self.python } else { &mut self.shell };
@@ -130,10 +129,6 @@ impl<R: Read> Read for Metered<'_, R> {
     }
 }
 
-fn is_gzip(start: &[u8]) -> bool {
-    start.starts_with(b"\x1f\x8b")
-}
-
 /// Calls `visit` for each entry of a tar file that is plain, or packed with gzip or zstd.
 pub fn each_entry(
     reader: impl Read,
@@ -145,16 +140,15 @@ pub fn each_entry(
     let mut reader =
         BufReader::with_capacity(BUFFER_BYTES, Metered { inner: reader, count: &packed, limit: &|_| Ok(()) });
     let decoder: Box<dyn Read> = match reader.fill_buf()? {
-        start if is_gzip(start) => Box::new(flate2::bufread::MultiGzDecoder::new(reader)),
+        [0x1f, 0x8b, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(reader)),
         [0x28, 0xb5, 0x2f, 0xfd, ..] => Box::new(zstd::Decoder::with_buffer(reader)?),
         _ => Box::new(reader),
     };
-    let limit = |count: u64| match count {
-        _ if count > FREE_BYTES + MAX_GROWTH * packed.get() => {
-            Err("it unpacks to over 100 times its size, as a decompression bomb does")
+    let limit = |count: u64| {
+        if count > FREE_BYTES + MAX_GROWTH * packed.get() {
+            return Err("it unpacks to over 100 times its size, as a decompression bomb does");
         }
-        _ if count > allowed.get() => Err("an entry's header is over the limit of 1 MiB"),
-        _ => Ok(()),
+        if count > allowed.get() { Err("an entry's header is over the limit of 1 MiB") } else { Ok(()) }
     };
     let mut stream =
         Metered { inner: BufReader::with_capacity(BUFFER_BYTES, decoder), count: &unpacked, limit: &limit };
@@ -208,13 +202,11 @@ pub fn read_folder(root: &Path, budget: &mut Budget) -> Result<Vec<Entry>> {
     let is_kernel = |entry: &ignore::DirEntry| {
         entry.depth() == 1 && ["proc", "sys", "dev"].iter().any(|name| entry.file_name() == *name)
     };
-    let walk = ignore::WalkBuilder::new(root)
-        .standard_filters(false)
-        .filter_entry(move |entry| !is_kernel(entry))
-        .build();
+    let mut walk = ignore::WalkBuilder::new(root);
+    walk.standard_filters(false).filter_entry(move |entry| !is_kernel(entry));
     let mut entries = Vec::new();
     // What only root may read holds no library that a job could load.
-    for entry in walk.flatten().skip(1) {
+    for entry in walk.build().flatten().skip(1) {
         let path = inside(entry.path().strip_prefix(root)?.as_os_str().as_encoded_bytes())?;
         let node = match entry.file_type() {
             Some(kind) if kind.is_dir() => Node::Folder,

@@ -47,7 +47,7 @@ impl<'a> Process<'a> {
         let mut process = Self {
             image,
             machine: image.machine,
-            library_path: environment.get("LD_LIBRARY_PATH").map_or("", |path| path),
+            library_path: environment.string("LD_LIBRARY_PATH").unwrap_or_default(),
             cache: cache::entries(image.tree.bytes("/etc/ld.so.cache").unwrap_or_default()),
             objects: Vec::new(),
             has_program: false,
@@ -56,13 +56,9 @@ impl<'a> Process<'a> {
         if let Some((real_path, _)) = program.and_then(|path| image.tree.find(path)) {
             process.has_program = process.map(real_path, None, None).is_ok();
         }
-        let listed =
-            String::from_utf8_lossy(image.tree.bytes("/etc/ld.so.preload").unwrap_or_default()).into_owned();
-        let preloads = environment
-            .get("LD_PRELOAD")
-            .map_or("", |list| list)
-            .split([' ', ':'])
-            .chain(listed.split_whitespace());
+        let listed = String::from_utf8_lossy(image.tree.bytes("/etc/ld.so.preload").unwrap_or_default());
+        let given = environment.string("LD_PRELOAD").unwrap_or_default();
+        let preloads = given.split([' ', ':']).chain(listed.split_whitespace());
         for name in preloads.filter(|name| !name.is_empty()).take(MAX_OBJECTS) {
             let (count, program) = (process.objects.len(), process.has_program.then_some(0));
             if process.map(name, program, program).is_ok_and(|index| index == count) {
@@ -91,10 +87,8 @@ impl<'a> Process<'a> {
             for name in &elf.needed {
                 let is_provided =
                     DRIVER_LIBRARIES.iter().any(|lib| name.starts_with(lib)) || name.starts_with("ld-linux");
-                if self.map(name, Some(index), Some(index)).is_err()
-                    && !is_provided
-                    && !missing.contains(name)
-                {
+                let is_found = self.map(name, Some(index), Some(index)).is_ok();
+                if !is_found && !is_provided && !missing.contains(name) {
                     missing.push(name.clone());
                 }
             }
@@ -102,9 +96,8 @@ impl<'a> Process<'a> {
         }
         // An image with no C library is a part of one, to be copied into another.
         if missing.iter().any(|name| name == "libc.so.6") {
-            missing.retain(|name| {
-                !["libc.", "libm.", "libdl.", "libpthread.", "librt."].iter().any(|lib| name.starts_with(lib))
-            });
+            let of_libc = ["libc.", "libm.", "libdl.", "libpthread.", "librt."];
+            missing.retain(|name| !of_libc.iter().any(|lib| name.starts_with(lib)));
         }
         missing
     }
@@ -140,15 +133,8 @@ impl<'a> Process<'a> {
         shadows.dedup();
         let index = self.objects.iter().position(|object| is_same(object.elf)).unwrap_or(self.objects.len());
         if index == self.objects.len() {
-            self.objects.push(Object {
-                path: path.clone(),
-                real_path,
-                elf,
-                found_by,
-                shadows,
-                names: Vec::new(),
-                parent,
-            });
+            let path = path.clone();
+            self.objects.push(Object { path, real_path, elf, found_by, shadows, names: Vec::new(), parent });
         }
         self.objects[index].names.push(name.to_owned());
         Ok(index)
@@ -156,8 +142,8 @@ impl<'a> Process<'a> {
 
     /// Where `name` is looked for, in order, and what leads there.
     fn candidates(&self, name: &str, requester: Option<usize>) -> Vec<(String, &'static str)> {
-        let (asking, program) =
-            (requester.map(|index| &self.objects[index]), self.objects.first().filter(|_| self.has_program));
+        let asking = requester.map(|index| &self.objects[index]);
+        let program = self.objects.first().filter(|_| self.has_program);
         if name.contains('/') {
             return vec![(self.expand(name, asking), "its path")];
         }
@@ -170,23 +156,16 @@ impl<'a> Process<'a> {
         let runpath = asking.and_then(|object| object.elf.runpath.as_deref());
         if runpath.is_none() {
             let ancestors = std::iter::successors(asking, |object| self.objects.get(object.parent?));
-            ancestors
-                .chain(program)
-                .for_each(|object| add(object.elf.rpath.as_deref(), Some(object), "RPATH"));
+            for object in ancestors.chain(program) {
+                add(object.elf.rpath.as_deref(), Some(object), "RPATH");
+            }
         }
         add(Some(self.library_path), program, "LD_LIBRARY_PATH");
         add(runpath, asking, "RUNPATH");
-        paths.extend(
-            self.cache
-                .iter()
-                .filter(|(cached, _)| *cached == name)
-                .map(|(_, path)| ((*path).to_owned(), "ld.so.cache")),
-        );
-        paths.extend(
-            self.default_folders()
-                .into_iter()
-                .map(|folder| (format!("{folder}/{name}"), "the default folders")),
-        );
+        let cached = self.cache.iter().filter(|(cached, _)| *cached == name);
+        paths.extend(cached.map(|(_, path)| ((*path).to_owned(), "ld.so.cache")));
+        let defaults = self.default_folders();
+        paths.extend(defaults.iter().map(|folder| (format!("{folder}/{name}"), "the default folders")));
         paths
     }
 
@@ -210,11 +189,12 @@ impl<'a> Process<'a> {
             owner.and_then(|object| object.path.rsplit_once('/')).map_or("/nowhere", |(folder, _)| folder);
         let library = self.default_folders().swap_remove(0);
         let tokens = [("ORIGIN", origin), ("LIB", &library[1..]), ("PLATFORM", self.architecture())];
-        let replace = |path: String, (token, value): &(&str, &str)| {
-            path.replace(&format!("${{{token}}}"), value).replace(&format!("${token}"), value)
-        };
-        let path =
-            if path.contains('$') { tokens.iter().fold(path.to_owned(), replace) } else { path.to_owned() };
+        let mut path = path.to_owned();
+        if path.contains('$') {
+            for (token, value) in tokens {
+                path = path.replace(&format!("${{{token}}}"), value).replace(&format!("${token}"), value);
+            }
+        }
         if path.starts_with('/') {
             path
         } else {

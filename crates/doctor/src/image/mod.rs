@@ -23,11 +23,10 @@ pub use self::stack::{Library, Program, Stack};
 use self::tree::{Node, Tree};
 use crate::environment::Environment;
 use crate::job::{Job, Kind};
-
 use crate::source::{Place, SourceFile};
 use crate::target::Target;
-use crate::text::Text;
-use crate::trace::disk::{Disk, absolute, within};
+use crate::text::{Text, contains_any};
+use crate::trace::disk::{absolute, within};
 use crate::trace::{State, Tracer};
 
 pub const SCHEMES: [&str; 6] = ["docker", "docker-archive", "oci", "oci-archive", "registry", "rootfs"];
@@ -70,26 +69,18 @@ impl Image {
     }
 
     fn new(name: &str, configuration: &Value, tree: Tree, variables: &[(String, String)]) -> Result<Self> {
-        let place = Place::start_of(&SourceFile::named(name));
+        let place = Place::named(name);
         let strings = |key: &str| -> Vec<_> {
             let list = configuration["config"][key].as_array().into_iter().flatten();
             list.filter_map(Value::as_str).map(|text| Text::new(text, &place)).collect()
         };
         let mut environment = Environment::default();
-        for variable in strings("Env") {
-            if let Some((name, value)) = variable.assignment() {
-                environment.export(name, value);
-            }
-        }
+        environment.export_assignments(strings("Env"));
         variables.iter().for_each(|(name, value)| environment.export(name, Text::new(value, &place)));
         // A folder does not say what its image set.
         environment.may_have_more = configuration.is_null() && variables.is_empty();
-        let user = configuration["config"]["User"]
-            .as_str()
-            .unwrap_or_default()
-            .split(':')
-            .next()
-            .unwrap_or_default();
+        let user_and_group = configuration["config"]["User"].as_str().unwrap_or_default();
+        let user = user_and_group.split(':').next().unwrap_or_default();
         let home = if matches!(user, "" | "0" | "root") { "/root".into() } else { format!("/home/{user}") };
         let (mut machines, mut loops) = (HashMap::<u16, usize>::new(), Vec::new());
         for (path, node) in tree.under("") {
@@ -99,26 +90,24 @@ impl Image {
                 _ => {}
             }
         }
-        let searched = environment.get("LD_LIBRARY_PATH").map_or("", |list| list);
+        let searched = environment.string("LD_LIBRARY_PATH").unwrap_or_default();
         let matters = |link: &&String| {
-            ["nccl", "libfabric", "/torch", "/nvidia"].iter().any(|keyword| link.contains(keyword))
+            contains_any(link, &["nccl", "libfabric", "/torch", "/nvidia"])
                 || searched.split(':').any(|folder| within(folder, link).is_some())
         };
         if let Some(link) = loops.iter().find(matters) {
             bail!("the links at `{link}` form a loop");
         }
+        // CUDA's own code is ELF too.
+        machines.remove(&190);
+        let commonest = machines.into_iter().max_by_key(|(machine, count)| (*count, *machine));
         Ok(Self {
             name: name.to_owned(),
             folder: absolute(Some("/"), configuration["config"]["WorkingDir"].as_str().unwrap_or_default()),
             entrypoint: strings("Entrypoint"),
             command: strings("Cmd"),
             home,
-            // CUDA's own code is ELF too.
-            machine: machines
-                .into_iter()
-                .filter(|(machine, _)| *machine != 190)
-                .max_by_key(|(machine, count)| (*count, *machine))
-                .map_or(0, |(machine, _)| machine),
+            machine: commonest.map_or(0, |(machine, _)| machine),
             place,
             environment,
             tree,
@@ -128,16 +117,16 @@ impl Image {
 
     /// The image as it starts by itself.
     pub(crate) fn job(&self, target: &Target) -> Job {
-        let mut disk = Disk::default();
-        disk.image = Some(self);
-        let mut tracer = Tracer::new(disk, State::new(self.environment.clone(), self.folder.clone()));
-        tracer.start_container(&Text::new(&self.name, &self.place), &self.entrypoint, &self.command);
+        let mut tracer = Tracer::default();
+        tracer.disk.image = Some(self);
+        tracer.state = State::new(self.environment.clone(), self.folder.clone());
+        tracer.start_container(&self.place, &self.entrypoint, &self.command);
         // What its entry point runs on the way is not the training.
         let last = tracer.trace.workloads.len().saturating_sub(1);
         tracer.trace.workloads.drain(..last);
-        tracer.trace.gaps.extend(
-            self.loops.first().map(|link| (self.place.clone(), format!("the links at `{link}` form a loop"))),
-        );
+        if let Some(link) = self.loops.first() {
+            tracer.trace.gaps.push((self.place.clone(), format!("the links at `{link}` form a loop")));
+        }
         let mut job = Job::new(Kind::Image, self.place.clone(), tracer.trace, target);
         job.run_in(self);
         job
@@ -165,10 +154,9 @@ impl Image {
 
     /// Adds what NCCL would read from its own files.
     pub(crate) fn add_nccl_conf(&self, environment: &mut Environment) {
-        let home = environment.get("HOME").map_or(&*self.home, |home| home);
-        let user_file = environment
-            .get("NCCL_CONF_FILE")
-            .map_or(format!("{home}/.nccl.conf"), |path| String::from(&**path));
+        let home = environment.string("HOME").unwrap_or(&self.home);
+        let user_file =
+            environment.string("NCCL_CONF_FILE").map_or(format!("{home}/.nccl.conf"), String::from);
         for file in [&*user_file, "/etc/nccl.conf"].into_iter().filter_map(|path| self.script(path)) {
             environment.add_nccl_conf(&Text::of_file(&file));
         }

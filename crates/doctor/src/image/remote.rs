@@ -88,10 +88,8 @@ pub fn from_registry(name: &str) -> Result<(Value, Tree)> {
 
 fn choose_platform(images: &[ImageIndexEntry]) -> Option<String> {
     let architecture = |image: &ImageIndexEntry| Some(image.platform.as_ref()?.architecture.to_string());
-    images
-        .iter()
-        .min_by_key(|image| preference(architecture(image).as_deref()))
-        .map(|image| image.digest.clone())
+    let best = images.iter().min_by_key(|image| preference(architecture(image).as_deref()))?;
+    Some(best.digest.clone())
 }
 
 /// What `docker login` stored.

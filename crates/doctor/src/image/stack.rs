@@ -9,6 +9,7 @@ use super::loader::{Opened, Process};
 use super::tree::Node;
 use crate::environment::Environment;
 use crate::source::Place;
+use crate::text::{contains_any, file_name};
 use crate::trace::disk::within;
 
 const VARIABLES: [&str; 4] = ["LD_LIBRARY_PATH", "LD_PRELOAD", "NCCL_NET_PLUGIN", "NCCL_TUNER_PLUGIN"];
@@ -153,12 +154,9 @@ impl Program {
 
     /// Whether `NCCL_NET_PLUGIN` is a path or a file's name, and this NCCL takes it for a short name.
     pub fn cannot_read(&self, name: &str) -> bool {
-        let Some(nccl) =
-            self.nccl_version().filter(|nccl| mangles_paths(*nccl) && self.network.loaded.is_none())
-        else {
-            return false;
-        };
-        name.contains('/') || (name.ends_with(".so") && nccl < Version(2, 21, 0))
+        let Some(nccl) = self.nccl_version() else { return false };
+        let is_misread = name.contains('/') || (name.ends_with(".so") && nccl < Version(2, 21, 0));
+        is_misread && mangles_paths(nccl) && self.network.loaded.is_none()
     }
 
     pub fn ofi_version(&self) -> Option<Version> {
@@ -214,21 +212,15 @@ impl Stack {
 
     /// Whether another environment would give the same.
     pub fn holds_for(&self, other: &Environment) -> bool {
-        VARIABLES.iter().all(|name| {
-            self.environment.get(name).map(|value| &**value) == other.get(name).map(|value| &**value)
-        })
+        VARIABLES.iter().all(|name| self.environment.string(name) == other.string(name))
     }
-}
-
-fn file_name(path: &str) -> &str {
-    path.rsplit('/').next().unwrap_or_default()
 }
 
 /// What package managers keep, and nothing loads.
 fn is_cached(path: &str) -> bool {
-    ["/.cache/pip/", "conda/pkgs/", "conda3/pkgs/", "forge3/pkgs/", "mamba/pkgs/", "/archive-v0/"]
-        .iter()
-        .any(|folder| path.contains(folder))
+    let caches =
+        ["/.cache/pip/", "conda/pkgs/", "conda3/pkgs/", "forge3/pkgs/", "mamba/pkgs/", "/archive-v0/"];
+    contains_any(path, &caches)
 }
 
 pub fn libraries(image: &Image, is_wanted: impl Fn(&str, &Elf) -> bool) -> Vec<Library> {
@@ -254,18 +246,15 @@ enum Start {
 
 fn starts(image: &Image, environment: &Environment) -> Vec<Start> {
     let paths = || image.tree.under("").map(|(path, _)| path).filter(|path| !is_cached(path));
-    let mut packages: Vec<_> = paths()
-        .filter_map(|path| {
-            path.strip_suffix("/lib").or(Some(path)).filter(|folder| folder.ends_with("/torch"))
-        })
-        .collect();
+    let folders = paths().map(|path| path.strip_suffix("/lib").unwrap_or(path));
+    let mut packages: Vec<_> = folders.filter(|folder| folder.ends_with("/torch")).collect();
     packages.sort_unstable();
     packages.dedup();
     packages.retain(|folder| image.tree.find(&format!("{folder}/lib")).is_some());
     // The one that `python` finds is the one that trains.
     let named = image.entrypoint.iter().filter_map(|word| Some(word.rsplit_once("/python")?.0));
     let search_path: Vec<_> =
-        named.chain(environment.get("PATH").map_or("", |path| path).split(':')).collect();
+        named.chain(environment.string("PATH").unwrap_or_default().split(':')).collect();
     let rank = |package: &&str| {
         let prefix = package.split("/lib/python").next().unwrap_or_default();
         search_path
@@ -279,12 +268,8 @@ fn starts(image: &Image, environment: &Environment) -> Vec<Start> {
         package: (*package).to_owned(),
         is_spare: chosen.is_some_and(|chosen| rank(package) > chosen),
     };
-    let packages = packages.iter().take(MAX_PROGRAMS).map(start);
-    packages
-        .chain(
-            paths().find(|path| path.ends_with("/all_reduce_perf")).map(|path| Start::Tests(path.to_owned())),
-        )
-        .collect()
+    let tests = paths().find(|path| path.ends_with("/all_reduce_perf")).map(|path| Start::Tests(path.into()));
+    packages.iter().take(MAX_PROGRAMS).map(start).chain(tests).collect()
 }
 
 impl Start {
@@ -314,10 +299,8 @@ impl Start {
                     process.open(&format!("{package}/lib/{library}"), None);
                 }
                 // When that fails, it tries NVIDIA's wheels.
-                let needs_nccl = process
-                    .objects
-                    .iter()
-                    .any(|object| object.elf.needed.iter().any(|name| name == "libnccl.so.2"));
+                let mut needed = process.objects.iter().flat_map(|object| &object.elf.needed);
+                let needs_nccl = needed.any(|name| name == "libnccl.so.2");
                 if needs_nccl && find(&process).is_none() {
                     process.open(&format!("{package}/../nvidia/nccl/lib/libnccl.so.2"), None);
                 }
@@ -332,21 +315,12 @@ impl Start {
     fn resolve(&self, image: &Image, environment: &Environment) -> Program {
         let (mut process, caller) = self.load(image, environment);
         let version = caller.and_then(|index| process.objects[index].elf.nccl).unwrap_or(NEWEST);
-        let setting =
-            |name: &str| environment.get(name).map(|value| &**value).filter(|value| !value.is_empty());
-        let network = open_plugin(
-            image,
-            &mut process,
-            caller,
-            network_names(environment.get("NCCL_NET_PLUGIN").map(|name| &**name), version),
-        );
-        let mut tuner =
-            open_plugin(image, &mut process, caller, tuner_names(setting("NCCL_TUNER_PLUGIN"), version));
+        let names = network_names(environment.string("NCCL_NET_PLUGIN"), version);
+        let network = open_plugin(image, &mut process, caller, names);
+        let tuner_name = environment.string("NCCL_TUNER_PLUGIN").filter(|name| !name.is_empty());
+        let mut tuner = open_plugin(image, &mut process, caller, tuner_names(tuner_name, version));
         tuner.loaded.take_if(|library| !has_tuner(library) && !library.path.contains("tuner"));
-        if tuner.loaded.is_none()
-            && version >= Version(2, 21, 0)
-            && !is_off(setting("NCCL_TUNER_PLUGIN"), version)
-        {
+        if tuner.loaded.is_none() && version >= Version(2, 21, 0) && !is_off(tuner_name, version) {
             tuner.loaded = network.loaded.clone().filter(has_tuner).map(|library| Library {
                 found_by: Some("the network plugin"),
                 shadows: Vec::new(),
@@ -357,6 +331,8 @@ impl Start {
             process.objects.iter().position(|object| file_name(object.real_path).starts_with("libfabric.so"));
         let mut missing_verbs = vec!["libibverbs.so.1", "libmlx5.so.1"];
         missing_verbs.retain(|name| !matches!(process.open(name, caller), Opened::Found(..)));
+        let dropped_plugin =
+            if network.loaded.is_none() { self.with_own_library_path(image, environment) } else { None };
         let (name, path) = match self {
             Self::PyTorch { package, .. } => ("PyTorch", Some(package.clone())),
             Self::Tests(path) => ("nccl-tests", Some(path.clone())),
@@ -368,11 +344,7 @@ impl Start {
             is_spare: matches!(self, Self::PyTorch { is_spare: true, .. }),
             nccl: caller.and_then(|index| Library::loaded(image, &process, index)),
             libfabric: libfabric.and_then(|index| Library::loaded(image, &process, index)),
-            dropped_plugin: network
-                .loaded
-                .is_none()
-                .then(|| self.with_own_library_path(image, environment))
-                .flatten(),
+            dropped_plugin,
             network,
             tuner,
             missing_verbs,
@@ -381,7 +353,7 @@ impl Start {
 
     fn with_own_library_path(&self, image: &Image, environment: &Environment) -> Option<Library> {
         let of_image = image.environment.get("LD_LIBRARY_PATH")?;
-        environment.get("LD_LIBRARY_PATH").filter(|given| ***given != **of_image)?;
+        environment.string("LD_LIBRARY_PATH").filter(|given| of_image != *given)?;
         let mut restored = environment.clone();
         restored.export("LD_LIBRARY_PATH", of_image.clone());
         self.resolve(image, &restored).network.loaded
@@ -432,8 +404,8 @@ fn mangles_paths(nccl: Version) -> bool {
 
 /// How NCCL has read a plugin's name since 2.21.
 fn names(prefix: &str, name: &str, nccl: Version) -> Vec<String> {
-    let (wrapped, is_file_name) =
-        (format!("{prefix}-{name}.so"), name.starts_with("lib") && name.ends_with(".so"));
+    let wrapped = format!("{prefix}-{name}.so");
+    let is_file_name = name.starts_with("lib") && name.ends_with(".so");
     match nccl {
         _ if is_off(Some(name), nccl) => Vec::new(),
         _ if mangles_paths(nccl) => vec![if is_file_name { name.to_owned() } else { wrapped }],

@@ -41,13 +41,8 @@ impl Tree {
         }
         // A whiteout hides only what the layers below have.
         for entry in &layer {
-            let Some((folder, hidden)) = entry
-                .path
-                .rsplit_once('/')
-                .and_then(|(folder, name)| Some((folder, name.strip_prefix(".wh.")?)))
-            else {
-                continue;
-            };
+            let Some((folder, name)) = entry.path.rsplit_once('/') else { continue };
+            let Some(hidden) = name.strip_prefix(".wh.") else { continue };
             match self.real_path(folder) {
                 Some(folder) if hidden == ".wh..opq" => self.empty(&folder),
                 Some(folder) => self.remove(&format!("{folder}/{hidden}")),
@@ -56,10 +51,10 @@ impl Tree {
         }
         let mut last_folder = (String::new(), String::new());
         for Entry { path, change } in layer {
-            let Some((folder, name)) = path.rsplit_once('/').filter(|(_, name)| !name.starts_with(".wh."))
-            else {
+            let Some((folder, name)) = path.rsplit_once('/') else { continue };
+            if name.starts_with(".wh.") {
                 continue;
-            };
+            }
             if last_folder.0 != folder {
                 let real =
                     self.real_path(folder).with_context(|| format!("the links to `{folder}` form a loop"))?;

@@ -11,7 +11,7 @@ use crate::environment::Environment;
 use crate::job::{Job, Kind};
 use crate::source::Place;
 use crate::template;
-use crate::text::Text;
+use crate::text::{Text, contains_any};
 use crate::trace::disk::absolute;
 use crate::trace::lexer::{document_body, document_opener};
 use crate::trace::{Command, Context, Splitting, State, Tracer};
@@ -27,7 +27,7 @@ pub struct Build {
     pub late_syntax: Option<Place>,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Stage {
     name: Option<String>,
     pub base: Text,
@@ -72,7 +72,8 @@ pub fn read(input: &Input<'_>) -> Vec<Job> {
         reader.instruction(&instruction);
     }
     let Reader { mut tracer, stages, .. } = reader;
-    let (place, mut trace) = (Place::start_of(&input.file).line(), std::mem::take(&mut tracer.trace));
+    let place = Place::start_of(&input.file).line();
+    let mut trace = std::mem::take(&mut tracer.trace);
     // A variable matters where the job runs, and not where the image is built.
     trace.workloads.clear();
     trace.launches.clear();
@@ -80,7 +81,7 @@ pub fn read(input: &Input<'_>) -> Vec<Job> {
     let mut jobs = Vec::new();
     if let Some(last) = stages.last() {
         tracer.state = State::new(last.environment.clone(), last.folder.clone());
-        tracer.start_container(&last.base, &last.entrypoint, &last.default_command);
+        tracer.start_container(&last.base.place, &last.entrypoint, &last.default_command);
         jobs.push(Job::new(Kind::Image, place.clone(), tracer.trace, input.target));
     }
     let build = Build { stages, late_syntax: late_syntax(input) };
@@ -165,13 +166,8 @@ impl Reader<'_, '_> {
             // The parser refuses `ENTRYPOINT []`, which Docker takes.
             if !line.written().trim_end().ends_with("[]") {
                 let message = error.to_string();
-                self.tracer.gap(
-                    &line,
-                    &format!(
-                        "this is not understood: {}",
-                        message.split(" at line").next().unwrap_or_default()
-                    ),
-                );
+                let message = message.split(" at line").next().unwrap_or_default();
+                self.tracer.gap(&line, &format!("this is not understood: {message}"));
             }
             template::blank_out(&mut text, line.span);
         }
@@ -245,28 +241,22 @@ impl Reader<'_, '_> {
     }
 
     fn stage_named(&self, name: &str) -> Option<usize> {
-        self.stages
-            .iter()
-            .position(|stage| stage.name.as_ref().is_some_and(|known| known.eq_ignore_ascii_case(name)))
+        let is_it = |stage: &Stage| stage.name.as_ref().is_some_and(|known| known.eq_ignore_ascii_case(name));
+        self.stages.iter().position(is_it)
     }
 
     fn start_stage(&mut self, from: &FromInstruction<'_>) {
         let base = self.expanded(&from.image);
-        let (parent, count) = (self.stage_named(&base), self.tracer.trace.commands.len());
-        let inherited = parent.map(|parent| &self.stages[parent]);
-        self.stages.push(Stage {
-            name: from.as_.as_ref().map(|(_, name)| name.value.to_string()),
-            base,
-            parent,
-            sources: Vec::new(),
-            copies_plugin: false,
-            commands: count..count,
-            environment: inherited.map(|stage| stage.environment.clone()).unwrap_or_default(),
-            arguments: inherited.map(|stage| stage.arguments.clone()).unwrap_or_default(),
-            folder: inherited.map_or(Some("/".into()), |stage| stage.folder.clone()),
-            entrypoint: inherited.map(|stage| stage.entrypoint.clone()).unwrap_or_default(),
-            default_command: inherited.map(|stage| stage.default_command.clone()).unwrap_or_default(),
-        });
+        let parent = self.stage_named(&base);
+        let inherited = match parent {
+            Some(parent) => {
+                Stage { sources: Vec::new(), copies_plugin: false, ..self.stages[parent].clone() }
+            }
+            None => Stage { folder: Some("/".into()), ..Stage::default() },
+        };
+        let name = from.as_.as_ref().map(|(_, name)| name.value.to_string());
+        let count = self.tracer.trace.commands.len();
+        self.stages.push(Stage { name, base, parent, commands: count..count, ..inherited });
     }
 
     fn with_arguments(&mut self, mut arguments: Environment, written: &UnescapedString<'_>) -> Environment {
@@ -285,13 +275,7 @@ impl Reader<'_, '_> {
         match written.split_once(char::is_whitespace).filter(|(name, _)| !name.contains('=')) {
             Some((name, value)) => environment
                 .export(name, self.tracer.expand(&written.part(value.trim())).placed(&written.place)),
-            None => {
-                for word in self.tracer.split(written, Splitting::Words) {
-                    if let Some((name, value)) = word.assignment() {
-                        environment.export(name, value);
-                    }
-                }
-            }
+            None => environment.export_assignments(self.tracer.split(written, Splitting::Words)),
         }
     }
 
@@ -309,10 +293,8 @@ impl Reader<'_, '_> {
                 body
             }
             (Written::Shell(line), []) => {
-                let (mut code, next_line) = (
-                    self.joined(line.span.clone()),
-                    self.place(line.span.end..line.span.end).line().span.end + 1,
-                );
+                let mut code = self.joined(line.span.clone());
+                let next_line = self.place(line.span.end..line.span.end).line().span.end + 1;
                 if let Some(document) = self.documents.iter().find(|document| document.start == next_line) {
                     code.append(&Text::at(&self.place(document.start - 1..document.end)));
                 }
@@ -332,14 +314,12 @@ impl Reader<'_, '_> {
     ) {
         let flag = |name: &str| options.iter().find(|flag| flag.name.value == name)?.value.as_ref();
         let path = &destination.value;
-        stage.copies_plugin |= path.contains("ofi")
-            || path.contains("nccl")
+        stage.copies_plugin |= contains_any(path, &["ofi", "nccl"])
             || matches!(path.trim_end_matches('/'), "/opt" | "/usr" | "/usr/local" | "");
         if let Some(from) = flag("from").map(|from| self.expanded(from)) {
-            stage.copies_plugin |= self.stage_named(&from).is_none() && !from.contains("/uv");
-            stage.sources.extend(
-                self.stage_named(&from).or(from.parse().ok()).filter(|index| *index < self.stages.len()),
-            );
+            let named = self.stage_named(&from);
+            stage.copies_plugin |= named.is_none() && !from.contains("/uv");
+            stage.sources.extend(named.or(from.parse().ok()).filter(|index| *index < self.stages.len()));
             return;
         }
         let destination = self.expanded(destination);
@@ -359,17 +339,10 @@ impl Reader<'_, '_> {
                             .map(|sum| Text::new("--checksum", &self.place(sum.span.clone())));
                         let words =
                             [Text::new("ADD", &source.place), source].into_iter().chain(checksum).collect();
-                        self.tracer.trace.commands.push(Command {
-                            words,
-                            folder: None,
-                            context: Context::default(),
-                        });
-                    } else if let Some(local) = self
-                        .tracer
-                        .disk
-                        .local_folder()
-                        .map(|context| context.join(source.trim_start_matches('/')))
-                    {
+                        let command = Command { words, folder: None, context: Context::default() };
+                        self.tracer.trace.commands.push(command);
+                    } else if let Some(context) = self.tracer.disk.local_folder() {
+                        let local = context.join(source.trim_start_matches('/'));
                         let keeps_name =
                             local.is_file() && (destination.ends_with(['/', '.']) || sources.len() > 1);
                         let path = if keeps_name {

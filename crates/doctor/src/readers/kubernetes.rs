@@ -8,7 +8,7 @@ use crate::environment::Environment;
 use crate::job::{Job, Kind};
 use crate::source::Place;
 use crate::target::Target;
-use crate::text::{NODE_RANK, Text, UNKNOWN};
+use crate::text::{NODE_RANK, Text, UNKNOWN, contains_any};
 use crate::trace::disk::absolute;
 use crate::trace::{Context, State, Tracer};
 
@@ -54,10 +54,8 @@ pub enum Volume {
 
 impl Pod {
     pub fn resource(&self, is_wanted: impl Fn(&str) -> bool) -> Option<&Text> {
-        self.resources
-            .iter()
-            .find(|(name, amount)| is_wanted(name) && amount != "0")
-            .map(|(_, amount)| amount)
+        let (_, amount) = self.resources.iter().find(|(name, amount)| is_wanted(name) && amount != "0")?;
+        Some(amount)
     }
 
     pub fn gpus(&self) -> Option<&Text> {
@@ -76,9 +74,7 @@ impl Pod {
 
     /// InfiniBand or RoCE devices, under the names that their device plugins use.
     pub fn rdma(&self) -> Option<&Text> {
-        self.resource(|name| {
-            ["rdma", "mlnx", "hostdev", "infiniband"].iter().any(|keyword| name.contains(keyword))
-        })
+        self.resource(|name| contains_any(name, &["rdma", "mlnx", "hostdev", "infiniband"]))
     }
 }
 
@@ -109,14 +105,10 @@ fn groups<'a>(kind: &str, spec: Item<'a>) -> Vec<Group<'a>> {
         }
         "RayCluster" => {
             let all = spec.get("headGroupSpec").into_iter().chain(spec.list("workerGroupSpecs"));
-            let most = |item: Item<'_>| {
-                if spec.is_true("enableInTreeAutoscaling") || item.get("replicas").is_none() {
-                    "maxReplicas"
-                } else {
-                    "replicas"
-                }
-            };
-            all.filter_map(|item| group(item, most(item))).collect()
+            let scales =
+                |item: Item<'_>| spec.is_true("enableInTreeAutoscaling") || item.get("replicas").is_none();
+            all.filter_map(|item| group(item, if scales(item) { "maxReplicas" } else { "replicas" }))
+                .collect()
         }
         _ => {
             let roles = spec.entries("pytorchReplicaSpecs").chain(spec.entries("mpiReplicaSpecs"));
@@ -131,8 +123,9 @@ pub(super) fn read(
     config_maps: &[Item<'_>],
     is_partial: bool,
 ) -> Option<Job> {
-    let (kind, spec) = (object.string("kind").filter(|kind| KINDS.contains(kind))?, object.get("spec")?);
-    let (place, groups) = (object.get("kind")?.place(), groups(kind, spec));
+    let kind = object.string("kind").filter(|kind| KINDS.contains(kind))?;
+    let spec = object.get("spec")?;
+    let groups = groups(kind, spec);
     let mut reader = Reader { input, tracer: input.tracer(), config_maps, kind, spec };
     let (mut pods, mut replicas) = (Vec::new(), Vec::new());
     for group in &groups {
@@ -157,11 +150,8 @@ pub(super) fn read(
     let by_selector = groups.iter().find_map(|group| machine(group.template));
     let mut target =
         by_selector.filter(|_| input.target.name.is_none()).unwrap_or_else(|| input.target.clone());
-    if target.fabric.is_none() && pods.iter().any(|pod| pod.efas().is_some()) {
-        target.fabric = Some(Fabric::Efa);
-    } else if target.fabric.is_none() && pods.iter().any(|pod| pod.rdma().is_some()) {
-        target.fabric = Some(Fabric::Infiniband);
-    }
+    let efa = pods.iter().find_map(Pod::efas).map(|_| Fabric::Efa);
+    target.fabric = target.fabric.or(efa).or(pods.iter().find_map(Pod::rdma).map(|_| Fabric::Infiniband));
     let ttl = spec
         .get("ttlSecondsAfterFinished")
         .filter(|_| kind == "RayJob" && !spec.is_true("shutdownAfterJobFinishes"));
@@ -173,17 +163,15 @@ pub(super) fn read(
     };
     let budgets = ["backoffLimit", "runPolicy.backoffLimit", "failurePolicy.maxRestarts"];
     let budget = budgets.iter().find_map(|key| spec.get(key));
-    let policies = spec.entries("pytorchReplicaSpecs").filter_map(|(_, role)| role.get("restartPolicy"));
+    let mut roles = spec.entries("pytorchReplicaSpecs");
     let restarts =
-        policies.into_iter().find(|policy| matches!(policy.node.text(), Some("OnFailure" | "Always")));
+        roles.any(|(_, role)| matches!(role.string("restartPolicy"), Some("OnFailure" | "Always")));
     Some(Job {
         nodes: nodes.filter(|nodes| (is_gang || *nodes == 1) && *nodes > 0 && !is_partial),
         gpus_per_node: gpus.first().copied().flatten().filter(|_| gpus.len() == 1),
-        retries: budget
-            .map_or(restarts, |budget| (budget.number() > Some(0)).then_some(budget))
-            .map(Item::place),
+        has_retries: budget.map_or(restarts, |budget| budget.number() > Some(0)),
         manifest: Some(manifest),
-        ..Job::new(Kind::Kubernetes, place, reader.tracer.trace, &target)
+        ..Job::new(Kind::Kubernetes, object.get("kind")?.place(), reader.tracer.trace, &target)
     })
 }
 
@@ -201,14 +189,10 @@ fn machine(template: Item<'_>) -> Option<Target> {
         .list("spec.affinity.nodeAffinity.requiredDuringSchedulingIgnoredDuringExecution.nodeSelectorTerms");
     let is_choice =
         |rule: &Item<'_>| rule.string("key").is_some_and(is_type) && rule.string("operator") == Some("In");
-    let allowed: Vec<_> = terms
-        .flat_map(|term| term.list("matchExpressions"))
-        .filter(is_choice)
-        .flat_map(|rule| rule.list("values"))
-        .collect();
-    Target::named(
-        selected.or(allowed.first().filter(|_| allowed.len() == 1).and_then(|only| only.node.text()))?,
-    )
+    let choices = terms.flat_map(|term| term.list("matchExpressions")).filter(is_choice);
+    let allowed: Vec<_> = choices.flat_map(|rule| rule.list("values")).collect();
+    let only = allowed.first().filter(|_| allowed.len() == 1).and_then(|only| only.node.text());
+    Target::named(selected.or(only)?)
 }
 
 struct Reader<'i, 'a> {
@@ -239,26 +223,23 @@ impl<'i> Reader<'i, '_> {
         let mounts = self.enter(spec, container);
         self.tracer.disk.may_have_more |= spec.get("initContainers").is_some();
         let environment = self.tracer.state.environment.clone();
-        let driver =
-            self.spec.get("entrypoint").and_then(Item::text).filter(|_| is_first && self.kind == "RayJob");
         let workloads = self.tracer.trace.workloads.len();
         self.start(container);
-        driver.into_iter().for_each(|code| self.tracer.subshell(|tracer| tracer.run_shell(&code)));
+        if is_first
+            && self.kind == "RayJob"
+            && let Some(driver) = self.spec.get("entrypoint").and_then(Item::text)
+        {
+            self.tracer.subshell(|tracer| tracer.run_shell(&driver));
+        }
         if self.tracer.trace.workloads.len() == workloads {
             self.tracer.run_job(|_| {});
         }
-        let adds = |wanted: &str| {
-            container
-                .list("securityContext.capabilities.add")
-                .any(|item| item.node.text().is_some_and(|item| item.ends_with(wanted)))
-        };
+        let mut added =
+            container.list("securityContext.capabilities.add").filter_map(|item| item.node.text());
+        let shown = ["resources.limits", "resources", "name"].iter().find_map(|key| container.get(key));
         let annotations = template.entries("metadata.annotations");
         Some(Pod {
-            place: ["resources.limits", "resources", "name"]
-                .iter()
-                .find_map(|key| container.get(key))
-                .unwrap_or(container)
-                .place(),
+            place: shown.unwrap_or(container).place(),
             image: container.get("image").and_then(Item::text),
             resources: resources(container),
             environment,
@@ -274,7 +255,7 @@ impl<'i> Reader<'i, '_> {
                     && self.config_map(source.string("configMapRef.name")).is_none()
             }),
             is_privileged: container.is_true("securityContext.privileged"),
-            locks_memory: adds("IPC_LOCK") || adds("ALL"),
+            locks_memory: added.any(|name| name.ends_with("IPC_LOCK") || name.ends_with("ALL")),
         })
     }
 
@@ -284,18 +265,16 @@ impl<'i> Reader<'i, '_> {
 
     /// Gives the tracer a container's files and variables.
     fn enter(&mut self, pod: Item<'_>, container: Item<'_>) -> Vec<(String, Volume)> {
-        let (image, place) = (self.input.image, container.place());
-        let folder = container
-            .string("workingDir")
-            .and_then(|path| absolute(None, path))
-            .or_else(|| image?.folder.clone());
+        let image = self.input.image;
+        let given = container.string("workingDir").and_then(|path| absolute(None, path));
+        let folder = given.or_else(|| image?.folder.clone());
         self.tracer.state =
             State::new(image.map(|image| image.environment.clone()).unwrap_or_default(), folder);
         self.tracer.state.environment.may_have_more = image.is_none();
-        self.tracer.context = Context { container: Some(Text::unknown(&place)), ..Context::default() };
+        self.tracer.context = Context { is_in_container: true, ..Context::default() };
         self.tracer.disk = self.input.disk();
         self.tracer.disk.image = image;
-        self.set_variables(container, &place);
+        self.set_variables(container, &container.place());
         container.list("volumeMounts").filter_map(|mount| self.mount(pod, mount)).collect()
     }
 
@@ -311,16 +290,13 @@ impl<'i> Reader<'i, '_> {
             environment.may_have_more |= map.is_none();
             for (name, value) in map.into_iter().flat_map(|map| map.entries("data")) {
                 let name = format!("{}{name}", source.string("prefix").unwrap_or_default());
-                environment.export(
-                    &name,
-                    value.text().unwrap_or_else(|| Text::unknown(place)).placed(&value.place()),
-                );
+                let text = value.text().unwrap_or_else(|| Text::unknown(place));
+                environment.export(&name, text.placed(&value.place()));
             }
         }
         for variable in container.list("env") {
-            let Some((name, at)) = variable.string("name").zip(variable.get("name").map(Item::place)) else {
-                continue;
-            };
+            let Some(name) = variable.string("name") else { continue };
+            let at = variable.get("name").unwrap_or(variable).place();
             let shared = || {
                 let reference = variable.get("valueFrom.configMapKeyRef")?;
                 self.config_map(reference.string("name"))?.entry("data")?.entry(reference.string("key")?)
@@ -331,12 +307,9 @@ impl<'i> Reader<'i, '_> {
             let value = value
                 .and_then(Item::text)
                 .filter(|text| !text.contains("${") && (!text.starts_with('$') || text.starts_with("$(")));
-            environment.export(
-                name,
-                value
-                    .map_or_else(|| Text::unknown(&at), |value| substitute(&value, &environment, true))
-                    .placed(&at),
-            );
+            let value =
+                value.map_or_else(|| Text::unknown(&at), |value| substitute(&value, &environment, true));
+            environment.export(name, value.placed(&at));
         }
         if let Some((text, runtime)) = self.spec.get("runtimeEnvYAML").and_then(Item::embedded) {
             for (name, value) in runtime.entry("env_vars").map_or(&[][..], |(_, map)| map.entries()) {

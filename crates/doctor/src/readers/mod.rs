@@ -13,8 +13,9 @@ use crate::job::{Job, Kind};
 use crate::project::Project;
 use crate::source::{Place, SourceFile};
 use crate::target::Target;
+use crate::text::{contains_any, file_name};
 use crate::trace::disk::Disk;
-use crate::trace::{State, Trace, Tracer};
+use crate::trace::{Trace, Tracer};
 
 /// What Python must mention to be worth parsing when no launch leads to it.
 const PYTHON_KEYWORDS: [&str; 9] = [
@@ -41,7 +42,7 @@ pub enum FileKind {
 
 /// By content first. `start` is the whole file, or its first few kilobytes.
 pub fn kind_of(name: &str, start: &str) -> Option<FileKind> {
-    let name = name.rsplit('/').next().unwrap_or(name);
+    let name = file_name(name);
     let has_extension =
         |wanted: &[&str]| name.split('.').skip(1).any(|extension| wanted.contains(&extension));
     let mut lines = start.lines().map(str::trim).filter(|line| !line.is_empty());
@@ -57,19 +58,15 @@ pub fn kind_of(name: &str, start: &str) -> Option<FileKind> {
         || (first.starts_with('{') && start.contains("\"apiVersion\""));
     let words: Vec<_> = first.split_whitespace().collect();
     let is_from = matches!(words[..], ["FROM", _, ..] | ["from", _] | ["from", _, "as" | "AS", _]);
+    let is_dockerfile = |part: &str| ["dockerfile", "containerfile"].contains(&&*part.to_lowercase());
+    let is_shell = |word: &str| matches!(word, "sh" | "bash" | "zsh" | "dash" | "ksh");
+    // Prose quotes scripts, and a log echoes them.
+    if start.contains('\0') || has_extension(&["md", "rst", "log", "out", "patch", "diff", "html", "orig"]) {
+        return None;
+    }
     Some(match interpreter {
-        // Prose quotes scripts, and a log echoes them.
-        _ if start.contains('\0')
-            || has_extension(&["md", "rst", "log", "out", "patch", "diff", "html", "orig"]) =>
-        {
-            return None;
-        }
         Some(line) if line.contains("python") => FileKind::Python,
-        Some(line)
-            if line.split(['/', ' ']).any(|word| matches!(word, "sh" | "bash" | "zsh" | "dash" | "ksh")) =>
-        {
-            FileKind::Shell
-        }
+        Some(line) if line.split(['/', ' ']).any(is_shell) => FileKind::Shell,
         Some(_) => return None,
         None if is_from && !has_extension(&["sql", "py"]) => FileKind::Dockerfile,
         None if has_directive => FileKind::Shell,
@@ -77,11 +74,7 @@ pub fn kind_of(name: &str, start: &str) -> Option<FileKind> {
         None if has_extension(&["sh", "bash", "sbatch", "slurm"]) => FileKind::Shell,
         None if is_manifest || has_extension(&["yml", "yaml"]) => FileKind::Yaml,
         None if name.ends_with("ignore") => return None,
-        None if name
-            .split('.')
-            .any(|part| ["dockerfile", "containerfile"].contains(&&*part.to_lowercase()))
-            && !has_extension(&["rs", "go", "js", "ts"]) =>
-        {
+        None if name.split('.').any(is_dockerfile) && !has_extension(&["rs", "go", "js", "ts"]) => {
             FileKind::Dockerfile
         }
         None if name.ends_with("nccl.conf") || name.ends_with(".env") => FileKind::Variables,
@@ -106,10 +99,7 @@ impl<'a> Input<'a> {
         let mut jobs = match kind {
             FileKind::Dockerfile => return dockerfile::read(self),
             FileKind::Shell => vec![script::shell(self)],
-            FileKind::Python
-                if self.is_named
-                    || PYTHON_KEYWORDS.iter().any(|keyword| self.file.text.contains(keyword)) =>
-            {
+            FileKind::Python if self.is_named || contains_any(&self.file.text, &PYTHON_KEYWORDS) => {
                 vec![script::python(self)]
             }
             FileKind::Python => Vec::new(),
@@ -123,7 +113,8 @@ impl<'a> Input<'a> {
     }
 
     fn tracer(&self) -> Tracer<'a> {
-        let mut tracer = Tracer::new(self.disk(), State::default());
+        let mut tracer = Tracer::default();
+        tracer.disk = self.disk();
         tracer.image = self.image;
         tracer
     }

@@ -1,13 +1,11 @@
 //! Shell scripts, with `#SBATCH` or without, Python files, and lists of variables.
 
 use super::Input;
-
 use crate::environment::is_name;
 use crate::job::{Job, Kind};
 use crate::source::Place;
-use crate::text::{BATCH_RANK, NODE_RANK, Text, UNKNOWN};
+use crate::text::{BATCH_RANK, NODE_RANK, Text, UNKNOWN, contains_any, file_name};
 use crate::trace::Tracer;
-use crate::trace::disk::absolute;
 use crate::trace::lexer::written_words;
 use crate::trace::slurm::Allocation;
 
@@ -37,8 +35,8 @@ pub fn shell(input: &Input<'_>) -> Job {
         return Job::new(Kind::Script, code.place.line(), tracer.trace, input.target);
     };
     let job = Job::new(Kind::Batch, batch.allocation.place.clone(), tracer.trace, input.target);
-    let retries = batch.allocation.options.get("requeue").map(|switch| switch.place.clone());
-    Job { nodes: batch.allocation.nodes, retries, batch: Some(batch), ..job }
+    let has_retries = batch.allocation.options.has("requeue");
+    Job { nodes: batch.allocation.nodes, has_retries, batch: Some(batch), ..job }
 }
 
 pub fn python(input: &Input<'_>) -> Job {
@@ -46,7 +44,7 @@ pub fn python(input: &Input<'_>) -> Job {
     tracer.state.folder = tracer.disk.mount_project();
     enter_script(&mut tracer, input);
     tracer.run_job(|tracer| tracer.run_python(&code, &[]));
-    let starts_training = ["import ray", "torch.distributed"].iter().any(|keyword| code.contains(keyword));
+    let starts_training = contains_any(&code, &["import ray", "torch.distributed"]);
     tracer.trace.is_entry_point |= starts_training || is_named_as_entry_point(input);
     // Where Python is started from, and so what a relative path means, is not known.
     tracer.trace.missing.clear();
@@ -62,8 +60,7 @@ pub fn variables(input: &Input<'_>) -> Job {
 }
 
 fn is_named_as_entry_point(input: &Input<'_>) -> bool {
-    let name = input.file.name.rsplit('/').next().unwrap_or_default();
-    input.is_named || name.replace(['-', '_'], "").contains("entrypoint")
+    input.is_named || file_name(&input.file.name).replace(['-', '_'], "").contains("entrypoint")
 }
 
 /// A script with no directives may be what `srun` starts. Gives its `$0`.
@@ -76,18 +73,12 @@ fn enter_script(tracer: &mut Tracer<'_>, input: &Input<'_>) -> Option<Text> {
 fn enter_batch(tracer: &mut Tracer<'_>, allocation: &Allocation) {
     let state = &mut tracer.state;
     allocation.describe(&mut state.environment, BATCH_RANK);
-    state
-        .environment
-        .export("SLURM_SUBMIT_DIR", Text::new(state.folder.as_deref().unwrap_or(UNKNOWN), &allocation.place));
-    if let Some(folder) = allocation.options.get("chdir") {
-        state.folder = absolute(state.folder.as_deref(), folder);
-    }
-    if let Some(list) = allocation.options.get("export") {
-        tracer.export_list(list);
-    }
+    let submitted_in = Text::new(state.folder.as_deref().unwrap_or(UNKNOWN), &allocation.place);
+    state.environment.export("SLURM_SUBMIT_DIR", submitted_in);
+    tracer.export_and_chdir(&allocation.options);
     tracer.allocation = Some(allocation.clone());
-    if let Some(image) = allocation.options.get("container-image") {
-        tracer.enter_pyxis(image, &allocation.options);
+    if allocation.options.has("container-image") {
+        tracer.enter_pyxis(&allocation.options);
     }
 }
 

@@ -12,7 +12,7 @@ use crate::job::{Job, Kind};
 use crate::project::work_tree;
 use crate::source::Place;
 use crate::target::Target;
-use crate::text::{NODE_RANK, PROJECT, Text, UNKNOWN};
+use crate::text::{NODE_RANK, PROJECT, Text, UNKNOWN, file_name};
 use crate::trace::disk::absolute;
 use crate::trace::{Starter, Tracer};
 
@@ -62,8 +62,7 @@ pub fn submitted(input: &Input<'_>, task: &Task, placed: Placed) -> Option<Job> 
 }
 
 fn audit(input: &Input<'_>, task: &Task, root: Item<'_>, placed: Placed) -> Job {
-    let place_of = |key: &str| root.entry(key).map(Item::place);
-    let place = place_of("type").unwrap_or_else(|| root.place());
+    let place = root.entry("type").unwrap_or(root).place();
     let wanted = task.resources.gpu.as_ref();
     let gpus = placed.gpus_per_node.or(wanted
         .and_then(|gpu| gpu.count.min)
@@ -72,13 +71,13 @@ fn audit(input: &Input<'_>, task: &Task, root: Item<'_>, placed: Placed) -> Job 
     if let Some(image) = input.image.filter(|_| task.image.is_some()) {
         (tracer.state.environment, tracer.disk.image) = (image.environment.clone(), Some(image));
     }
-    tracer.context.container = task.image.as_ref().map(|image| Text::new(image, &place));
+    tracer.context.is_in_container = task.image.is_some();
     send_files(&mut tracer, task);
     describe_run(&mut tracer, task, gpus, &place);
     for (name, value) in &task.env.0 {
-        let listed = root
-            .list("env")
-            .find(|item| item.node.text().and_then(|text| text.split('=').next()) == Some(name));
+        let sets_it =
+            |item: &Item<'_>| item.node.text().and_then(|text| text.split('=').next()) == Some(name);
+        let listed = root.list("env").find(sets_it);
         let at = listed.or_else(|| root.entry("env")?.entry(name)).map_or(place.clone(), Item::place);
         let value = match value {
             EnvValue::Template(text) => without_references(&Text::new(text, &at)),
@@ -86,23 +85,21 @@ fn audit(input: &Input<'_>, task: &Task, root: Item<'_>, placed: Placed) -> Job 
         };
         tracer.state.environment.export(name, value);
     }
-    let written = root.list("commands").map(|item| item.text()).chain(std::iter::repeat(None));
-    let commands = task.commands.iter().zip(written);
-    let commands: Vec<_> = commands
-        .map(|(command, text)| {
-            text.filter(|text| **text == **command).unwrap_or_else(|| Text::new(command, &place))
-        })
-        .map(|command| without_references(&command))
-        .collect();
+    let mut written = root.list("commands");
+    let with_place = |command: &String| {
+        let text = written.next().and_then(Item::text).filter(|text| **text == **command);
+        without_references(&text.unwrap_or_else(|| Text::new(command, &place)))
+    };
+    let commands: Vec<_> = task.commands.iter().map(with_place).collect();
     tracer.run_job(|tracer| run_commands(tracer, task, &commands, &place));
     // `--repo` may send what the file does not.
     if task.files.is_empty() && task.repos.is_empty() {
         tracer.trace.missing.iter_mut().for_each(|(_, absence)| absence.is_certain = false);
     }
-    let by_type = task.profile.instance_types.as_deref().and_then(|types| match types {
-        [only] => Target::named(only),
+    let by_type = match task.profile.instance_types.as_deref() {
+        Some([only]) => Target::named(only),
         _ => None,
-    });
+    };
     let mut target =
         by_type.filter(|_| input.target.fabric.is_none()).unwrap_or_else(|| input.target.clone());
     let lacks_nvls = |name: &String| !name.to_uppercase().trim_start_matches('G').starts_with(['H', 'B']);
@@ -110,14 +107,13 @@ fn audit(input: &Input<'_>, task: &Task, root: Item<'_>, placed: Placed) -> Job 
         target.has_nvls = Some(false);
     }
     let retries = |event| task.profile.retry.as_ref().is_some_and(|retry| retry.window(event).is_some());
-    let restarts = place_of("max_restarts").filter(|_| task.max_restarts > Some(0));
+    let has_retries = (root.entry("max_restarts").is_some() && task.max_restarts > Some(0))
+        || (root.entry("retry").is_some()
+            && (retries(RetryEvent::Error) || retries(RetryEvent::Interruption)));
     Job {
         nodes: Some(task.node_count()),
         gpus_per_node: gpus,
-        retries:
-            restarts
-                .or(place_of("retry")
-                    .filter(|_| retries(RetryEvent::Error) || retries(RetryEvent::Interruption))),
+        has_retries,
         policy: task.fabric,
         is_local: placed.is_local,
         has_fresh_folder: task.working_dir.is_none()
@@ -210,8 +206,7 @@ fn send_files(tracer: &mut Tracer<'_>, task: &Task) {
     for mapping in &task.files {
         match absolute(state.folder.as_deref(), &mapping.path).zip(local(&mapping.local_path)) {
             Some((path, source)) if source.is_file() && mapping.path.ends_with(['/', '.']) => {
-                let name = mapping.local_path.rsplit('/').next().unwrap_or_default();
-                disk.mount(&format!("{path}/{name}"), source);
+                disk.mount(&format!("{path}/{}", file_name(&mapping.local_path)), source);
             }
             Some((path, source)) => disk.mount(&path, source),
             None => disk.may_have_more = true,

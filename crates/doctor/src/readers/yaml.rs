@@ -44,10 +44,8 @@ impl Document {
                 }
             };
             let start = text[..at].rfind('\n').map_or(0, |end| end + 1);
-            let end = text[at..]
-                .find('\n')
-                .filter(|_| attempt < MAX_SKIPPED_LINES)
-                .map_or(text.len(), |length| at + length);
+            let length = text[at..].find('\n').filter(|_| attempt < MAX_SKIPPED_LINES);
+            let end = length.map_or(text.len(), |length| at + length);
             template::blank_out(text, start..end);
         }
         None
@@ -60,10 +58,8 @@ impl Document {
 
 impl<'a> Item<'a> {
     fn place_of(self, node: &Node) -> Place {
-        Place::new(
-            &self.document.file,
-            self.document.offset + node.span.start..self.document.offset + node.span.end,
-        )
+        let Document { file, offset, .. } = self.document;
+        Place::new(file, offset + node.span.start..offset + node.span.end)
     }
 
     /// `key: value` for text, and the key alone for the rest.
@@ -147,10 +143,8 @@ pub fn read(input: &Input<'_>) -> Vec<Job> {
             (_, Some((_, tag))) if is_worth_a_note => jobs.push(unread(tag.clone(), template::NOTE)),
             (Err(error), _) if is_worth_a_note => {
                 let span = error.span.clone().unwrap_or_default();
-                jobs.push(unread(
-                    Place::new(&input.file, offset + span.start..offset + span.end),
-                    &error.problem.message,
-                ));
+                let place = Place::new(&input.file, offset + span.start..offset + span.end);
+                jobs.push(unread(place, &error.problem.message));
             }
             _ => {}
         }
@@ -158,17 +152,12 @@ pub fn read(input: &Input<'_>) -> Vec<Job> {
         let document = parsed.ok().or_else(|| Document::parse_partial(&input.file, &mut text, offset));
         documents.extend(document.map(|document| Document { is_partial, ..document }));
     }
-    let objects = |document| {
-        let root = Document::root(document);
-        root.list("items").chain([root]).map(move |object| (object, document.is_partial))
-    };
-    let all: Vec<_> = documents.iter().flat_map(objects).collect();
-    let config_maps: Vec<_> = all
-        .iter()
-        .map(|(object, _)| *object)
-        .filter(|object| object.string("kind") == Some("ConfigMap"))
-        .collect();
-    for (object, is_partial) in all {
+    let roots = documents.iter().map(Document::root);
+    let objects = roots.flat_map(|root| root.list("items").chain([root]));
+    let config_maps: Vec<_> =
+        objects.clone().filter(|object| object.string("kind") == Some("ConfigMap")).collect();
+    for object in objects {
+        let is_partial = object.document.is_partial;
         match object.string("type") {
             Some("task") => {
                 let mut job = task::read(input, object);

@@ -7,12 +7,12 @@ pub fn github(finding: &Finding) -> String {
     let property = |text: &str| data(text).replace(':', "%3A").replace(',', "%2C");
     let level =
         if finding.severity == Severity::Note { "notice".into() } else { finding.severity.to_string() };
+    let file = printable(finding.file());
     let (place, subject) = match finding.place.position() {
-        Some((line, column)) => (
-            format!("file={},line={line},col={column},", property(&printable(finding.file()))),
-            String::new(),
-        ),
-        None => (String::new(), format!("{}: ", printable(finding.file()))),
+        Some((line, column)) => {
+            (format!("file={},line={line},col={column},", property(&file)), String::new())
+        }
+        None => (String::new(), format!("{file}: ")),
     };
     let text = data(&format!("{subject}{}\n{}\nFix: {}", finding.message, finding.rule.why, finding.fix));
     format!("::{level} {place}title={}::{text}", finding.rule.name)

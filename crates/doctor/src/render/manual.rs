@@ -14,7 +14,7 @@ pub fn explain(rule: &Rule) -> String {
     let mut page =
         format!("### {name}\n\n{severity}: {finds}. {why}\n\n- Fix: {fix}{stop}\n- Silent: {silent}");
     if !example.is_empty() {
-        page += &format!("\n\n```diff{example}```");
+        page += &format!("\n\n```diff{}```", rule.diff());
     }
     page
 }

@@ -21,12 +21,8 @@ pub fn finding(finding: &Finding) -> String {
             // Only the first line of a long place is underlined.
             let span = finding.place.span.start - line.span.start
                 ..finding.place.span.end.min(line.span.end) - line.span.start;
-            title.element(
-                Snippet::source(line.written())
-                    .line_start(number)
-                    .path(name.as_str())
-                    .annotation(AnnotationKind::Primary.span(span)),
-            )
+            let snippet = Snippet::source(line.written()).line_start(number).path(name.as_str());
+            title.element(snippet.annotation(AnnotationKind::Primary.span(span)))
         }
         None => title.element(Origin::path(name.as_str())),
     };
@@ -63,11 +59,8 @@ pub fn summary(findings: &[Finding]) -> Option<String> {
 pub fn stack(stack: &Stack) -> String {
     let mut lines = vec![stack.image.clone()];
     for program in &stack.programs {
-        lines.push(format!(
-            "  {} {}",
-            program.name,
-            program.path.as_ref().map(|path| format!("at {path}")).unwrap_or_default()
-        ));
+        let at = program.path.as_ref().map(|path| format!("at {path}")).unwrap_or_default();
+        lines.push(format!("  {} {at}", program.name));
         let rows = [
             ("NCCL", program.nccl.as_ref().map_or(vec!["none".into()], library)),
             ("Network", plugin(&program.network)),
@@ -79,39 +72,25 @@ pub fn stack(stack: &Stack) -> String {
             lines.extend(labels.zip(texts).map(|(label, text)| format!("    {label:11}{text}")));
         }
     }
-    lines.extend(
-        stack
-            .may_have_more
-            .then(|| "  A mount, or a variable that is not known, may change this.".to_owned()),
-    );
+    if stack.may_have_more {
+        lines.push("  A mount, or a variable that is not known, may change this.".into());
+    }
     let loaded = stack.programs.iter().flat_map(|program| program.libraries().map(|(_, library)| library));
-    let shown: Vec<_> = loaded
-        .flat_map(|library| library.shadows.iter().chain([library]))
-        .map(|library| &library.path)
-        .collect();
-    let unused: Vec<_> = stack
-        .nccl_files
-        .iter()
-        .chain(&stack.plugin_files)
-        .filter(|file| !shown.contains(&&file.path))
-        .collect();
+    let shown: Vec<_> = loaded.flat_map(|library| library.shadows.iter().chain([library])).collect();
+    let files = stack.nccl_files.iter().chain(&stack.plugin_files);
+    let unused: Vec<_> = files.filter(|file| shown.iter().all(|library| library.path != file.path)).collect();
     lines.extend((!unused.is_empty()).then(|| "  Not loaded".to_owned()));
-    lines.extend(unused.iter().map(|file| {
-        format!(
-            "    {}{}",
-            if file.elf.ofi.is_none() && file.elf.nccl.is_some() { "NCCL " } else { "" },
-            file.describe()
-        )
-    }));
+    for file in unused {
+        let kind = if file.elf.ofi.is_none() && file.elf.nccl.is_some() { "NCCL " } else { "" };
+        lines.push(format!("    {kind}{}", file.describe()));
+    }
     lines.iter().map(|line| printable(line.trim_end())).collect::<Vec<_>>().join("\n")
 }
 
 fn library(library: &Library) -> Vec<String> {
     let description = format!("{}, by {}", library.describe(), library.found_by.unwrap_or_default());
-    [description]
-        .into_iter()
-        .chain(library.shadows.iter().map(|other| format!("shadows {}", other.describe())))
-        .collect()
+    let shadows = library.shadows.iter().map(|other| format!("shadows {}", other.describe()));
+    [description].into_iter().chain(shadows).collect()
 }
 
 fn plugin(plugin: &Plugin) -> Vec<String> {

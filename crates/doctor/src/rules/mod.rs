@@ -1,6 +1,7 @@
 //! The rules, one to a file. Each holds its own page of the manual, and an example that the tests run.
 
 mod dockerfile;
+mod examples;
 mod hosts;
 mod images;
 mod kubernetes;
@@ -12,17 +13,21 @@ use crate::job::Job;
 use crate::source::Place;
 
 mod prelude {
+    pub use fabrun_fabric::some_of;
     pub use fabrun_fabric::stack::{self, Version};
     pub use fabrun_protocol::cloud::Fabric;
 
     pub use super::{Report, Rule};
+    pub(crate) use crate::efa;
     pub use crate::finding::Severity::{self, Error, Note, Warning};
     pub use crate::fix::Edit;
     pub use crate::image::Library;
-    pub use crate::job::{Job, Kind, Reach};
+    pub use crate::job::{Job, Kind, Reach, least_nodes};
     pub use crate::source::Place;
-    pub use crate::text::Text;
-    pub use crate::trace::{Certainty, Command, Workload};
+    pub use crate::text::{
+        BATCH_RANK, LOCAL_RANK, NODE_COUNT, NODE_RANK, Text, UNKNOWN, contains_any, file_name, is_unknown,
+    };
+    pub use crate::trace::{Certainty, Command, Context, Starter, Workload, is_among};
 
     pub fn is_on(value: &str) -> bool {
         matches!(&*value.to_lowercase(), "1" | "true" | "yes" | "on")
@@ -40,6 +45,7 @@ pub struct Rule {
     /// When it does not fire.
     pub silent: &'static str,
     /// A diff from files in which it fires to files in which nothing does. `==> NAME [FLAGS]` starts a file.
+    /// [`Rule::diff`] gives it in full.
     pub example: &'static str,
     check: fn(&Job, &mut Report),
 }
@@ -62,10 +68,10 @@ pub fn all() -> impl Iterator<Item = &'static Rule> {
 
 pub fn named(name: &str) -> Result<&'static Rule, fabrun_spec::Problem> {
     all().find(|rule| rule.name == name).ok_or_else(|| {
-        let meant = fabrun_spec::closest(name, all().map(|rule| rule.name));
-        let fix = meant.map_or("`fabrun doctor --explain all` lists them".into(), |meant| {
-            format!("did you mean `{meant}`?")
-        });
+        let fix = match fabrun_spec::closest(name, all().map(|rule| rule.name)) {
+            Some(meant) => format!("did you mean `{meant}`?"),
+            None => "`fabrun doctor --explain all` lists them".into(),
+        };
         fabrun_spec::Problem::new(format!("no rule is named `{name}`"), fix)
     })
 }

@@ -116,7 +116,7 @@ impl Tracer<'_> {
 
     /// `command` is the script and its arguments.
     pub(super) fn check_accelerate(&mut self, place: &Place, options: &Options, command: &[Text]) {
-        let (flag, environment) = (options.get("num-machines"), &self.state.environment);
+        let flag = options.get("num-machines");
         if let Some(count) = flag.filter(|count| *count == "1") {
             return self.remove_flag("--num_machines=1", count, "accelerate");
         }
@@ -124,8 +124,6 @@ impl Tracer<'_> {
             self.trace.joins_nodes = true;
             return;
         }
-        let (has_rank, has_torchruns) =
-            (environment.get("RANK").is_some(), environment.get("PET_NNODES").is_some());
         let file = self.accelerate_file(place, options);
         let is_late = |word: &&Text| word.replace('-', "_").starts_with("__num_machines");
         if let Some(word) = command.iter().skip(1).find(is_late).filter(|_| flag.is_none()) {
@@ -142,7 +140,7 @@ impl Tracer<'_> {
         // It then goes through torchrun, which reads its own variables. Otherwise it may start one plain process.
         let is_distributed = !options.has("cpu")
             && (file.is_distributed || ACCELERATE_KINDS.iter().any(|kind| options.has(kind)));
-        if if is_distributed { has_torchruns } else { has_rank } {
+        if self.state.environment.get(if is_distributed { "PET_NNODES" } else { "RANK" }).is_some() {
             return;
         }
         if flag.is_none() && file.machines.is_none_or(|count| count == *"1") {
@@ -185,18 +183,17 @@ impl Tracer<'_> {
 
     /// A call of `class` in Python. `nodes` is its `num_nodes`.
     pub(super) fn check_trainer(&mut self, place: &Place, class: &str, nodes: Option<Text>) {
-        let (package, name) =
-            (class.split('.').next().unwrap_or_default(), class.rsplit('.').next().unwrap_or_default());
+        let package = class.split('.').next().unwrap_or_default();
+        let name = class.rsplit('.').next().unwrap_or_default();
         match (package, name) {
-            ("lightning" | "pytorch_lightning" | "lightning_fabric", "Trainer" | "Fabric")
-                if nodes.as_ref().is_none_or(|count| count == "1") =>
-            {
+            ("lightning" | "pytorch_lightning" | "lightning_fabric", "Trainer" | "Fabric") => {
+                if nodes.as_ref().is_some_and(|count| count != "1") {
+                    self.trace.joins_nodes = true;
+                    return;
+                }
                 let fix = r#"pass num_nodes=int(os.environ["FABRUN_NODES_NUM"])"#;
                 let evidence = nodes.map_or(Evidence::Absent, |count| self.one_node(&count));
                 self.alone(place, "Lightning is told of no other node, so", (fix.into(), None), evidence);
-            }
-            ("lightning" | "pytorch_lightning" | "lightning_fabric", "Trainer" | "Fabric") => {
-                self.trace.joins_nodes = true
             }
             ("transformers" | "trl" | "accelerate", _)
                 if (name.ends_with("Trainer") || name == "Accelerator")
@@ -204,12 +201,8 @@ impl Tracer<'_> {
                     && self.trace.groups.is_empty() =>
             {
                 let fix = "write `launch: torchrun` in the task, and start the script with `torchrun`";
-                self.alone(
-                    place,
-                    &format!("no launcher gives {name} a rank, so"),
-                    (fix.into(), None),
-                    self.absent_variable(),
-                );
+                let cause = format!("no launcher gives {name} a rank, so");
+                self.alone(place, &cause, (fix.into(), None), self.absent_variable());
             }
             _ => {}
         }

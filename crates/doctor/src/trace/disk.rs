@@ -128,8 +128,8 @@ impl Disk<'_> {
         if name.contains(is_unknown) || name.contains(['*', '?', '{']) {
             return Lookup::Unknown;
         }
-        if let Some(local) = path.iter().flat_map(|path| self.local_paths(path)).find(|local| local.exists())
-        {
+        let local_paths = || path.iter().flat_map(|path| self.local_paths(path));
+        if let Some(local) = local_paths().find(|local| local.exists()) {
             return read(&local);
         }
         if let Some(script) = self.image.zip(path.as_deref()).and_then(|(image, path)| image.script(path)) {
@@ -137,10 +137,7 @@ impl Disk<'_> {
         }
         let (Some(project), Some(beside)) = (&self.project, &self.beside) else { return Lookup::Unknown };
         // A whole folder that is absent may be one that the user is meant to clone.
-        let has_folder = path
-            .iter()
-            .flat_map(|path| self.local_paths(path))
-            .any(|local| local.parent().is_some_and(Path::is_dir));
+        let has_folder = local_paths().any(|local| local.parent().is_some_and(Path::is_dir));
         let is_closed = path.is_some_and(|path| self.closed.iter().any(|at| within(&path, at).is_some()));
         let is_exact = is_closed && self.is_exact;
         if !is_exact {
@@ -203,12 +200,9 @@ fn likeliest(written: &str, beside: &Path, candidates: &[PathBuf]) -> Option<Pat
 
 fn similar(name: &str, folder: &Path) -> Option<String> {
     let (stem, extension) = name.rsplit_once('.')?;
+    let stem_of = |name: &str| Some(name.strip_suffix(extension)?.strip_suffix('.')?.to_owned());
     let entries = std::fs::read_dir(folder).ok()?.flatten();
-    let mut stems: Vec<_> = entries
-        .filter_map(|entry| {
-            Some(entry.file_name().to_str()?.strip_suffix(extension)?.strip_suffix('.')?.to_owned())
-        })
-        .collect();
+    let mut stems: Vec<_> = entries.filter_map(|entry| stem_of(entry.file_name().to_str()?)).collect();
     stems.sort();
     fabrun_spec::closest(stem, stems.iter().map(String::as_str)).map(|stem| format!("{stem}.{extension}"))
 }

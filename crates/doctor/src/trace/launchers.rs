@@ -34,7 +34,7 @@ pub struct Launch {
     pub node_rank: Option<Text>,
     /// The host that the nodes meet at, perhaps with a port.
     pub master: Option<Text>,
-    pub standalone: Option<Text>,
+    pub is_standalone: bool,
     /// Whether it is seen to know of no other node.
     pub is_alone: bool,
     pub visible_devices: Option<Text>,
@@ -63,14 +63,14 @@ impl Tracer<'_> {
             processes: get("nproc-per-node"),
             node_rank: get("node-rank").filter(|_| is_static),
             master: get("rdzv-endpoint").or_else(|| get("master-addr").filter(|_| is_static)),
-            standalone: options.get("standalone").cloned(),
+            is_standalone: options.has("standalone"),
             is_alone: options.has("standalone") || get("nnodes").is_none_or(|count| count == *"1"),
             visible_devices: environment.get("CUDA_VISIBLE_DEVICES").cloned(),
             may_have_more: environment.may_have_more,
             context: self.context.clone(),
         };
-        if launch.standalone.is_some() || shows_all_flags(&options, rest) {
-            self.check_torchrun(place, launch.standalone.as_ref(), launch.nodes.as_ref());
+        if launch.is_standalone || shows_all_flags(&options, rest) {
+            self.check_torchrun(place, options.get("standalone"), launch.nodes.as_ref());
         }
         self.trace.launches.push(launch);
         self.start_ranks(&options, rest, words);
@@ -95,7 +95,7 @@ impl Tracer<'_> {
             processes: Some(Text::unknown(&words[0].place)),
             node_rank: get("machine-rank").filter(|_| is_static),
             master: get("main-process-ip"),
-            standalone: None,
+            is_standalone: false,
             is_alone: self.trace.alone.len() > earlier,
             visible_devices: None,
             may_have_more: true,
@@ -135,7 +135,7 @@ impl Tracer<'_> {
         let start = wrapped(&words[1..]).map_or(words.len(), |start| start + 1);
         let (flags, command) = words.split_at(start);
         self.become_rank(&words[0].place);
-        self.export_flagged(flags, &["-x"]);
+        self.state.environment.export_assignments(values_of(flags, &["-x"]));
         if flags.iter().any(|word| word.contains("wdir") || word.contains("working-dir") || word == "job") {
             self.state.folder = None;
         }
@@ -154,25 +154,25 @@ impl Tracer<'_> {
             }
         }
         for (name, value) in outer.exported() {
-            let inner = name.strip_prefix("APPTAINERENV_").or(name.strip_prefix("SINGULARITYENV_"));
-            inner.into_iter().for_each(|name| self.state.environment.export(name, value.clone()));
+            if let Some(name) = name.strip_prefix("APPTAINERENV_").or(name.strip_prefix("SINGULARITYENV_")) {
+                self.state.environment.export(name, value.clone());
+            }
         }
-        self.export_flagged(flags, &["-e", "--env"]);
+        self.state.environment.export_assignments(values_of(flags, &["-e", "--env"]));
         self.state.environment.may_have_more = true;
         let folder = self.state.folder.take();
-        values_of(flags, &["-v", "--volume", "-B", "--bind"])
-            .iter()
-            .for_each(|mounts| self.bind(folder.as_deref(), mounts));
+        for mounts in values_of(flags, &["-v", "--volume", "-B", "--bind"]) {
+            self.bind(folder.as_deref(), &mounts);
+        }
         self.state.folder =
             values_of(flags, &["-w", "--workdir", "--pwd"]).pop().and_then(|path| absolute(None, &path));
-
         if command.is_empty() { self.workload(words) } else { self.run_program(command) }
     }
 
     /// Starts an image as it is. Its user may give another command than its own.
-    pub fn start_container(&mut self, name: &Text, entrypoint: &[Text], command: &[Text]) {
-        self.context.container = Some(name.clone());
-        let given = [Text::unknown(&name.place)];
+    pub fn start_container(&mut self, place: &Place, entrypoint: &[Text], command: &[Text]) {
+        self.context.is_in_container = true;
+        let given = [Text::unknown(place)];
         let command = if command.is_empty() && !entrypoint.is_empty() { &given } else { command };
         self.run_job(|tracer| tracer.run_program(&[entrypoint, command].concat()));
     }
@@ -192,14 +192,6 @@ impl Tracer<'_> {
                 self.disk.bind(&source, &target);
             }
             self.trace.mounts.push(target);
-        }
-    }
-
-    fn export_flagged(&mut self, words: &[Text], flags: &[&str]) {
-        for word in values_of(words, flags) {
-            if let Some((name, value)) = word.assignment() {
-                self.state.environment.export(name, value);
-            }
         }
     }
 }

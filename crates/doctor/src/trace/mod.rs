@@ -178,8 +178,7 @@ pub struct Context {
     pub certainty: Certainty,
     pub step: Option<Arc<Step>>,
     pub starter: Starter,
-    /// The name of the image that it runs in.
-    pub container: Option<Text>,
+    pub is_in_container: bool,
 }
 
 /// What a subshell would get a copy of.
@@ -283,6 +282,7 @@ impl Truth {
     }
 }
 
+#[derive(Default)]
 pub struct Tracer<'a> {
     pub trace: Trace,
     pub disk: Disk<'a>,
@@ -307,27 +307,7 @@ pub struct Tracer<'a> {
     depth: usize,
 }
 
-impl<'a> Tracer<'a> {
-    pub fn new(disk: Disk<'a>, state: State) -> Self {
-        Self {
-            trace: Trace::default(),
-            disk,
-            state,
-            context: Context::default(),
-            allocation: None,
-            image: None,
-            files: Vec::new(),
-            input: None,
-            output: None,
-            open_branches: 0,
-            branches_at_output: 0,
-            statements: 0,
-            parsed_bytes: 0,
-            copied_bytes: 0,
-            depth: 0,
-        }
-    }
-
+impl Tracer<'_> {
     /// Counts a statement against the limits.
     fn has_room(&mut self, place: impl FnOnce() -> Place) -> bool {
         self.statements += 1;
@@ -439,10 +419,7 @@ impl<'a> Tracer<'a> {
     fn remove(&mut self, path: &Text) {
         let has_started = !self.trace.launches.is_empty() || !self.trace.groups.is_empty();
         let earlier_workloads = (!has_started).then_some(self.trace.workloads.len());
-        self.trace.removals.push(Removal {
-            path: path.clone(),
-            certainty: self.context.certainty,
-            earlier_workloads,
-        });
+        let certainty = self.context.certainty;
+        self.trace.removals.push(Removal { path: path.clone(), certainty, earlier_workloads });
     }
 }

@@ -33,13 +33,12 @@ impl Options {
             words = rest;
             let (name, attached) = match flag.strip_prefix('-') {
                 Some("") => break,
-                Some(long) => match long.split_once('=') {
-                    Some((name, value)) => (name.replace('_', "-"), Some(value)),
-                    None if grammar.switches.split(' ').any(|switch| switch == long.replace('_', "-")) => {
-                        (long.replace('_', "-"), Some(&long[long.len()..]))
-                    }
-                    None => (long.replace('_', "-"), None),
-                },
+                Some(long) => {
+                    let (name, value) = long.split_once('=').unzip();
+                    let name = name.unwrap_or(long).replace('_', "-");
+                    let is_switch = grammar.switches.split(' ').any(|switch| switch == name);
+                    (name, value.or(is_switch.then_some(&long[long.len()..])))
+                }
                 None => match grammar.short.iter().find(|(letter, _)| flag.starts_with(*letter)) {
                     Some((_, long)) => {
                         ((*long).to_owned(), Some(&flag[1..]).filter(|value| !value.is_empty()))

@@ -39,8 +39,8 @@ pub fn is_test(words: &[Text]) -> bool {
 }
 
 pub fn names_a_home(written: &str) -> bool {
-    let starts = ["/home/", "/Users/"].into_iter().flat_map(|homes| written.match_indices(homes));
-    starts.into_iter().any(|(start, homes)| {
+    let mut starts = ["/home/", "/Users/"].into_iter().flat_map(|homes| written.match_indices(homes));
+    starts.any(|(start, homes)| {
         let rest = &written[start + homes.len()..];
         let name = rest.split(['/', '"', '\'', ':', ' ', ',']).next().unwrap_or_default();
         name.starts_with(|first: char| first.is_ascii_alphabetic())
@@ -52,16 +52,15 @@ pub fn names_a_home(written: &str) -> bool {
 
 /// Where the wrapped command starts, among the options of a wrapper whose grammar is not known here.
 pub fn wrapped(words: &[Text]) -> Option<usize> {
-    words.iter().position(|word| {
-        let name = word.file_name();
-        !word.starts_with('-')
-            && !word.contains('=')
-            && (is_python(name)
-                || [SHELLS, LAUNCHERS, WRAPPERS, "env pip pip3 rm sed tee uv cp git"]
-                    .iter()
-                    .any(|names| is_among(names, name))
-                || [".py", ".sh", "_perf"].iter().any(|ending| name.ends_with(ending)))
-    })
+    let known = [SHELLS, LAUNCHERS, WRAPPERS, "env pip pip3 rm sed tee uv cp git"];
+    let is_program = |name: &str| {
+        is_python(name)
+            || known.iter().any(|names| is_among(names, name))
+            || [".py", ".sh", "_perf"].iter().any(|ending| name.ends_with(ending))
+    };
+    words
+        .iter()
+        .position(|word| !word.starts_with('-') && !word.contains('=') && is_program(word.file_name()))
 }
 
 impl Tracer<'_> {
@@ -69,10 +68,14 @@ impl Tracer<'_> {
     pub fn run_program(&mut self, words: &[Text]) {
         let Some(program) = words.first() else { return };
         self.copied_bytes += words.iter().map(Text::weight).sum::<usize>();
-        let (folder, context) = (self.state.folder.clone(), self.context.clone());
-        self.trace.commands.push(Command { words: words.to_vec(), folder, context });
+        self.record_command(words);
         self.deeper(&program.place, |tracer| tracer.subshell(|tracer| tracer.program(words)));
         self.print(&Text::unknown(&program.place));
+    }
+
+    fn record_command(&mut self, words: &[Text]) {
+        let (folder, context) = (self.state.folder.clone(), self.context.clone());
+        self.trace.commands.push(Command { words: words.to_vec(), folder, context });
     }
 
     fn program(&mut self, words: &[Text]) {
@@ -121,20 +124,17 @@ impl Tracer<'_> {
 
     /// The script that a bare name stands for, in an image that is known.
     fn on_image_path(&self, name: &Text) -> Option<Text> {
-        let (image, folders) = (
-            self.disk.image?,
-            self.state.environment.get("PATH").map_or("/usr/local/bin:/usr/bin:/bin", |path| path),
-        );
+        let image = self.disk.image?;
+        let folders = self.state.environment.string("PATH").unwrap_or("/usr/local/bin:/usr/bin:/bin");
         let script = folders.split(':').find_map(|folder| image.script(&format!("{folder}/{}", &**name)));
         Some(Text::of_file(&script?)).filter(|script| !self.files.contains(&script.place))
     }
 
     pub(super) fn workload(&mut self, words: &[Text]) {
         let (mut environment, context) = (self.state.environment.clone(), self.context.clone());
-        self.disk
-            .written(None, "/etc/nccl.conf")
-            .into_iter()
-            .for_each(|file| environment.add_nccl_conf(file));
+        if let Some(file) = self.disk.written(None, "/etc/nccl.conf") {
+            environment.add_nccl_conf(file);
+        }
         self.trace.workloads.push(Workload { words: words.to_vec(), environment, context });
         self.disk.may_have_more = true;
     }
@@ -192,10 +192,8 @@ impl Tracer<'_> {
         let (path, arguments) = (&words[0], &words[1..]);
         // A bare name is looked for on the PATH.
         let is_named_by_path = path.contains('/') || self.context.starter == Starter::Launcher;
-        let Some(script) = (if is_named_by_path { self.open_script(path) } else { self.on_image_path(path) })
-        else {
-            return self.script_elsewhere(words);
-        };
+        let script = if is_named_by_path { self.open_script(path) } else { self.on_image_path(path) };
+        let Some(script) = script else { return self.script_elsewhere(words) };
         let interpreter = script.lines().next().filter(|line| line.starts_with("#!")).unwrap_or_default();
         if interpreter.contains("python") || path.ends_with(".py") {
             self.run_python(&script, words);
@@ -209,8 +207,7 @@ impl Tracer<'_> {
     fn script_elsewhere(&mut self, words: &[Text]) {
         // `bash x.sh` is recorded as `x.sh` too, as it would be if it were run by name.
         if self.trace.commands.last().is_none_or(|last| last.words.len() != words.len()) {
-            let (folder, context) = (self.state.folder.clone(), self.context.clone());
-            self.trace.commands.push(Command { words: words.to_vec(), folder, context });
+            self.record_command(words);
         }
         self.state.environment.may_have_more |= words[0].ends_with(".sh");
         self.workload(words);
@@ -268,26 +265,22 @@ impl Tracer<'_> {
         let has_flag = |flag: &str| arguments.iter().any(|word| word.starts_with(flag));
         match name {
             "rm" => operands.into_iter().for_each(|path| self.remove(path)),
-            "find"
-                if has_flag("-delete") && !has_flag("-mtime") && !has_flag("-mmin") && !has_flag("-name") =>
-            {
-                operands.into_iter().take(1).for_each(|path| self.remove(path));
+            "find" if has_flag("-delete") && !["-mtime", "-mmin", "-name"].into_iter().any(has_flag) => {
+                if let Some(path) = operands.first() {
+                    self.remove(path);
+                }
             }
             "tee" | "touch" => {
                 for path in operands {
-                    self.write_file(
-                        path,
-                        self.input.clone().filter(|_| name == "tee"),
-                        name == "touch" || has_flag("-a"),
-                    );
+                    let content = self.input.clone().filter(|_| name == "tee");
+                    self.write_file(path, content, name == "touch" || has_flag("-a"));
                 }
             }
             "cp" | "mv" => self.trace.writes.extend(operands.last().copied().cloned()),
             "sed" | "dos2unix" if name != "sed" || has_flag("-i") || has_flag("--in-place") => {
-                operands
-                    .into_iter()
-                    .skip(usize::from(name == "sed"))
-                    .for_each(|path| self.write_file(path, None, false));
+                for path in operands.into_iter().skip(usize::from(name == "sed")) {
+                    self.write_file(path, None, false);
+                }
             }
             _ => {}
         }

@@ -84,22 +84,15 @@ impl Allocation {
         };
         let tasks = number("ntasks");
         let nodes = match flags.get_or_unknown("nodes", place) {
-            Some(range) => range
-                .split('-')
-                .next()
-                .and_then(|least| least.parse().ok())
-                .filter(|least| *least > 1 || !range.contains('-')),
+            Some(range) => least_of(&range),
             None if tasks == Some(Some(1)) => Some(1),
             None if flags.has("nodelist") => None,
-            None => match outer {
-                Some(outer) => {
-                    outer.nodes.zip(tasks.unwrap_or(Some(u32::MAX))).map(|(nodes, tasks)| nodes.min(tasks))
-                }
-                None => tasks
-                    .flatten()
-                    .zip(number("ntasks-per-node").flatten())
-                    .map(|(all, each)| all.div_ceil(each)),
-            },
+            None if let Some(outer) = outer => {
+                outer.nodes.zip(tasks.unwrap_or(Some(u32::MAX))).map(|(nodes, tasks)| nodes.min(tasks))
+            }
+            None => {
+                tasks.flatten().zip(number("ntasks-per-node").flatten()).map(|(all, each)| all.div_ceil(each))
+            }
         };
         let nodes = nodes.filter(|nodes| *nodes > 0);
         let tasks_per_node = match (tasks, number("ntasks-per-node").or_else(|| number("tasks-per-node"))) {
@@ -109,23 +102,19 @@ impl Allocation {
             (None, None) if flags.has("ntasks-per-gpu") => None,
             (None, None) => outer.map_or(Some(1), |outer| outer.tasks_per_node),
         };
-        let generic = |name: &str| {
-            flags
-                .get(name)
-                .and_then(|list| list.split(',').find(|item| item.contains("gpu") || item.contains(UNKNOWN)))
+        let gpus_in = |own: &str, generic: &str| {
+            let is_gpu = |item: &&str| item.contains("gpu") || item.contains(UNKNOWN);
+            flags.get(own).map(|each| &**each).or_else(|| flags.get(generic)?.split(',').find(is_gpu))
         };
-        let gpus =
-            if let Some(each) = flags.get("gpus-per-node").map(|each| &**each).or_else(|| generic("gres")) {
-                Some(gpu_count(each))
-            } else if let Some(all) = flags.get("gpus") {
-                Some(gpu_count(all).zip(nodes).map(|(all, nodes)| all / nodes))
-            } else if let Some(each) =
-                flags.get("gpus-per-task").map(|each| &**each).or_else(|| generic("tres-per-task"))
-            {
-                Some(gpu_count(each).zip(tasks_per_node).and_then(|(each, tasks)| each.checked_mul(tasks)))
-            } else {
-                (flags.may_have_more || flags.has("gpus-per-socket")).then_some(None)
-            };
+        let gpus = if let Some(each) = gpus_in("gpus-per-node", "gres") {
+            Some(gpu_count(each))
+        } else if let Some(all) = flags.get("gpus") {
+            Some(gpu_count(all).zip(nodes).map(|(all, nodes)| all / nodes))
+        } else if let Some(each) = gpus_in("gpus-per-task", "tres-per-task") {
+            Some(gpu_count(each).zip(tasks_per_node).and_then(|(each, tasks)| each.checked_mul(tasks)))
+        } else {
+            (flags.may_have_more || flags.has("gpus-per-socket")).then_some(None)
+        };
         let mut options = outer.map(|outer| outer.options.clone()).unwrap_or_default();
         options.may_have_more |= flags.may_have_more;
         options.given.extend(flags.given);
@@ -165,6 +154,11 @@ impl Allocation {
     }
 }
 
+/// From `4` or `2-4`. A range that starts at 1 does not say whether there are several nodes.
+fn least_of(range: &str) -> Option<u32> {
+    range.split('-').next()?.parse().ok().filter(|least| *least > 1 || !range.contains('-'))
+}
+
 /// `8`, `h100:8`, `gpu:h100:8`, `gres/gpu=8`, or `gpu` for one.
 fn gpu_count(request: &str) -> Option<u32> {
     let last = request.rsplit([':', '=']).next()?;
@@ -178,26 +172,18 @@ impl Tracer<'_> {
         let outer = self.allocation.clone().unwrap_or_else(|| Allocation::unknown(place));
         // srun reads these back, so a script may change them.
         for (variable, name) in [("SLURM_NTASKS", "ntasks"), ("SLURM_NTASKS_PER_NODE", "ntasks-per-node")] {
-            let changed = self
-                .state
-                .environment
-                .get(variable)
-                .filter(|value| value.place.written().starts_with(variable));
+            let value = self.state.environment.get(variable);
+            let changed = value.filter(|value| value.place.written().starts_with(variable));
             options.given.splice(..0, changed.map(|value| (name.to_owned(), value.clone())));
         }
         let allocation = Allocation::new(options, place, Some(&outer));
         let options = &allocation.options;
-        if let Some(list) = options.get("export") {
-            self.export_list(list);
-        }
-        if let Some(folder) = options.get("chdir") {
-            self.state.folder = absolute(self.state.folder.as_deref(), folder);
-        }
+        self.export_and_chdir(options);
         if options.may_have_more {
             self.state.folder = None;
         }
-        let image = options.get("container-image").or(options.get("container-name"));
-        let hidden = image.map(|image| self.enter_pyxis(image, options)).unwrap_or_default();
+        let has_container = options.has("container-image") || options.has("container-name");
+        let hidden = if has_container { self.enter_pyxis(options) } else { Vec::new() };
         allocation.describe(&mut self.state.environment, NODE_RANK);
         let step = Arc::new(Step { allocation, hidden });
         self.trace.steps.push(step.clone());
@@ -212,20 +198,21 @@ impl Tracer<'_> {
         }
     }
 
-    pub fn export_list(&mut self, list: &Text) {
-        for item in list.split(',').map(|item| list.part(item)) {
-            if let Some((name, value)) = item.assignment() {
-                self.state.environment.export(name, value);
-            }
+    pub fn export_and_chdir(&mut self, options: &Options) {
+        if let Some(list) = options.get("export") {
+            self.state.environment.export_assignments(list.split(',').map(|item| list.part(item)));
+        }
+        if let Some(folder) = options.get("chdir") {
+            self.state.folder = absolute(self.state.folder.as_deref(), folder);
         }
     }
 
     /// Gives the variables that the image hides.
-    pub fn enter_pyxis(&mut self, name: &Text, options: &Options) -> Vec<(String, Text, Text)> {
+    pub fn enter_pyxis(&mut self, options: &Options) -> Vec<(String, Text, Text)> {
         let folder = self.state.folder.take();
         options.all("container-mounts").for_each(|mounts| self.bind(folder.as_deref(), mounts));
         self.state.folder = options.get("container-workdir").and_then(|path| absolute(None, path));
-        self.context.container = Some(name.clone());
+        self.context.is_in_container = true;
         self.trace.mounts.extend(options.may_have_more.then(|| "/".to_owned()));
         let Some(image) = self.image else {
             self.state.environment.may_have_more = true;

@@ -1,6 +1,7 @@
 //! tree-sitter's parsers, which go on past what they do not understand.
 
 use std::cell::RefCell;
+use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
 use tree_sitter::{Node, ParseOptions, Parser, Tree};
@@ -33,11 +34,7 @@ impl Tracer<'_> {
         self.parsed_bytes += code.len();
         let deadline = Instant::now() + TIME_LIMIT;
         let mut progress = |_: &_| {
-            if Instant::now() < deadline {
-                std::ops::ControlFlow::Continue(())
-            } else {
-                std::ops::ControlFlow::Break(())
-            }
+            if Instant::now() < deadline { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         };
         let tree = PARSERS.with_borrow_mut(|parsers| {
             let parser = &mut parsers[language as usize];
@@ -60,6 +57,10 @@ pub fn children(node: Node<'_>) -> Vec<Node<'_>> {
 
 pub fn fields<'tree>(node: Node<'tree>, name: &str) -> Vec<Node<'tree>> {
     node.children_by_field_name(name, &mut node.walk()).collect()
+}
+
+pub fn field_pair<'tree>(node: Node<'tree>, first: &str, second: &str) -> Option<(Node<'tree>, Node<'tree>)> {
+    node.child_by_field_name(first).zip(node.child_by_field_name(second))
 }
 
 pub fn first_error(mut node: Node<'_>) -> Option<Node<'_>> {

@@ -1,4 +1,3 @@
-use crate::efa;
 use crate::rules::prelude::*;
 
 pub static RULE: Rule = Rule {

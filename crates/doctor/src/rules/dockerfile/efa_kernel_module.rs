@@ -1,4 +1,3 @@
-use crate::efa;
 use crate::rules::prelude::*;
 
 pub static RULE: Rule = Rule {
@@ -20,9 +19,7 @@ pub static RULE: Rule = Rule {
 };
 
 fn check(job: &Job, report: &mut Report) {
-    for run in
-        job.trace.commands.iter().filter(|command| job.kind == Kind::Build && efa::is_installer(command))
-    {
+    for run in job.trace.commands.iter().filter(|run| job.kind == Kind::Build && efa::is_installer(run)) {
         if efa::has_flag(run, 'k', "--skip-kmod") == Some(false) {
             let place = &run.words[0].place;
             let finding = report.add(place, "the EFA installer would build a kernel module in a container");

@@ -1,4 +1,3 @@
-use crate::efa;
 use crate::rules::prelude::*;
 
 pub static RULE: Rule = Rule {
@@ -22,12 +21,10 @@ pub static RULE: Rule = Rule {
 
 fn check(job: &Job, report: &mut Report) {
     let removes_mark = job.trace.removals.iter().any(|removal| removal.path.starts_with("/opt/nvidia"));
-    for stage in
-        efa::stages(job).into_iter().filter(|stage| stage.base.contains("nvidia/cuda") && !removes_mark)
-    {
-        if let Some(install) = stage.install.filter(|install| {
-            install.version >= Some(stack::FIRST_WITH_NGC_MODE) && !install.may_choose_mode()
-        }) {
+    let stages = efa::stages(job).into_iter().filter(|stage| stage.base.contains("nvidia/cuda"));
+    for install in stages.filter_map(|stage| stage.install) {
+        if install.version >= Some(stack::FIRST_WITH_NGC_MODE) && !install.may_choose_mode() && !removes_mark
+        {
             report.add(&install.run.place(), "the EFA installer will take this CUDA image for an NGC one");
         }
     }

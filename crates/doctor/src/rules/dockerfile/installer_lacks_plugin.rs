@@ -1,4 +1,3 @@
-use crate::efa;
 use crate::rules::prelude::*;
 
 pub static RULE: Rule = Rule {
@@ -21,17 +20,12 @@ pub static RULE: Rule = Rule {
 };
 
 fn check(job: &Job, report: &mut Report) {
-    let Some(stage) = efa::stages(job).pop().filter(|stage| stage.is_self_contained && stage.has_cuda) else {
-        return;
-    };
-    if let Some((install, version)) = stage.install.and_then(|install| Some((install, install.version?)))
-        && version < stack::FIRST_WITH_PLUGIN
+    if let Some(stage) = efa::stages(job).pop().filter(|stage| stage.is_self_contained && stage.has_cuda)
+        && let Some(install) = stage.install
+        && let Some(version) = install.version.filter(|version| *version < stack::FIRST_WITH_PLUGIN)
     {
-        report
-            .add(
-                &install.run.place(),
-                format!("EFA installer {version} has no NCCL plugin, and none is built"),
-            )
-            .warning_if(job.trace.commands.iter().any(|command| command.program() == "make"));
+        let message = format!("EFA installer {version} has no NCCL plugin, and none is built");
+        let may_build_it = job.trace.commands.iter().any(|command| command.program() == "make");
+        report.add(&install.run.place(), message).warning_if(may_build_it);
     }
 }

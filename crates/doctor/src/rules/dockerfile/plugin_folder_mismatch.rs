@@ -1,6 +1,4 @@
-use crate::efa;
 use crate::rules::prelude::*;
-use crate::text::is_unknown;
 
 pub static RULE: Rule = Rule {
     name: "plugin-folder-mismatch",
@@ -12,11 +10,7 @@ pub static RULE: Rule = Rule {
     silent: "The right folder is listed too, or the base image or a source build may fill the other. In \
         `LD_LIBRARY_PATH` it is a note, since the installer also tells `ldconfig`.",
     example: r"
-==> Dockerfile
- FROM nvidia/cuda:12.8.1-devel-ubuntu22.04
- RUN curl -O https://efa-installer.amazonaws.com/aws-efa-installer-1.47.0.tar.gz
- RUN tar -xf aws-efa-installer-*.tar.gz && cd aws-efa-installer && \
-     ./efa_installer.sh -y --skip-kmod --skip-limit-conf --no-verify
+==> Dockerfile <EFA_IMAGE>
 -ENV NCCL_TUNER_PLUGIN=/opt/aws-ofi-nccl/lib/libnccl-ofi-tuner.so
 +ENV NCCL_TUNER_PLUGIN=/opt/amazon/ofi-nccl/lib/libnccl-ofi-tuner.so
 ",
@@ -25,11 +19,8 @@ pub static RULE: Rule = Rule {
 
 fn check(job: &Job, report: &mut Report) {
     let Some(stage) = efa::stages(job).pop().filter(|stage| stage.is_self_contained) else { return };
-    let Some(version) =
-        stage.install.filter(|install| install.has_own_layout()).and_then(|install| install.version)
-    else {
-        return;
-    };
+    let Some(install) = stage.install.filter(|install| install.has_own_layout()) else { return };
+    let Some(version) = install.version else { return };
     let right = stack::plugin_folder(version, "x86_64");
     // Amazon Linux has `lib64` for every version.
     let is_right = |folder: &str| {
@@ -38,26 +29,17 @@ fn check(job: &Job, report: &mut Report) {
     };
     for name in ["LD_LIBRARY_PATH", "NCCL_NET_PLUGIN", "NCCL_TUNER_PLUGIN"] {
         let Some(value) = stage.environment.get(name) else { continue };
-        let folder_of = |path| {
-            if name == "LD_LIBRARY_PATH" {
-                path
-            } else {
-                str::rsplit_once(path, '/').map_or("", |(folder, _)| folder)
-            }
-        };
+        let is_search_path = name == "LD_LIBRARY_PATH";
         let folders: Vec<_> = value
             .split([':', ','])
-            .map(folder_of)
+            .map(|path| if is_search_path { path } else { path.rsplit_once('/').unwrap_or_default().0 })
             .filter(|folder| folder.starts_with("/opt/") && folder.contains("ofi-nccl"))
             .collect();
-        if let Some(wrong) = folders
-            .first()
-            .filter(|_| !folders.iter().any(|folder| is_right(folder) || folder.contains(is_unknown)))
-        {
-            let finding = report
-                .add(&value.place, format!("EFA installer {version} puts nothing in {wrong}"))
-                .fix(format!("use {right}"));
-            finding.severity = if name == "LD_LIBRARY_PATH" { Note } else { Warning };
+        let Some(wrong) = folders.first() else { continue };
+        if !folders.iter().any(|folder| is_right(folder) || folder.contains(is_unknown)) {
+            let finding =
+                report.add(&value.place, format!("EFA installer {version} puts nothing in {wrong}"));
+            finding.fix(format!("use {right}")).severity = if is_search_path { Note } else { Warning };
         }
     }
 }

@@ -26,21 +26,16 @@ fn check(job: &Job, report: &mut Report) {
             && url.ends_with(".git")
             && !command.has("--checksum")
         {
-            report
-                .add(&url.place, format!("{} is added at whatever is newest", url.file_name()))
-                .fix("add `#TAG` to its address");
+            let message = format!("{} is added at whatever is newest", url.file_name());
+            report.add(&url.place, message).fix("add `#TAG` to its address");
         }
         let Some(Git { action: "clone", options, operands, folder }) = git(command) else { continue };
         let Some(url) = operands.first().filter(|url| url.contains(':')) else { continue };
-        let name = url.trim_end_matches('/').trim_end_matches(".git").rsplit('/').next().unwrap_or_default();
+        let name = file_name(url.trim_end_matches('/').trim_end_matches(".git"));
         let target = absolute(folder.as_deref(), operands.get(1).map_or(name, |path| path));
         let pins = |later: Git<'_>| {
-            let is_here = later
-                .folder
-                .as_ref()
-                .zip(target.as_ref())
-                .is_none_or(|(here, clone)| within(here, clone).is_some());
-            is_here
+            let folders = later.folder.as_ref().zip(target.as_ref());
+            folders.is_none_or(|(here, clone)| within(here, clone).is_some())
                 && matches!(later.action, "checkout" | "reset" | "switch")
                 && later.operands.last().is_some_and(|name| is_fixed(name))
         };

@@ -1,5 +1,3 @@
-use fabrun_fabric::some_of;
-
 use crate::rules::prelude::*;
 
 pub static RULE: Rule = Rule {

@@ -13,15 +13,9 @@ pub static RULE: Rule = Rule {
 
 fn check(job: &Job, report: &mut Report) {
     for (stack, program) in job.programs().filter(|(stack, _)| !stack.may_have_more) {
-        if let Some((plugin, value)) =
-            program.dropped_plugin.as_ref().zip(stack.environment.get("LD_LIBRARY_PATH"))
-        {
-            report
-                .add(
-                    &value.place,
-                    format!("with this LD_LIBRARY_PATH, NCCL no longer loads {}", plugin.describe()),
-                )
-                .warning_if(stack.is_uncertain);
-        }
+        let Some(plugin) = &program.dropped_plugin else { continue };
+        let Some(value) = stack.environment.get("LD_LIBRARY_PATH") else { continue };
+        let message = format!("with this LD_LIBRARY_PATH, NCCL no longer loads {}", plugin.describe());
+        report.add(&value.place, message).warning_if(stack.is_uncertain);
     }
 }

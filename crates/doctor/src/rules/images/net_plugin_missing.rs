@@ -1,4 +1,3 @@
-use crate::efa;
 use crate::efa::is_not_for_efa;
 use crate::rules::prelude::*;
 
@@ -12,11 +11,7 @@ pub static RULE: Rule = Rule {
     silent: "Another name in the list is found, or a mount or a variable that is not known may supply it. \
         It is a warning where a file that is not read may change the variables.",
     example: r"
-==> Dockerfile
- FROM nvidia/cuda:12.8.1-devel-ubuntu22.04
- RUN curl -O https://efa-installer.amazonaws.com/aws-efa-installer-1.47.0.tar.gz
- RUN tar -xf aws-efa-installer-*.tar.gz && cd aws-efa-installer && \
-     ./efa_installer.sh -y --skip-kmod --skip-limit-conf --no-verify
+==> Dockerfile <EFA_IMAGE>
 -ENV NCCL_NET_PLUGIN=aws-ofi
 +ENV NCCL_NET_PLUGIN=ofi
 ",
@@ -34,13 +29,10 @@ fn check(job: &Job, report: &mut Report) {
         let is_turned_off =
             setting.is_some_and(|name| matches!(&*name.to_lowercase(), "" | "none" | "static_plugin"));
         let has_nccl = !stack.nccl_files.is_empty() || program.nccl.is_some();
+        let has_ofi = stack.plugin_files.iter().any(Library::is_ofi);
         let (place, message) = match (&network.loaded, setting) {
             _ if is_explained => continue,
-            (Some(loaded), _)
-                if is_efa
-                    && is_not_for_efa(&loaded.path)
-                    && !stack.plugin_files.iter().any(Library::is_ofi) =>
-            {
+            (Some(loaded), _) if is_efa && is_not_for_efa(&loaded.path) && !has_ofi => {
                 (&stack.place, format!("NCCL loads {}, which cannot use EFA", loaded.path))
             }
             (None, Some(name)) if !is_turned_off => (
@@ -52,34 +44,27 @@ fn check(job: &Job, report: &mut Report) {
             }
             _ => continue,
         };
-        let best = stack
-            .plugin_files
-            .iter()
-            .filter(|file| !is_efa || !is_not_for_efa(&file.path))
-            .max_by_key(|file| file.version);
+        let usable = stack.plugin_files.iter().filter(|file| !is_efa || !is_not_for_efa(&file.path));
+        let best = usable.max_by_key(|file| file.version);
         let install = if is_efa {
             "run the EFA installer in the image"
         } else {
             "install the plugin, or remove NCCL_NET_PLUGIN"
         };
         let fix = best.map_or(install.into(), |file| file.how_to_choose("NCCL_NET_PLUGIN", "libnccl-net"));
-        report
-            .add(place, message)
-            .fix(fix)
-            .warning_if(stack.is_uncertain || (!has_nccl && setting.is_none()));
+        let is_uncertain = stack.is_uncertain || (!has_nccl && setting.is_none());
+        report.add(place, message).fix(fix).warning_if(is_uncertain);
     }
     // Without the image, what the installer ships is all that there is.
-    if let Some(stage) =
-        efa::stages(job).pop().filter(|stage| stage.is_self_contained || stage.replaces_base_plugin)
-        && let Some(plugin) =
-            stage.install.filter(|install| install.has_own_layout()).and_then(|install| install.plugin())
+    if let Some(stage) = efa::stages(job).pop()
+        && (stage.is_self_contained || stage.replaces_base_plugin)
+        && let Some(install) = stage.install.filter(|install| install.has_own_layout())
+        && let Some(plugin) = install.plugin()
         && let Some(name) = stage.environment.get("NCCL_NET_PLUGIN")
         && (name == "aws-ofi" || (name == "ofi" && plugin < Version(1, 15, 0)))
     {
         let fix = if plugin < Version(1, 15, 0) { "remove the variable" } else { "set NCCL_NET_PLUGIN=ofi" };
-        report
-            .add(&name.place, format!("the installer's aws-ofi-nccl {plugin} has no libnccl-net-{name}.so"))
-            .fix(fix)
-            .warning_if(!stage.is_self_contained);
+        let message = format!("the installer's aws-ofi-nccl {plugin} has no libnccl-net-{name}.so");
+        report.add(&name.place, message).fix(fix).warning_if(!stage.is_self_contained);
     }
 }

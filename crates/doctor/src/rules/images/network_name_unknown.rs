@@ -13,10 +13,8 @@ pub static RULE: Rule = Rule {
 
 fn check(job: &Job, report: &mut Report) {
     let Some(ofi) = job.ofi_version().filter(|ofi| *ofi < Version(1, 13, 0)) else { return };
-    for (value, _) in job
-        .fabric_settings("NCCL_NET")
-        .filter(|(value, _)| ["libfabric", "ofi"].contains(&&*value.to_lowercase()))
-    {
+    let is_new_name = |name: &str| matches!(&*name.to_lowercase(), "libfabric" | "ofi");
+    for (value, _) in job.fabric_settings("NCCL_NET").filter(|(value, _)| is_new_name(value)) {
         report.add(&value.place, format!("aws-ofi-nccl {ofi} does not answer to `{value}`"));
     }
 }

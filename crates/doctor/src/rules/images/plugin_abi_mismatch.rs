@@ -1,5 +1,3 @@
-use fabrun_fabric::stack::network_interfaces;
-
 use crate::rules::prelude::*;
 
 pub static RULE: Rule = Rule {
@@ -15,23 +13,14 @@ pub static RULE: Rule = Rule {
 
 fn check(job: &Job, report: &mut Report) {
     for (stack, program) in job.programs() {
-        let Some((nccl, plugin)) = program.nccl_version().zip(program.network.loaded.as_ref()) else {
-            continue;
-        };
-        let (Some(known), offered @ [_, ..]) = (network_interfaces(nccl), &plugin.elf.network_interfaces[..])
-        else {
-            continue;
-        };
-        if !offered.iter().any(|version| known.contains(version)) {
-            report.add(
-                &stack.place,
-                format!(
-                    "NCCL {nccl} knows versions {} to {} of the network interface, and {} has none of them",
-                    known.start(),
-                    known.end(),
-                    plugin.path
-                ),
-            );
+        let Some(nccl) = program.nccl_version() else { continue };
+        let Some(known) = stack::network_interfaces(nccl) else { continue };
+        let Some(Library { path, elf, .. }) = &program.network.loaded else { continue };
+        let offered = &elf.network_interfaces;
+        if !offered.is_empty() && !offered.iter().any(|version| known.contains(version)) {
+            let (first, last) = known.into_inner();
+            let knows = format!("NCCL {nccl} knows versions {first} to {last} of the network interface");
+            report.add(&stack.place, format!("{knows}, and {path} has none of them"));
         }
     }
 }

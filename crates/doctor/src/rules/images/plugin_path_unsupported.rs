@@ -14,11 +14,8 @@ pub static RULE: Rule = Rule {
 
 fn check(job: &Job, report: &mut Report) {
     for (stack, program) in job.programs() {
-        if let Some((name, nccl)) = stack
-            .environment
-            .get("NCCL_NET_PLUGIN")
-            .filter(|name| program.cannot_read(name))
-            .zip(program.nccl_version())
+        if let Some((name, nccl)) = stack.environment.get("NCCL_NET_PLUGIN").zip(program.nccl_version())
+            && program.cannot_read(name)
         {
             report.add(&name.place, format!("NCCL {nccl} does not take `{name}` for a plugin's name"));
         }

@@ -19,9 +19,8 @@ fn check(job: &Job, report: &mut Report) {
             continue;
         }
         let mut parts = Vec::new();
-        for (program, nccl) in
-            stack.programs.iter().filter_map(|program| Some((program, program.nccl.as_ref()?)))
-        {
+        for program in &stack.programs {
+            let Some(nccl) = &program.nccl else { continue };
             others.retain(|file| file.path != nccl.path);
             let who = if program.is_spare { "a PyTorch that is not on the PATH" } else { program.name };
             parts.push(format!("{who} loads {}", nccl.describe()));

@@ -13,14 +13,10 @@ pub static RULE: Rule = Rule {
 
 fn check(job: &Job, report: &mut Report) {
     for (stack, program) in job.programs().filter(|(stack, _)| stack.has_aws_libfabric) {
-        let is_able = |library: &Library| {
-            library.elf.mentions_cuda && library.elf.needed.iter().any(|name| name.starts_with("libefa."))
-        };
-        if let Some(library) = program
-            .libfabric
-            .as_ref()
-            .filter(|library| !library.path.starts_with("/opt/amazon/") && !is_able(library))
-        {
+        let Some(library) = &program.libfabric else { continue };
+        let has_efa = library.elf.needed.iter().any(|name| name.starts_with("libefa."));
+        let is_able = has_efa && library.elf.mentions_cuda;
+        if !library.path.starts_with("/opt/amazon/") && !is_able {
             report.add(&stack.place, format!("the plugin loads {}, and not AWS's libfabric", library.path));
         }
     }

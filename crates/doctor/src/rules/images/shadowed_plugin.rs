@@ -14,25 +14,20 @@ pub static RULE: Rule = Rule {
 
 fn check(job: &Job, report: &mut Report) {
     for (stack, program) in job.programs().filter(|_| job.may_use_efa()) {
-        let Some(newest) =
-            stack.plugin_files.iter().filter(|file| file.is_ofi()).max_by_key(|file| file.elf.ofi)
-        else {
-            continue;
-        };
+        let plugins = stack.plugin_files.iter().filter(|file| file.is_ofi());
+        let Some(newest) = plugins.max_by_key(|file| file.elf.ofi) else { continue };
         let loses = |loaded: &&Library| loaded.elf.ofi.is_some_and(|version| Some(version) < newest.elf.ofi);
         let is_chosen = stack.environment.get("NCCL_NET_PLUGIN").is_some();
         let is_foreign = |loaded: &&Library| !loaded.is_ofi() && job.target.is(Fabric::Efa) && !is_chosen;
         let network = program.network.loaded.as_ref().filter(|loaded| loses(loaded) || is_foreign(loaded));
         if let Some(loaded) = network.or(program.tuner.loaded.as_ref().filter(loses)) {
-            let choose = newest.how_to_choose("NCCL_NET_PLUGIN", "libnccl-net");
-            let folder = loaded.path.rsplit_once('/').unwrap_or_default().0;
-            report
-                .add(&stack.place, format!("NCCL loads {}, and not {}", loaded.describe(), newest.describe()))
-                .fix(if loaded.is_ofi() {
-                    format!("remove the plugin in {folder} and run ldconfig; then {choose}")
-                } else {
-                    choose
-                });
+            let mut fix = newest.how_to_choose("NCCL_NET_PLUGIN", "libnccl-net");
+            if loaded.is_ofi() {
+                let folder = loaded.path.rsplit_once('/').unwrap_or_default().0;
+                fix = format!("remove the plugin in {folder} and run ldconfig; then {fix}");
+            }
+            let message = format!("NCCL loads {}, and not {}", loaded.describe(), newest.describe());
+            report.add(&stack.place, message).fix(fix);
         }
     }
 }

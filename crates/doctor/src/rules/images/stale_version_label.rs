@@ -1,4 +1,3 @@
-use crate::efa;
 use crate::environment::Environment;
 use crate::rules::prelude::*;
 
@@ -11,11 +10,7 @@ pub static RULE: Rule = Rule {
     fix: "correct the variable, or set it to nothing",
     silent: "Only a suffix such as `-1` differs, or one of several NCCLs has that version.",
     example: r"
-==> Dockerfile
- FROM nvidia/cuda:12.8.1-devel-ubuntu22.04
- RUN curl -O https://efa-installer.amazonaws.com/aws-efa-installer-1.47.0.tar.gz
- RUN tar -xf aws-efa-installer-*.tar.gz && cd aws-efa-installer && \
-     ./efa_installer.sh -y --skip-kmod --skip-limit-conf --no-verify
+==> Dockerfile <EFA_IMAGE>
 -ENV AWS_OFI_NCCL_VERSION=1.14.0
 +ENV AWS_OFI_NCCL_VERSION=1.18.0
 ",
@@ -42,18 +37,12 @@ fn check(job: &Job, report: &mut Report) {
         // The label may be about the system's package, where PyTorch has its own.
         let said = stack.environment.get("NCCL_VERSION").and_then(|label| Version::parse(label));
         let meant = stack.nccl_files.iter().find(|file| file.version == said);
-        compare(
-            &stack.environment,
-            "NCCL_VERSION",
-            meant.or(program.nccl.as_ref()).or(stack.nccl_files.first()).and_then(real),
-        );
+        let nccl = meant.or(program.nccl.as_ref()).or(stack.nccl_files.first());
+        compare(&stack.environment, "NCCL_VERSION", nccl.and_then(real));
     }
     if let Some(stage) = efa::stages(job).pop().filter(|stage| stage.is_self_contained) {
         let shipped = stage.install.and_then(|install| install.plugin());
-        compare(
-            stage.environment,
-            "AWS_OFI_NCCL_VERSION",
-            shipped.map(|version| (version, format!("the EFA installer ships {version}"))),
-        );
+        let real = shipped.map(|version| (version, format!("the EFA installer ships {version}")));
+        compare(stage.environment, "AWS_OFI_NCCL_VERSION", real);
     }
 }

@@ -17,9 +17,8 @@ fn check(job: &Job, report: &mut Report) {
     if !job.may_use_efa() || job.target.name.is_some() && !job.target.is_family(&["p5", "p6"]) {
         return;
     }
-    for (stack, program) in
-        job.programs().filter(|(stack, program)| !stack.may_have_more && program.tuner.loaded.is_none())
-    {
+    let untuned = job.programs().filter(|(_, program)| program.tuner.loaded.is_none());
+    for (stack, program) in untuned.filter(|(stack, _)| !stack.may_have_more) {
         let setting = stack.environment.get("NCCL_TUNER_PLUGIN");
         let has_tuners = program.nccl_version().is_none_or(|nccl| nccl >= Version(2, 19, 0))
             && program.ofi_version() >= Some(Version(1, 9, 0));
@@ -31,8 +30,7 @@ fn check(job: &Job, report: &mut Report) {
         };
         // With no prefix, its whole name is given, which every NCCL takes.
         let choice = stack.tuner_files.first().map(|file| file.how_to_choose("NCCL_TUNER_PLUGIN", "/"));
-        report
-            .add(place, message)
-            .fix(choice.unwrap_or("use EFA installer 1.43.0 or later, with NCCL 2.21 or later".into()));
+        let fix = choice.unwrap_or("use EFA installer 1.43.0 or later, with NCCL 2.21 or later".into());
+        report.add(place, message).fix(fix);
     }
 }

@@ -1,5 +1,3 @@
-use fabrun_fabric::stack::tested_nccl;
-
 use crate::rules::prelude::*;
 
 pub static RULE: Rule = Rule {
@@ -16,11 +14,10 @@ pub static RULE: Rule = Rule {
 fn check(job: &Job, report: &mut Report) {
     for (stack, program) in job.programs() {
         let Some((nccl, ofi)) = program.nccl_version().zip(program.ofi_version()) else { continue };
-        if let Some(tested) = tested_nccl(ofi).filter(|tested| tested.minor() < nccl.minor()) {
-            report.add(
-                &stack.place,
-                format!("aws-ofi-nccl {ofi} was tested with NCCL {tested}, and runs here with {nccl}"),
-            );
+        if let Some(tested) = stack::tested_nccl(ofi).filter(|tested| tested.minor() < nccl.minor()) {
+            let message =
+                format!("aws-ofi-nccl {ofi} was tested with NCCL {tested}, and runs here with {nccl}");
+            report.add(&stack.place, message);
         }
     }
 }

@@ -1,4 +1,3 @@
-use crate::efa::is_not_for_efa;
 use crate::rules::prelude::*;
 
 pub static RULE: Rule = Rule {
@@ -10,9 +9,7 @@ pub static RULE: Rule = Rule {
     fix: "set NCCL_NET_PLUGIN=ofi",
     silent: "Nothing shows that the fabric is EFA, or the launch sets another.",
     example: r"
-==> train.sbatch --machine p5.48xlarge
- #!/bin/bash
- #SBATCH --nodes=2 --gpus-per-node=8
+==> train.sbatch --machine p5.48xlarge <BATCH_SCRIPT>
 -export NCCL_NET_PLUGIN=spcx
 +export NCCL_NET_PLUGIN=ofi
  srun /opt/app/train
@@ -21,10 +18,9 @@ pub static RULE: Rule = Rule {
 };
 
 fn check(job: &Job, report: &mut Report) {
-    for (value, _) in job
-        .fabric_settings("NCCL_NET_PLUGIN")
-        .filter(|(value, _)| job.target.is(Fabric::Efa) && job.wants_rdma() && is_not_for_efa(value))
-    {
+    let needs_efa = job.target.is(Fabric::Efa) && job.wants_rdma();
+    let settings = job.fabric_settings("NCCL_NET_PLUGIN");
+    for (value, _) in settings.filter(|(value, _)| needs_efa && efa::is_not_for_efa(value)) {
         report.add(&value.place, format!("NCCL_NET_PLUGIN={value} leaves NCCL with no plugin for EFA"));
     }
 }

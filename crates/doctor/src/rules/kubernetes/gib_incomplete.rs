@@ -12,14 +12,7 @@ pub static RULE: Rule = Rule {
     silent: "The image's name or its variables show that it has gIB; the pod has the host's network, or \
         resource claims.",
     example: r"
-==> job.yaml --machine a4-highgpu-8g
- apiVersion: batch/v1
- kind: Job
- spec:
-   parallelism: 2
-   template:
-     spec:
-       subdomain: train
+==> job.yaml --machine a4-highgpu-8g <POD_SPEC>
        hostIPC: true
        hostNetwork: true
        containers:
@@ -34,7 +27,8 @@ pub static RULE: Rule = Rule {
 };
 
 fn check(job: &Job, report: &mut Report) {
-    for (pod, reach) in job.fabric_pods().filter(|_| job.target.has_gib()) {
+    let may_be_alone = job.overall_reach() != Reach::SeveralNodes;
+    for pod in job.fabric_pods().filter(|_| job.target.has_gib()) {
         let has_networks = pod.has_host_network
             || pod.has_claims
             || pod.annotations.iter().any(|(key, list)| {
@@ -46,13 +40,10 @@ fn check(job: &Job, report: &mut Report) {
         let is_baked_in = pod.image.as_ref().is_some_and(|name| name.contains("gib"))
             || job.stacks.iter().flat_map(|stack| &stack.plugin_files).any(|file| file.path.contains("gib"));
         if !has_networks {
-            report
-                .add(&pod.place, "this pod is attached to no RDMA network")
-                .warning_if(reach != Reach::SeveralNodes);
+            report.add(&pod.place, "this pod is attached to no RDMA network").warning_if(may_be_alone);
         } else if !is_mounted && !is_baked_in {
-            report
-                .add(&pod.place, "this pod does not mount gIB")
-                .warning_if(reach != Reach::SeveralNodes || job.stacks.is_empty());
+            let is_uncertain = may_be_alone || job.stacks.is_empty();
+            report.add(&pod.place, "this pod does not mount gIB").warning_if(is_uncertain);
         }
     }
 }

@@ -10,14 +10,7 @@ pub static RULE: Rule = Rule {
     fix: "add `vpc.amazonaws.com/efa` to the limits, with all that a node has",
     silent: "The pod has resource claims, is privileged, or mounts `/dev/infiniband`.",
     example: r"
-==> job.yaml --machine p5.48xlarge
- apiVersion: batch/v1
- kind: Job
- spec:
-   parallelism: 2
-   template:
-     spec:
-       subdomain: train
+==> job.yaml --machine p5.48xlarge <POD_SPEC>
        hostIPC: true
        containers:
          - name: train
@@ -37,13 +30,10 @@ fn check(job: &Job, report: &mut Report) {
     };
     let may_serve = job.manifest.as_ref().is_some_and(|manifest| manifest.is_ray)
         && !job.trace.workloads.iter().any(names_fabric);
-    for (pod, reach) in job
-        .fabric_pods()
-        .filter(|(pod, _)| job.target.is(Fabric::Efa) && pod.efas().is_none() && !pod.has_own_devices())
-    {
-        let finding = report
-            .add(&pod.place, "this pod gets no EFA device")
-            .warning_if(reach != Reach::SeveralNodes || may_serve);
+    let is_uncertain = job.overall_reach() != Reach::SeveralNodes || may_serve;
+    let pods = job.fabric_pods().filter(|_| job.target.is(Fabric::Efa));
+    for pod in pods.filter(|pod| pod.efas().is_none() && !pod.has_own_devices()) {
+        let finding = report.add(&pod.place, "this pod gets no EFA device").warning_if(is_uncertain);
         if let Some(count) = job.target.nics {
             finding.fix(format!("add `{EFA_RESOURCE}: {count}` to the limits"));
         }

@@ -8,14 +8,7 @@ pub static RULE: Rule = Rule {
     fix: "add `hugepages-2Mi: 5120Mi` to the limits",
     silent: "`FI_EFA_USE_HUGE_PAGE` is 0.",
     example: r"
-==> job.yaml
- apiVersion: batch/v1
- kind: Job
- spec:
-   parallelism: 2
-   template:
-     spec:
-       subdomain: train
+==> job.yaml <POD_SPEC>
        hostIPC: true
        containers:
          - name: train
@@ -29,13 +22,11 @@ pub static RULE: Rule = Rule {
 };
 
 fn check(job: &Job, report: &mut Report) {
-    for (pod, _) in job.fabric_pods() {
+    for pod in job.fabric_pods() {
+        let Some(efas) = pod.efas() else { continue };
         let is_settled = pod.environment.get("FI_EFA_USE_HUGE_PAGE").is_some_and(|value| !is_on(value))
             || job.settings("FI_EFA_USE_HUGE_PAGE").any(|(value, _)| !is_on(value));
-        if let Some(efas) = pod
-            .efas()
-            .filter(|_| !is_settled && pod.resource(|name| name.starts_with("hugepages-")).is_none())
-        {
+        if !is_settled && pod.resource(|name| name.starts_with("hugepages-")).is_none() {
             report.add(&efas.place, "this pod has EFA and no huge pages");
         }
     }

@@ -8,14 +8,7 @@ pub static RULE: Rule = Rule {
     fix: "add `IPC_LOCK` to `securityContext.capabilities`",
     silent: "The pod is privileged, or is on Google's machines.",
     example: r"
-==> job.yaml
- apiVersion: batch/v1
- kind: Job
- spec:
-   parallelism: 2
-   template:
-     spec:
-       subdomain: train
+==> job.yaml <POD_SPEC>
        hostIPC: true
        containers:
          - name: train
@@ -29,8 +22,8 @@ pub static RULE: Rule = Rule {
 };
 
 fn check(job: &Job, report: &mut Report) {
-    for (pod, _) in
-        job.fabric_pods().filter(|(pod, _)| !pod.locks_memory && !pod.is_privileged && !job.target.has_gib())
+    for pod in
+        job.fabric_pods().filter(|pod| !pod.locks_memory && !pod.is_privileged && !job.target.has_gib())
     {
         if let Some(devices) = pod.rdma() {
             report.add(&devices.place, "this pod has RDMA devices and no IPC_LOCK");

@@ -29,26 +29,19 @@ pub static RULE: Rule = Rule {
 };
 
 fn check(job: &Job, report: &mut Report) {
-    let Some((head, workers)) = job
-        .manifest
-        .as_ref()
-        .filter(|manifest| manifest.is_ray && !manifest.is_partial)
-        .and_then(|manifest| manifest.pods.split_first())
-    else {
-        return;
-    };
+    let Some(manifest) = job.whole_manifest().filter(|manifest| manifest.is_ray) else { return };
+    let Some((head, workers)) = manifest.pods.split_first() else { return };
     let matters = |name: &str| {
         ["NCCL_", "FI_", "OFI_NCCL_", "LD_"].iter().any(|prefix| name.starts_with(prefix))
             && !name.starts_with("NCCL_DEBUG")
     };
     for worker in workers.iter().filter(|worker| worker.gpus().is_some() && head.gpus().is_some()) {
         for (this, other, whose) in [(worker, head, "the head"), (head, worker, "a worker group")] {
-            for (name, value) in
-                this.environment.exported().filter(|(name, value)| matters(name) && value.known().is_some())
-            {
+            let variables = this.environment.exported();
+            for (name, value) in variables.filter(|(name, value)| matters(name) && value.known().is_some()) {
                 match other.environment.get(name) {
                     None if !other.has_unread_variables => {
-                        _ = report.add(&value.place, format!("{whose} does not set {name}"))
+                        report.add(&value.place, format!("{whose} does not set {name}"));
                     }
                     Some(theirs)
                         if std::ptr::eq(other, head)

@@ -8,14 +8,7 @@ pub static RULE: Rule = Rule {
     fix: "mount an `emptyDir` with `medium: Memory` at /dev/shm",
     silent: "KubeRay makes the pod, it has `hostIPC`, or the whole job has one GPU.",
     example: r"
-==> job.yaml
- apiVersion: batch/v1
- kind: Job
- spec:
-   parallelism: 2
-   template:
-     spec:
-       subdomain: train
+==> job.yaml <POD_SPEC>
        containers:
          - name: train
 +          volumeMounts: [{name: shm, mountPath: /dev/shm}]
@@ -28,14 +21,10 @@ pub static RULE: Rule = Rule {
 };
 
 fn check(job: &Job, report: &mut Report) {
-    let Some(manifest) = job.manifest.as_ref().filter(|manifest| !manifest.is_ray && !manifest.is_partial)
-    else {
-        return;
-    };
+    let Some(manifest) = job.whole_manifest().filter(|manifest| !manifest.is_ray) else { return };
     for pod in manifest.pods.iter().filter(|pod| !pod.has_host_ipc) {
-        let has_peers = pod
-            .gpus()
-            .is_some_and(|gpus| gpus.number() > Some(1) || job.overall_reach() == Reach::SeveralNodes);
+        let Some(gpus) = pod.gpus() else { continue };
+        let has_peers = gpus.number() > Some(1) || job.overall_reach() == Reach::SeveralNodes;
         if has_peers && !pod.mounts.iter().any(|(path, _)| path == "/dev/shm" || path == "/dev") {
             report.add(&pod.place, "this pod has only 64 MB of /dev/shm");
         }

@@ -8,14 +8,7 @@ pub static RULE: Rule = Rule {
     fix: "ask for all of them",
     silent: "The pod takes only some of the GPUs, or the machine is not known.",
     example: r"
-==> job.yaml --machine p5.48xlarge
- apiVersion: batch/v1
- kind: Job
- spec:
-   parallelism: 2
-   template:
-     spec:
-       subdomain: train
+==> job.yaml --machine p5.48xlarge <POD_SPEC>
        hostIPC: true
        containers:
          - name: train
@@ -30,16 +23,11 @@ pub static RULE: Rule = Rule {
 };
 
 fn check(job: &Job, report: &mut Report) {
-    for (pod, _) in job.fabric_pods().filter(|(pod, _)| pod.gpus().and_then(Text::number) == job.target.gpus)
-    {
-        if let Some((asked, all)) = pod
-            .efas()
-            .zip(job.target.nics)
-            .filter(|(asked, all)| asked.number().is_some_and(|count| count < *all))
-        {
-            report
-                .add(&asked.place, format!("this pod asks for {asked} of the node's {all} EFAs"))
-                .fix(format!("ask for {all}"));
+    for pod in job.fabric_pods().filter(|pod| pod.gpus().and_then(Text::number) == job.target.gpus) {
+        let Some((asked, all)) = pod.efas().zip(job.target.nics) else { continue };
+        if asked.number().is_some_and(|count| count < all) {
+            let message = format!("this pod asks for {asked} of the node's {all} EFAs");
+            report.add(&asked.place, message).fix(format!("ask for {all}"));
         }
     }
 }

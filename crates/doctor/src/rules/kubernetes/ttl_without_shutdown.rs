@@ -20,11 +20,7 @@ pub static RULE: Rule = Rule {
 };
 
 fn check(job: &Job, report: &mut Report) {
-    let ttl = job
-        .manifest
-        .as_ref()
-        .filter(|manifest| !manifest.is_partial)
-        .and_then(|manifest| manifest.ttl_without_shutdown.as_ref());
+    let ttl = job.whole_manifest().and_then(|manifest| manifest.ttl_without_shutdown.as_ref());
     if let Some(ttl) = ttl.filter(|ttl| ttl.number() > Some(0)) {
         report.add(&ttl.place, "this time counts only with shutdownAfterJobFinishes");
     }

@@ -1,5 +1,4 @@
 use crate::rules::prelude::*;
-use crate::text::BATCH_RANK;
 
 pub static RULE: Rule = Rule {
     name: "early-node-rank",
@@ -10,9 +9,7 @@ pub static RULE: Rule = Rule {
     fix: "put the command in `srun bash -c '...'`, in single quotes, so that each node expands it",
     silent: "The rendezvous is c10d, which gives out node ranks itself.",
     example: r#"
-==> train.sbatch
- #!/bin/bash
- #SBATCH --nodes=2 --gpus-per-node=8
+==> train.sbatch <BATCH_SCRIPT>
  OPTIONS="--nnodes=2 --nproc-per-node=8 --master-addr=$HEAD"
 -srun bash -c "torchrun $OPTIONS --node-rank=$SLURM_NODEID -m train"
 +srun bash -c "torchrun $OPTIONS --node-rank=\$SLURM_NODEID -m train"
@@ -22,9 +19,8 @@ pub static RULE: Rule = Rule {
 
 fn check(job: &Job, report: &mut Report) {
     let of_launches = job.trace.launches.iter().map(|launch| (&launch.node_rank, &launch.context));
-    for (rank, context) in
-        of_launches.chain(job.trace.groups.iter().map(|group| (&group.rank, &group.context)))
-    {
+    let of_groups = job.trace.groups.iter().map(|group| (&group.rank, &group.context));
+    for (rank, context) in of_launches.chain(of_groups) {
         let step = context.step.as_ref().filter(|step| step.allocation.nodes != Some(1));
         if let Some((rank, step)) = rank.as_ref().filter(|rank| *rank == BATCH_RANK).zip(step) {
             report

@@ -1,5 +1,4 @@
 use crate::rules::prelude::*;
-use crate::text::LOCAL_RANK;
 
 pub static RULE: Rule = Rule {
     name: "gpu-binding",
@@ -20,11 +19,9 @@ pub static RULE: Rule = Rule {
 };
 
 fn check(job: &Job, report: &mut Report) {
-    let of_variables = job
-        .trace
-        .workloads
-        .iter()
-        .filter_map(|workload| Some((workload.environment.get("LOCAL_RANK")?, &workload.context)));
+    let workloads = job.trace.workloads.iter();
+    let of_variables =
+        workloads.filter_map(|workload| Some((workload.environment.get("LOCAL_RANK")?, &workload.context)));
     let devices = job.trace.devices.iter().map(|(device, context)| (device, context)).chain(of_variables);
     for (_, context) in devices.filter(|(device, _)| *device == LOCAL_RANK) {
         let Some(allocation) = context.step.as_ref().map(|step| &step.allocation) else { continue };
@@ -33,9 +30,8 @@ fn check(job: &Job, report: &mut Report) {
             || options.has("gpu-bind")
             || options.has("tres-bind")
             || allocation.tasks_per_node == Some(1);
-        if let Some(request) =
-            options.get("gpus-per-task").filter(|count| count.rsplit(':').next() == Some("1") && !is_unbound)
-        {
+        let Some(request) = options.get("gpus-per-task") else { continue };
+        if request.rsplit(':').next() == Some("1") && !is_unbound {
             report.add(&request.place, "each task sees one GPU, and chooses its device by SLURM_LOCALID");
         }
     }

@@ -1,4 +1,5 @@
 use crate::rules::prelude::*;
+use crate::trace::Launch;
 
 pub static RULE: Rule = Rule {
     name: "idle-gpus",
@@ -19,6 +20,22 @@ pub static RULE: Rule = Rule {
     check,
 };
 
+/// The launch with its processes and its node's GPUs, if it is known to leave some of those idle.
+fn leaves_idle<'a>(job: &Job, launch: &'a Launch) -> Option<(&'a Launch, u32, u32)> {
+    let tasks = match &launch.context.step {
+        Some(step) => step.allocation.tasks_per_node.or(job.batch.is_none().then_some(1))?,
+        None => 1,
+    };
+    let processes = launch.processes.as_ref().map_or(Some(1), Text::number)?;
+    let gpus = job.gpus_in(&launch.context)?;
+    let visible = match &launch.visible_devices {
+        Some(list) => list.known()?.split(',').count(),
+        None => usize::MAX,
+    };
+    (processes.saturating_mul(tasks) < gpus && visible > processes as usize)
+        .then_some((launch, processes, gpus))
+}
+
 fn check(job: &Job, report: &mut Report) {
     for launch in job.trace.launches.iter().filter(|launch| job.gpus_in(&launch.context).is_none()) {
         let has_whole_node =
@@ -29,24 +46,7 @@ fn check(job: &Job, report: &mut Report) {
             report.add(&count.place, "torchrun is given 1 GPU of each whole node");
         }
     }
-    let idle: Vec<_> = job
-        .trace
-        .launches
-        .iter()
-        .filter_map(|launch| {
-            let tasks = launch.context.step.as_ref().map_or(Some(1), |step| {
-                step.allocation.tasks_per_node.or(Some(1).filter(|_| job.batch.is_none()))
-            })?;
-            let (processes, gpus) =
-                (launch.processes.as_ref().map_or(Some(1), Text::number)?, job.gpus_in(&launch.context)?);
-            let visible = launch
-                .visible_devices
-                .as_ref()
-                .map_or(Some(usize::MAX), |list| Some(list.known()?.split(',').count()))?;
-            (processes.saturating_mul(tasks) < gpus && visible > processes as usize)
-                .then_some((launch, processes, gpus))
-        })
-        .collect();
+    let idle: Vec<_> = job.trace.launches.iter().filter_map(|launch| leaves_idle(job, launch)).collect();
     for (launch, processes, gpus) in idle.iter().filter(|_| idle.len() == job.trace.launches.len()) {
         let place = launch.processes.as_ref().map_or(&launch.place, |count| &count.place);
         let finding = report.add(place, format!("torchrun is given {processes} of each node's {gpus} GPUs"));

@@ -27,10 +27,9 @@ fn check(job: &Job, report: &mut Report) {
             .fix("move it above the first command");
     }
     for word in &batch.unexpanded {
+        let is_template = contains_any(&word.place.file.name, &["tmpl", "templ", ".j2"]);
         let finding = report.add(&word.place, "sbatch does not expand variables in a directive");
-        finding.fix("write the value out, or pass the option on sbatch's command line").warning_if(
-            word.contains(['{', '/', '.'])
-                || ["tmpl", "templ", ".j2"].iter().any(|keyword| word.place.file.name.contains(keyword)),
-        );
+        finding.fix("write the value out, or pass the option on sbatch's command line");
+        finding.warning_if(word.contains(['{', '/', '.']) || is_template);
     }
 }

@@ -1,7 +1,4 @@
-use crate::job::least_nodes;
 use crate::rules::prelude::*;
-use crate::text::NODE_RANK;
-use crate::trace::Context;
 use crate::trace::alone::Evidence;
 
 pub static RULE: Rule = Rule {
@@ -17,9 +14,7 @@ pub static RULE: Rule = Rule {
         program is given its node's rank, only some nodes run this command, accelerate's file cannot be read, \
         or the address is a default that the caller may set.",
     example: r#"
-==> train.sbatch
- #!/bin/bash
- #SBATCH --nodes=2 --gpus-per-node=8
+==> train.sbatch <BATCH_SCRIPT>
  HEAD=$(scontrol show hostnames | head -n 1)
  srun torchrun --nnodes=2 --nproc-per-node=8 --rdzv-backend=c10d \
 -  --rdzv-endpoint=localhost:29500 -m train
@@ -46,12 +41,9 @@ fn check_alone(job: &Job, report: &mut Report) {
         return;
     }
     let is_own = |name: &str| !name.ends_with("RANK") && !name.starts_with("SLURM_");
+    let mut variables = trace.workloads.iter().flat_map(|workload| workload.environment.exported());
     let may_be_split = trace.modules.iter().any(|module| module.written().contains("NODE_RANK"))
-        || trace
-            .workloads
-            .iter()
-            .flat_map(|workload| workload.environment.exported())
-            .any(|(name, value)| is_own(name) && value.contains(NODE_RANK));
+        || variables.any(|(name, value)| is_own(name) && value.contains(NODE_RANK));
     let is_task = job.kind == Kind::Task;
     for alone in trace.alone.iter().filter(|alone| runs_on_several_nodes(job, &alone.context)) {
         let Some(fix) = (if is_task { Some(&alone.fix.0) } else { alone.fix.1.as_ref() }) else { continue };
@@ -69,46 +61,36 @@ fn check_alone(job: &Job, report: &mut Report) {
 
 fn check(job: &Job, report: &mut Report) {
     check_alone(job, report);
+    if job.is_local {
+        return;
+    }
+    let on_itself = |master: &Text| format!("each node looks for the others at {master}, which is itself");
     for launch in job.trace.launches.iter().filter(|launch| runs_on_several_nodes(job, &launch.context)) {
-        let has_peers = launch.nodes.as_ref().and_then(least_nodes) != Some(1) && !job.is_local;
-        match (&launch.standalone, &launch.nodes, &launch.master) {
-            (Some(_), ..) | (_, None, _) => {}
-            (_, _, Some(master)) if has_peers && is_loopback(master) && !master.has_default() => {
-                report.add(
-                    &master.place,
-                    format!("each node looks for the others at {master}, which is itself"),
-                );
+        if launch.is_standalone || launch.nodes.as_ref().is_none_or(|nodes| least_nodes(nodes) == Some(1)) {
+            continue;
+        }
+        match &launch.master {
+            Some(master) if is_loopback(master) => _ = report.add(&master.place, on_itself(master)),
+            Some(_) => {}
+            None => {
+                let message = "torchrun is given no address, so each node looks for the others on itself";
+                report.add(&launch.place, message).warning_if(launch.may_have_more);
             }
-            (_, _, None) if has_peers => {
-                _ = report
-                    .add(
-                        &launch.place,
-                        "torchrun is given no address, so each node looks for the others on itself",
-                    )
-                    .warning_if(launch.may_have_more)
-            }
-            _ => {}
         }
     }
-    for group in
-        job.trace.groups.iter().filter(|group| group.context.certainty == Certainty::Always && !job.is_local)
-    {
+    for group in job.trace.groups.iter().filter(|group| group.context.certainty == Certainty::Always) {
+        let Some(master) = &group.master else { continue };
         let spans_nodes = group.context.step.as_ref().is_some_and(|step| step.allocation.nodes > Some(1));
         let has_peers =
             group.world_size.as_ref().and_then(Text::number) > job.gpus_in(&group.context).or(Some(u32::MAX));
-        if let Some(master) = group
-            .master
-            .as_ref()
-            .filter(|master| spans_nodes && has_peers && is_loopback(master) && !master.has_default())
-        {
-            report
-                .add(&master.place, format!("each node looks for the others at {master}, which is itself"))
-                .warning_if(true);
+        if spans_nodes && has_peers && is_loopback(master) {
+            report.add(&master.place, on_itself(master)).warning_if(true);
         }
     }
 }
 
-fn is_loopback(address: &str) -> bool {
+/// A default does not count, since the caller may set another address.
+fn is_loopback(address: &Text) -> bool {
     let host = address.split(':').next().unwrap_or_default();
-    host == "localhost" || host == "0.0.0.0" || host.starts_with("127.")
+    !address.has_default() && (host == "localhost" || host == "0.0.0.0" || host.starts_with("127."))
 }

@@ -27,19 +27,15 @@ fn check(job: &Job, report: &mut Report) {
         || batch.late.iter().any(|line| line.written().contains("gpu"));
     let sets_nccl =
         |workload: &Workload| workload.environment.exported().any(|(name, _)| name.starts_with("NCCL_"));
+    let mut backends = trace.groups.iter().filter_map(|group| group.backend.as_ref());
     let is_gpu_work = trace.mentions_cuda
         || !trace.launches.is_empty()
-        || trace
-            .groups
-            .iter()
-            .any(|group| group.backend.as_ref().is_some_and(|backend| backend.contains("nccl")))
+        || backends.any(|backend| backend.contains("nccl"))
         || trace.workloads.iter().any(|workload| workload.is_benchmark() || sets_nccl(workload));
     if is_gpu_work && !is_asked && !trace.is_on_cpus() {
         let exclusive = batch.allocation.options.get("exclusive");
-        let message = format!(
-            "this job uses GPUs and asks for none{}",
-            exclusive.map_or("", |_| "; --exclusive is not a request")
-        );
+        let hint = if exclusive.is_some() { "; --exclusive is not a request" } else { "" };
+        let message = format!("this job uses GPUs and asks for none{hint}");
         report.add(exclusive.map_or(&job.place, |switch| &switch.place), message).concerns_whole_file();
     }
 }

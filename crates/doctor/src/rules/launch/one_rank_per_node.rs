@@ -1,6 +1,4 @@
 use crate::rules::prelude::*;
-use crate::text::{BATCH_RANK, NODE_COUNT, NODE_RANK, UNKNOWN};
-use crate::trace::{Context, Starter};
 
 pub static RULE: Rule = Rule {
     name: "one-rank-per-node",
@@ -48,20 +46,14 @@ fn claims(job: &Job) -> Vec<Claim<'_>> {
             is_seen: true,
         })
         .collect();
-    if trace.spawns_ranks
-        || trace
-            .groups
-            .iter()
-            .any(|group| group.is_for_cpus() || group.rank.as_ref().is_some_and(|rank| rank != UNKNOWN))
-    {
+    let mut ranks = trace.groups.iter().filter_map(|group| group.rank.as_ref());
+    let is_for_cpus = trace.groups.iter().any(|group| group.is_for_cpus());
+    if trace.spawns_ranks || is_for_cpus || ranks.any(|rank| rank != UNKNOWN) {
         return claims;
     }
     // Python that is not read, or that leaves the group to a library, most likely takes these.
-    for workload in trace
-        .workloads
-        .iter()
-        .filter(|workload| workload.words.first().is_some_and(|script| script.ends_with(".py")))
-    {
+    let is_python = |workload: &&Workload| workload.words.first().is_some_and(|word| word.ends_with(".py"));
+    for workload in trace.workloads.iter().filter(is_python) {
         let flag = |name: &str| workload.argument(|given| given == name).filter(|_| !trace.groups.is_empty());
         let setting =
             |name: &str| flag(&name.to_lowercase()).or_else(|| workload.environment.get(name).cloned());
@@ -76,9 +68,8 @@ fn claims(job: &Job) -> Vec<Claim<'_>> {
 }
 
 fn check(job: &Job, report: &mut Report) {
-    for Claim { rank, world_size, context, is_seen } in
-        claims(job).into_iter().filter(|claim| claim.context.starter == Starter::Direct)
-    {
+    let direct = claims(job).into_iter().filter(|claim| claim.context.starter == Starter::Direct);
+    for Claim { rank, world_size, context, is_seen } in direct {
         let Some(rank) = rank.filter(|rank| !rank.has_default()) else { continue };
         let names_node = rank.place.written().contains("NODEID");
         if rank != *NODE_RANK && !(rank == *BATCH_RANK && names_node && context.step.is_some()) {

@@ -8,9 +8,7 @@ pub static RULE: Rule = Rule {
     fix: "use a variable, or a folder that the team shares",
     silent: "The account is an image's or a cloud's own, such as `ubuntu`.",
     example: r#"
-==> train.sbatch
- #!/bin/bash
- #SBATCH --nodes=2 --gpus-per-node=8
+==> train.sbatch <BATCH_SCRIPT>
 -cd /home/ada/project
 +cd "$PROJECT_DIR"
  srun /opt/app/train

@@ -1,8 +1,7 @@
 use crate::readers::kubernetes::Volume;
 use crate::rules::prelude::*;
-use crate::text::{PROJECT, is_unknown};
+use crate::text::PROJECT;
 use crate::trace::disk::within;
-use crate::trace::is_among;
 
 pub static RULE: Rule = Rule {
     name: "retry-loses-checkpoints",
@@ -23,30 +22,25 @@ pub static RULE: Rule = Rule {
 };
 
 fn check(job: &Job, report: &mut Report) {
-    if job.retries.is_none() {
+    if !job.has_retries {
         return;
     }
     let trace = &job.trace;
     let folders: Vec<_> = trace.workloads.iter().flat_map(checkpoint_folders).collect();
     let holds_checkpoints = |path: &Text| {
         let whole = path.trim_end_matches(['*', '/']);
-        names_checkpoints(whole.rsplit('/').next().unwrap_or_default())
+        names_checkpoints(file_name(whole))
             || (path.known().is_none()
                 && names_checkpoints(path.place.written())
                 && whole.ends_with(is_unknown))
             || folders.iter().any(|folder| path.known().is_some() && within(folder, whole).is_some())
     };
-    let removals: Vec<_> = trace
-        .removals
-        .iter()
-        .filter(|removal| {
-            removal.earlier_workloads.is_some_and(|count| count < trace.workloads.len())
-                && holds_checkpoints(&removal.path)
-        })
-        .collect();
+    let is_at_start = |earlier: Option<usize>| earlier.is_some_and(|count| count < trace.workloads.len());
+    let early = trace.removals.iter().filter(|removal| is_at_start(removal.earlier_workloads));
+    let removals: Vec<_> = early.filter(|removal| holds_checkpoints(&removal.path)).collect();
     let certain = removals.iter().find(|removal| removal.certainty != Certainty::Doubtful);
-    let variables = trace.workloads.iter().flat_map(|workload| workload.environment.exported());
-    let switch = variables.into_iter().find(|(name, value)| asks_to_clear(name) && is_on(value));
+    let mut variables = trace.workloads.iter().flat_map(|workload| workload.environment.exported());
+    let switch = variables.find(|(name, value)| asks_to_clear(name) && is_on(value));
     match (switch, certain) {
         (Some((name, value)), _) if removals.is_empty() || certain.is_some() => {
             report
@@ -54,16 +48,14 @@ fn check(job: &Job, report: &mut Report) {
                 .fix("turn it off, and give a new run a new folder");
         }
         (_, Some(removal)) => {
-            _ = report
+            report
                 .add(&removal.path.place, "each retry deletes the checkpoints")
-                .fix("remove this, and give a new run a new folder")
+                .fix("remove this, and give a new run a new folder");
         }
         _ => {}
     }
-    let copies_out = trace
-        .commands
-        .iter()
-        .any(|command| is_among("aws gcloud gsutil rclone rsync s5cmd", command.program()));
+    let copiers = "aws gcloud gsutil rclone rsync s5cmd";
+    let copies_out = trace.commands.iter().any(|command| is_among(copiers, command.program()));
     for folder in folders.iter().filter(|folder| !copies_out && is_local(job, folder)) {
         report.add(&folder.place, format!("checkpoints go to {folder}, which a retry does not see"));
     }
@@ -74,10 +66,8 @@ const LOCAL_DISKS: [&str; 7] =
 
 fn names_checkpoints(text: &str) -> bool {
     let text = text.to_lowercase();
-    (text.contains("checkpoint") || text.contains("ckpt"))
-        && !["tmp", "lock", ".log", ".flag", ".txt", ".json", "ipynb"]
-            .iter()
-            .any(|keyword| text.contains(keyword))
+    contains_any(&text, &["checkpoint", "ckpt"])
+        && !contains_any(&text, &["tmp", "lock", ".log", ".flag", ".txt", ".json", "ipynb"])
 }
 
 fn asks_to_clear(name: &str) -> bool {
@@ -86,35 +76,25 @@ fn asks_to_clear(name: &str) -> bool {
 }
 
 fn checkpoint_folders(workload: &Workload) -> Vec<Text> {
-    let is_folder = |name: &str| {
-        let name = name.rsplit('.').next().unwrap_or_default().to_lowercase();
-        is_among(
-            "checkpoint_dir checkpoints_dir ckpt_dir checkpoint_root checkpoint_save_dir save_dir output_dir",
-            &name,
-        )
-    };
+    let names =
+        "checkpoint_dir checkpoints_dir ckpt_dir checkpoint_root checkpoint_save_dir save_dir output_dir";
+    let is_folder = |name: &str| is_among(names, &name.rsplit('.').next().unwrap_or_default().to_lowercase());
     let variables =
         workload.environment.exported().filter(|(name, _)| is_folder(name) && names_checkpoints(name));
     // A folder of models is an input.
-    workload
-        .argument(is_folder)
-        .into_iter()
-        .filter(|folder| !folder.contains("/models/"))
-        .chain(variables.map(|(_, value)| value.clone()))
-        .collect()
+    let argument = workload.argument(is_folder).filter(|folder| !folder.contains("/models/"));
+    argument.into_iter().chain(variables.map(|(_, value)| value.clone())).collect()
 }
 
 fn is_local(job: &Job, folder: &Text) -> bool {
     let is_under = |root: &str| within(folder, root).is_some();
-    match &job.manifest {
+    match job.whole_manifest() {
         // A relative path starts in the image's working folder, which may be a mount.
-        Some(manifest) if folder.starts_with('/') && !manifest.is_partial => {
+        Some(manifest) if folder.starts_with('/') => {
             let mounts = manifest.pods.iter().flat_map(|pod| &pod.mounts).filter(|(path, _)| is_under(path));
             let is_named = !folder[1..].split('/').next().unwrap_or_default().contains(is_unknown);
-            is_named
-                && mounts
-                    .max_by_key(|(path, _)| path.len())
-                    .is_none_or(|(_, volume)| matches!(volume, Volume::Memory | Volume::Scratch))
+            let innermost = mounts.max_by_key(|(path, _)| path.len());
+            is_named && innermost.is_none_or(|(_, volume)| matches!(volume, Volume::Memory | Volume::Scratch))
         }
         _ if job.trace.mounts.iter().any(|mount| is_under(mount)) => false,
         // Each attempt of a task has a fresh working folder.

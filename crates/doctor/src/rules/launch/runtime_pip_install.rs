@@ -1,5 +1,4 @@
 use crate::rules::prelude::*;
-use crate::trace::is_among;
 
 pub static RULE: Rule = Rule {
     name: "runtime-pip-install",
@@ -21,34 +20,23 @@ pub static RULE: Rule = Rule {
 
 fn check(job: &Job, report: &mut Report) {
     for command in job.trace.commands.iter().filter(|_| job.is_entry_point()) {
-        let arguments = match &command.words[1..] {
-            [install, rest @ ..] if matches!(command.program(), "pip" | "pip3") && install == "install" => {
-                rest
-            }
-            [pip, install, rest @ ..]
-                if command.program() == "uv" && pip == "pip" && install == "install" =>
-            {
-                rest
-            }
+        let arguments = match (command.program(), &command.words[1..]) {
+            ("pip" | "pip3", [install, rest @ ..]) if install == "install" => rest,
+            ("uv", [pip, install, rest @ ..]) if pip == "pip" && install == "install" => rest,
             _ => continue,
         };
         let is_offline = ["--no-index", "--offline", "--require-hashes"].iter().any(|flag| command.has(flag));
-        let takes_value = |word: &Text| {
-            is_among(
-                "-c -f -i -t --extra-index-url --find-links --index-url --prefix --python --target",
-                word,
-            )
-        };
-        let packages = arguments.iter().enumerate().filter(|(index, word)| {
-            !word.starts_with('-') && (*index == 0 || !takes_value(&arguments[index - 1]))
+        let with_value = "-c -f -i -t --extra-index-url --find-links --index-url --prefix --python --target";
+        let mut packages = arguments.iter().enumerate().filter(|(index, word)| {
+            !word.starts_with('-') && (*index == 0 || !is_among(with_value, &arguments[index - 1]))
         });
         let is_fixed = |package: &Text| {
             package.contains("==")
                 || package.ends_with(".whl")
                 || package.starts_with(['.', '/']) && !package.ends_with(".txt")
         };
-        let is_cached = job.kind == Kind::Task && command.context.container.is_none();
-        if !is_offline && !is_cached && !packages.into_iter().all(|(_, package)| is_fixed(package)) {
+        let is_cached = job.kind == Kind::Task && !command.context.is_in_container;
+        if !is_offline && !is_cached && !packages.all(|(_, package)| is_fixed(package)) {
             report.add(&command.place(), "this installs packages each time that the job starts");
         }
     }

@@ -1,6 +1,4 @@
-use crate::job::least_nodes;
 use crate::rules::prelude::*;
-use crate::text::NODE_COUNT;
 
 pub static RULE: Rule = Rule {
     name: "torchrun-per-task",
@@ -21,20 +19,15 @@ pub static RULE: Rule = Rule {
 };
 
 fn check(job: &Job, report: &mut Report) {
-    for launch in job
-        .trace
-        .launches
-        .iter()
-        .filter(|launch| launch.is_torchrun && launch.context.certainty == Certainty::Always)
-    {
+    let torchruns = job.trace.launches.iter().filter(|launch| launch.is_torchrun);
+    for launch in torchruns.filter(|launch| launch.context.certainty == Certainty::Always) {
         let Some(allocation) = launch.context.step.as_ref().map(|step| &step.allocation) else { continue };
         let Some(tasks @ 2..) = allocation.tasks_per_node else { continue };
         let counts_tasks = launch.nodes.as_ref().is_some_and(|count| {
             *count != *NODE_COUNT && least_nodes(count).is_none_or(|count| Some(count) > allocation.nodes)
         });
-        if !counts_tasks
-            && launch.processes.as_ref().is_some_and(|count| count.known().is_some_and(|count| count != "1"))
-        {
+        let processes = launch.processes.as_ref().and_then(Text::known);
+        if !counts_tasks && processes.is_some_and(|count| count != "1") {
             report.add(&launch.place, format!("torchrun is started {tasks} times on each node"));
         }
     }

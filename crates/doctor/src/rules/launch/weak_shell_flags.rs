@@ -9,9 +9,7 @@ pub static RULE: Rule = Rule {
     fix: "write `set -euo pipefail`",
     silent: "The script also has `set -u` or `pipefail`.",
     example: r"
-==> train.sbatch
- #!/bin/bash
- #SBATCH --nodes=2 --gpus-per-node=8
+==> train.sbatch <BATCH_SCRIPT>
 -set -e
 +set -euo pipefail
  srun /opt/app/train

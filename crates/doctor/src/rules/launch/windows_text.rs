@@ -26,10 +26,8 @@ fn check(job: &Job, report: &mut Report) {
         let is_refused =
             (job.kind == Kind::Batch && file.name == job.place.file.name) || line.written().starts_with("#!");
         if is_whole || is_refused || !line.written().contains('#') {
-            let finding = report
-                .add(&line, format!("this script has {what}"))
-                .concerns_whole_file()
-                .warning_if(!is_whole && !is_refused);
+            let finding = report.add(&line, format!("this script has {what}"));
+            finding.concerns_whole_file().warning_if(!is_whole && !is_refused);
             if is_whole {
                 finding.edit(Edit::ToUnixText);
             }

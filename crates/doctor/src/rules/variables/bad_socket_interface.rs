@@ -8,9 +8,7 @@ pub static RULE: Rule = Rule {
     fix: "name the interface that reaches the other nodes, or remove the variable",
     silent: "The list starts with `^`, or has another name in it.",
     example: r"
-==> train.sbatch
- #!/bin/bash
- #SBATCH --nodes=2 --gpus-per-node=8
+==> train.sbatch <BATCH_SCRIPT>
 -export NCCL_SOCKET_IFNAME=lo
 +export NCCL_SOCKET_IFNAME=^lo,docker
  srun /opt/app/train
@@ -19,15 +17,12 @@ pub static RULE: Rule = Rule {
 };
 
 fn check(job: &Job, report: &mut Report) {
-    for (value, reach) in job
-        .fabric_settings("NCCL_SOCKET_IFNAME")
-        .filter(|(value, _)| !value.starts_with('^') && !value.is_empty())
-    {
+    let settings = job.fabric_settings("NCCL_SOCKET_IFNAME");
+    for (value, reach) in settings.filter(|(value, _)| !value.starts_with('^') && !value.is_empty()) {
         let names = || value.trim_start_matches('=').split(',');
+        let is_exact = value.starts_with('=');
         let fits = |interface: &str| {
-            names().any(
-                |name| if value.starts_with('=') { interface == name } else { interface.starts_with(name) },
-            )
+            names().any(|name| if is_exact { interface == name } else { interface.starts_with(name) })
         };
         if names().all(|name| name == "lo")
             && ((reach == Reach::SeveralNodes && !job.is_local) || job.kind == Kind::Host)
@@ -35,10 +30,8 @@ fn check(job: &Job, report: &mut Report) {
             report
                 .add(&value.place, "NCCL_SOCKET_IFNAME is loopback, which reaches no other node")
                 .warning_if(job.kind != Kind::Batch && job.kind != Kind::Kubernetes);
-        } else if job
-            .host
-            .as_ref()
-            .is_some_and(|host| !host.inventory.addresses.iter().any(|address| fits(&address.interface)))
+        } else if let Some(host) = &job.host
+            && !host.inventory.addresses.iter().any(|address| fits(&address.interface))
         {
             report.add(&value.place, format!("NCCL_SOCKET_IFNAME={value} matches no interface that is up"));
         }

@@ -8,9 +8,7 @@ pub static RULE: Rule = Rule {
     fix: "remove the variable; aws-ofi-nccl has chosen by itself since 1.7",
     silent: "The machine is another, or is not known.",
     example: r"
-==> train.sbatch --machine g5.48xlarge
- #!/bin/bash
- #SBATCH --nodes=2 --gpus-per-node=8
+==> train.sbatch --machine g5.48xlarge <BATCH_SCRIPT>
 -export FI_EFA_USE_DEVICE_RDMA=1
  srun /opt/app/train
 ",

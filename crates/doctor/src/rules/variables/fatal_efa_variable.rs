@@ -8,9 +8,7 @@ pub static RULE: Rule = Rule {
     fix: "remove the variable",
     silent: "The image's aws-ofi-nccl is older than 1.9, and so likely its libfabric too.",
     example: r"
-==> train.sbatch
- #!/bin/bash
- #SBATCH --nodes=2 --gpus-per-node=8
+==> train.sbatch <BATCH_SCRIPT>
 -export FI_EFA_MTU_SIZE=8192
  srun /opt/app/train
 ",

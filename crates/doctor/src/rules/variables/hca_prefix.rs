@@ -10,9 +10,7 @@ pub static RULE: Rule = Rule {
     silent: "Neither the host nor the list itself shows a device with a longer name, or the list names \
         those too.",
     example: r"
-==> train.sbatch
- #!/bin/bash
- #SBATCH --nodes=2 --gpus-per-node=8
+==> train.sbatch <BATCH_SCRIPT>
 -export NCCL_IB_HCA=mlx5_0,mlx5_1,mlx5_11
 +export NCCL_IB_HCA==mlx5_0,mlx5_1,mlx5_11
  srun /opt/app/train
@@ -32,13 +30,10 @@ fn check(job: &Job, report: &mut Report) {
                 (0..=numbers.max().unwrap_or(0)).map(|number| format!("mlx5_{number}")).collect()
             }
         };
-        let whole_names = named
-            .iter()
-            .filter(|name| !list.starts_with('=') && devices.iter().any(|device| device == *name));
-        for name in whole_names {
-            if let Some(other) =
-                devices.iter().find(|device| device.starts_with(name) && !named.contains(&device.as_str()))
-            {
+        let is_device = |name: &str| devices.iter().any(|device| device == name);
+        for name in named.iter().filter(|name| !list.starts_with('=') && is_device(name)) {
+            let mut unnamed = devices.iter().filter(|device| !named.contains(&device.as_str()));
+            if let Some(other) = unnamed.find(|device| device.starts_with(name)) {
                 report.add(&value.place, format!("`{name}` in NCCL_IB_HCA also matches {other}"));
             }
         }

@@ -8,9 +8,7 @@ pub static RULE: Rule = Rule {
     fix: "remove the variable",
     silent: "The fabric is EFA, the machine has no RDMA, or a task has `fabric: warn`.",
     example: r"
-==> train.sbatch --machine infiniband
- #!/bin/bash
- #SBATCH --nodes=2 --gpus-per-node=8
+==> train.sbatch --machine infiniband <BATCH_SCRIPT>
 -export NCCL_IB_DISABLE=1
  srun /opt/app/train
 ",

@@ -10,9 +10,7 @@ pub static RULE: Rule = Rule {
     silent: "The machine is not known; an image or a file that is not read may set it; or it is a task, which \
         fabrun monitors. On InfiniBand and RoCE, a name would turn NVIDIA's own plugins off.",
     example: r"
-==> train.sbatch --machine efa
- #!/bin/bash
- #SBATCH --nodes=2 --gpus-per-node=8
+==> train.sbatch --machine efa <BATCH_SCRIPT>
 +export NCCL_NET='AWS Libfabric' FI_PROVIDER=efa
  srun /opt/app/train
 ",

@@ -9,9 +9,7 @@ pub static RULE: Rule = Rule {
     fix: "remove the variable; if it works around a bug, waive this with the reason",
     silent: "The machine has no NVLS, or NCCL is older than 2.18.5.",
     example: r"
-==> train.sbatch
- #!/bin/bash
- #SBATCH --nodes=2 --gpus-per-node=8
+==> train.sbatch <BATCH_SCRIPT>
 -export NCCL_NVLS_ENABLE=0
  srun /opt/app/train
 ",

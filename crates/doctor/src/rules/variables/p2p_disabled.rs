@@ -9,9 +9,7 @@ pub static RULE: Rule = Rule {
     silent: "The program is one of nccl-tests, which is how NICs are tested; a node has one GPU; or the \
         machine has no NVLink.",
     example: r"
-==> train.sbatch
- #!/bin/bash
- #SBATCH --nodes=2 --gpus-per-node=8
+==> train.sbatch <BATCH_SCRIPT>
 -export NCCL_P2P_DISABLE=1
  srun /opt/app/train
 ",
@@ -25,10 +23,8 @@ fn check(job: &Job, report: &mut Report) {
     for name in ["NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE"] {
         for (value, workload) in job.settings(name).filter(|(value, _)| *value == "1") {
             let context = &workload.context;
-            if !workload.is_benchmark()
-                && job.gpus_in(context) != Some(1)
-                && job.reach(context) != Reach::OneNode
-            {
+            let has_peers = job.gpus_in(context) != Some(1) && job.reach(context) != Reach::OneNode;
+            if has_peers && !workload.is_benchmark() {
                 report
                     .add(&value.place, format!("{name}=1 turns off a fast path between the GPUs of a node"));
             }

@@ -9,9 +9,7 @@ pub static RULE: Rule = Rule {
     fix: "set FI_PROVIDER=efa, or remove it",
     silent: "Nothing shows that the fabric is EFA.",
     example: r"
-==> train.sbatch --machine p5.48xlarge
- #!/bin/bash
- #SBATCH --nodes=2 --gpus-per-node=8
+==> train.sbatch --machine p5.48xlarge <BATCH_SCRIPT>
 -export FI_PROVIDER=tcp
 +export FI_PROVIDER=efa
  srun /opt/app/train
@@ -20,9 +18,8 @@ pub static RULE: Rule = Rule {
 };
 
 fn check(job: &Job, report: &mut Report) {
-    for (value, reach) in
-        job.fabric_settings("FI_PROVIDER").filter(|_| job.target.is(Fabric::Efa) && job.wants_rdma())
-    {
+    let needs_efa = job.target.is(Fabric::Efa) && job.wants_rdma();
+    for (value, reach) in job.fabric_settings("FI_PROVIDER").filter(|_| needs_efa) {
         let names_efa =
             value.trim_start_matches('^').split([',', ';']).any(|name| name.eq_ignore_ascii_case("efa"));
         if names_efa == value.starts_with('^') && !value.is_empty() {

@@ -9,9 +9,7 @@ pub static RULE: Rule = Rule {
     fix: "remove the variable",
     silent: "Nothing shows that the fabric is EFA.",
     example: r"
-==> train.sbatch
- #!/bin/bash
- #SBATCH --nodes=2 --gpus-per-node=8
+==> train.sbatch <BATCH_SCRIPT>
  export FI_PROVIDER=efa
 -export RDMAV_FORK_SAFE=1
  srun /opt/app/train

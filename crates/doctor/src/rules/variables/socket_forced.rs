@@ -1,5 +1,4 @@
 use crate::rules::prelude::*;
-use crate::trace::Starter;
 
 pub static RULE: Rule = Rule {
     name: "socket-forced",
@@ -10,9 +9,7 @@ pub static RULE: Rule = Rule {
     silent: "The same script also runs without it, as a baseline does; the machine has no RDMA; or a task \
         has `fabric: warn`.",
     example: r"
-==> train.sbatch
- #!/bin/bash
- #SBATCH --nodes=2 --gpus-per-node=8
+==> train.sbatch <BATCH_SCRIPT>
 -export NCCL_NET=Socket
  srun /opt/app/train
 ",
@@ -21,13 +18,10 @@ pub static RULE: Rule = Rule {
 
 fn check(job: &Job, report: &mut Report) {
     let is_socket = |value: &Text| value.eq_ignore_ascii_case("Socket");
-    let mut trainings =
-        job.trace.workloads.iter().filter(|workload| {
-            workload.context.step.is_some() || workload.context.starter == Starter::Launcher
-        });
-    if !job.wants_rdma()
-        || trainings.any(|workload| !workload.environment.get("NCCL_NET").is_some_and(is_socket))
-    {
+    let is_launched = |context: &Context| context.step.is_some() || context.starter == Starter::Launcher;
+    let mut trainings = job.trace.workloads.iter().filter(|workload| is_launched(&workload.context));
+    let is_always = trainings.all(|workload| workload.environment.get("NCCL_NET").is_some_and(is_socket));
+    if !job.wants_rdma() || !is_always {
         return;
     }
     for (value, reach) in job.fabric_settings("NCCL_NET").filter(|(value, _)| is_socket(value)) {

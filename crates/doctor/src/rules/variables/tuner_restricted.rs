@@ -11,9 +11,7 @@ pub static RULE: Rule = Rule {
     silent: "The program is one of nccl-tests, the network is Google's TCPX or TCPXO, or aws-ofi-nccl is \
         1.5 or older.",
     example: r"
-==> train.sbatch
- #!/bin/bash
- #SBATCH --nodes=2 --gpus-per-node=8
+==> train.sbatch <BATCH_SCRIPT>
 -export NCCL_PROTO=simple
  srun /opt/app/train
 ",

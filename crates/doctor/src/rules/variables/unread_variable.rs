@@ -8,9 +8,7 @@ pub static RULE: Rule = Rule {
     fix: "pass `timeout` to init_process_group",
     silent: "Python that the launch leads to reads it.",
     example: r"
-==> train.sbatch
- #!/bin/bash
- #SBATCH --nodes=2 --gpus-per-node=8
+==> train.sbatch <BATCH_SCRIPT>
 -export NCCL_TIMEOUT=1800
  srun /opt/app/train
 ",

@@ -4,22 +4,23 @@ use tree_sitter::Node;
 
 use super::super::ProcessGroup;
 use super::super::disk::absolute;
-use super::super::syntax::children;
+use super::super::syntax::{children, field_pair};
 use super::{Module, Value};
-use crate::text::{Text, UNKNOWN};
+use crate::text::Text;
 
+#[derive(Default)]
 struct Arguments<'tree> {
     positional: Vec<Value>,
     keywords: Vec<(&'tree str, Value)>,
 }
 
 impl Arguments<'_> {
+    fn keyword(&self, name: &str) -> Option<&Value> {
+        self.keywords.iter().find(|(keyword, _)| *keyword == name).map(|(_, value)| value)
+    }
+
     fn get(&self, position: usize, name: &str) -> Option<&Value> {
-        self.keywords
-            .iter()
-            .find(|(keyword, _)| *keyword == name)
-            .map(|(_, value)| value)
-            .or(self.positional.get(position))
+        self.keyword(name).or(self.positional.get(position))
     }
 
     fn text(&self, position: usize, name: &str) -> Option<&Text> {
@@ -30,10 +31,14 @@ impl Arguments<'_> {
     }
 }
 
+fn split_words(text: &Text) -> Value {
+    Value::List(text.split_whitespace().map(|word| Value::Text(text.part(word))).collect())
+}
+
 impl<'tree> Module<'_, '_, 'tree> {
     pub(super) fn call(&mut self, node: Node<'tree>) -> Option<Value> {
         let function = node.child_by_field_name("function")?;
-        let (name, place) = (self.qualified(function), self.code.slice(node.byte_range()).place);
+        let (name, place) = (self.qualified(function), self.place(node));
         let arguments = self.arguments(node);
         let first = arguments.text(0, "");
         match &*name {
@@ -73,7 +78,7 @@ impl<'tree> Module<'_, '_, 'tree> {
             | "subprocess.check_output"
             | "subprocess.Popen" => self.subprocess(arguments.get(0, "args")?, &arguments, node),
             "os.execvp" | "os.execv" => self.subprocess(arguments.get(1, "args")?, &arguments, node),
-            "shlex.split" => return Some(self.split_words(first?)),
+            "shlex.split" => return Some(split_words(first?)),
             "torch.cuda.set_device" => {
                 self.tracer.trace.devices.push((first?.clone().placed(&place), self.tracer.context.clone()))
             }
@@ -81,9 +86,9 @@ impl<'tree> Module<'_, '_, 'tree> {
             _ if name.contains('.')
                 && ["Trainer", "Fabric", "Accelerator"].iter().any(|class| name.ends_with(class)) =>
             {
-                let nodes = arguments.get(usize::MAX, "num_nodes").or(arguments.get(usize::MAX, "**"));
+                let nodes = arguments.keyword("num_nodes").or(arguments.keyword("**"));
                 let nodes = nodes.map(|count| self.text(count.clone(), node));
-                self.tracer.check_trainer(&self.code.slice(function.byte_range()).place, &name, nodes);
+                self.tracer.check_trainer(&self.place(function), &name, nodes);
             }
             _ => return self.method(function, &arguments, node),
         }
@@ -91,12 +96,9 @@ impl<'tree> Module<'_, '_, 'tree> {
     }
 
     fn arguments(&mut self, call: Node<'tree>) -> Arguments<'tree> {
-        let mut arguments = Arguments { positional: Vec::new(), keywords: Vec::new() };
+        let mut arguments = Arguments::default();
         for argument in call.child_by_field_name("arguments").map(children).unwrap_or_default() {
-            match (
-                argument.kind(),
-                argument.child_by_field_name("name").zip(argument.child_by_field_name("value")),
-            ) {
+            match (argument.kind(), field_pair(argument, "name", "value")) {
                 ("keyword_argument", Some((name, value))) => {
                     arguments.keywords.push((self.written(name), self.evaluate(value)))
                 }
@@ -118,15 +120,14 @@ impl<'tree> Module<'_, '_, 'tree> {
         if let Some(index) = self.functions.iter().rposition(|(defined, _)| *defined == name) {
             return Some(self.call_function(index, Some(&arguments.positional), &arguments.keywords));
         }
-        let (object, method) =
-            function.child_by_field_name("object").zip(function.child_by_field_name("attribute"))?;
+        let (object, method) = field_pair(function, "object", "attribute")?;
         match (self.evaluate(object), self.written(method)) {
             (Value::Text(text), "lower") => {
                 return Some(Value::Text(Text::new(&text.to_lowercase(), &text.place)));
             }
             (Value::Text(text), "strip" | "resolve" | "expanduser") => return Some(Value::Text(text)),
             (Value::Text(text), "split") if arguments.positional.is_empty() => {
-                return Some(self.split_words(&text));
+                return Some(split_words(&text));
             }
             (Value::Text(path), "write_text" | "write_bytes") => self.tracer.trace.writes.push(path),
             (Value::Text(path), "open") => self.open(&path, arguments.text(0, "mode")?, call),
@@ -144,13 +145,9 @@ impl<'tree> Module<'_, '_, 'tree> {
         None
     }
 
-    fn split_words(&self, text: &Text) -> Value {
-        Value::List(text.split_whitespace().map(|word| Value::Text(text.part(word))).collect())
-    }
-
     fn open(&mut self, path: &Text, mode: &str, call: Node<'_>) {
         if mode.contains(['w', 'a', '+']) {
-            self.tracer.trace.writes.push(path.clone().placed(&self.code.slice(call.byte_range()).place));
+            self.tracer.trace.writes.push(path.clone().placed(&self.place(call)));
             self.tracer.disk.may_have_more = true;
         }
     }
@@ -168,7 +165,7 @@ impl<'tree> Module<'_, '_, 'tree> {
     /// From a dictionary that is written out, as for `os.environ.update` or Ray's `env_vars`.
     pub(super) fn set_variables(&mut self, literal: Node<'tree>) -> Option<()> {
         for pair in children(Some(literal).filter(|literal| literal.kind() == "dictionary")?) {
-            if let Some((key, value)) = pair.child_by_field_name("key").zip(pair.child_by_field_name("value"))
+            if let Some((key, value)) = field_pair(pair, "key", "value")
                 && let (Value::Text(name), value) = (self.evaluate(key), self.evaluate(value))
             {
                 self.set_variable(&name, value, pair);
@@ -182,19 +179,14 @@ impl<'tree> Module<'_, '_, 'tree> {
             Value::List(items) => items.iter().map(|item| self.text(item.clone(), call)).collect(),
             _ => Vec::new(),
         };
-        let has = |name: &str| arguments.get(usize::MAX, name).is_some();
+        let has = |name: &str| arguments.keyword(name).is_some();
         self.tracer.subshell(|tracer| {
             tracer.state.folder.take_if(|_| has("cwd"));
             // A copy that was changed, whose changes are not followed.
             if has("env") {
-                let names: Vec<_> = tracer
-                    .state
-                    .environment
-                    .exported()
-                    .map(|(name, value)| (name.to_owned(), value.place.clone()))
-                    .collect();
-                for (name, place) in names.iter().filter(|(name, _)| self.code.contains(name)) {
-                    tracer.state.environment.export(name, Text::new(UNKNOWN, place));
+                let outer = tracer.state.environment.clone();
+                for (name, value) in outer.exported().filter(|(name, _)| self.code.contains(name)) {
+                    tracer.state.environment.export(name, Text::unknown(&value.place));
                 }
                 tracer.state.environment.may_have_more = true;
             }
@@ -209,7 +201,7 @@ impl<'tree> Module<'_, '_, 'tree> {
     fn process_group(&mut self, arguments: &Arguments<'_>, call: Node<'_>) {
         let setting = |position: usize, name: &str| match arguments.get(position, name) {
             Some(value) => Some(self.text(value.clone(), call)),
-            None if arguments.get(usize::MAX, "**").is_some() => None,
+            None if arguments.keyword("**").is_some() => None,
             None => self.tracer.state.environment.get(&name.to_uppercase()).cloned(),
         };
         let (world_size, rank) = (setting(3, "world_size"), setting(4, "rank"));

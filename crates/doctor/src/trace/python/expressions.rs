@@ -3,7 +3,7 @@
 use tree_sitter::Node;
 
 use super::super::shell::undecided;
-use super::super::syntax::children;
+use super::super::syntax::{children, field_pair};
 use super::super::{Certainty, Truth};
 use super::{Module, Value};
 use crate::text::Text;
@@ -30,7 +30,7 @@ impl<'tree> Module<'_, '_, 'tree> {
     }
 
     pub(super) fn constant(&self, text: &str, node: Node<'_>) -> Value {
-        Value::Text(Text::new(text, &self.code.slice(node.byte_range()).place))
+        Value::Text(Text::new(text, &self.place(node)))
     }
 
     fn expression(&mut self, node: Node<'tree>) -> Option<Value> {
@@ -51,7 +51,7 @@ impl<'tree> Module<'_, '_, 'tree> {
                 self.variable(&name, node)?
             }
             "call" => self.call(node)?,
-            "parenthesized_expression" | "await" => self.evaluate(children(node).pop()?),
+            "parenthesized_expression" | "await" | "list_splat" => self.evaluate(children(node).pop()?),
             "list" | "tuple" | "expression_list" | "set" => {
                 let mut items = Vec::new();
                 for child in children(node) {
@@ -63,7 +63,6 @@ impl<'tree> Module<'_, '_, 'tree> {
                 }
                 Value::List(Some(items).filter(|items| items.len() <= MAX_LIST_ITEMS)?)
             }
-            "list_splat" => self.evaluate(children(node).pop()?),
             "binary_operator" => self.combine(field("left")?, field("operator")?.kind(), field("right")?),
             "comparison_operator" | "not_operator" | "boolean_operator" => match self.truth(node) {
                 _ if node.kind() == "boolean_operator" => return None,
@@ -90,9 +89,8 @@ impl<'tree> Module<'_, '_, 'tree> {
                 "string" => text.push(&self.string(part)),
                 "string_content" => text.push(&self.unescaped(part)),
                 "interpolation" => {
-                    let value = part
-                        .child_by_field_name("expression")
-                        .map_or(Value::Unknown, |inner| self.evaluate(inner));
+                    let inner = part.child_by_field_name("expression");
+                    let value = inner.map_or(Value::Unknown, |inner| self.evaluate(inner));
                     text.push(&self.text(value, part));
                 }
                 _ => {}
@@ -105,8 +103,8 @@ impl<'tree> Module<'_, '_, 'tree> {
     }
 
     fn unescaped(&self, content: Node<'_>) -> Text {
-        let (mut text, mut done) =
-            (self.code.slice(content.start_byte()..content.start_byte()), content.start_byte());
+        let mut done = content.start_byte();
+        let mut text = self.code.slice(done..done);
         for escape in children(content) {
             text.push(&self.code.slice(done..escape.start_byte()));
             text.push_str(match self.written(escape) {
@@ -146,8 +144,7 @@ impl<'tree> Module<'_, '_, 'tree> {
 
     /// The name in `os.environ[NAME]`.
     pub(super) fn variable_name(&mut self, subscript: Node<'tree>) -> Option<Text> {
-        let (object, key) =
-            subscript.child_by_field_name("value").zip(subscript.child_by_field_name("subscript"))?;
+        let (object, key) = field_pair(subscript, "value", "subscript")?;
         match self.is_environment(object).then(|| self.evaluate(key))? {
             Value::Text(name) => Some(name),
             _ => None,
@@ -160,7 +157,6 @@ impl<'tree> Module<'_, '_, 'tree> {
 
     /// `None` if nothing here has set it.
     pub(super) fn variable(&self, name: &Text, node: Node<'_>) -> Option<Value> {
-        let place = self.code.slice(node.byte_range()).place;
         let environment = &self.tracer.state.environment;
         let value = match environment.get(name) {
             Some(value) => value.clone(),
@@ -168,7 +164,7 @@ impl<'tree> Module<'_, '_, 'tree> {
             None if environment.values(name).is_some() => return None,
             None => self.tracer.variable(name, name)?.pop()?,
         };
-        Some(Value::Text(value.placed(&place)))
+        Some(Value::Text(value.placed(&self.place(node))))
     }
 
     pub(super) fn truth(&mut self, node: Node<'tree>) -> Truth {
@@ -181,29 +177,22 @@ impl<'tree> Module<'_, '_, 'tree> {
     }
 
     fn condition(&mut self, node: Node<'tree>) -> Option<Truth> {
+        let tests_path =
+            |name: &str| [".exists", ".isdir", ".is_dir"].iter().any(|test| name.ends_with(test));
         Some(match (node.kind(), &children(node)[..]) {
             ("parenthesized_expression", [inner]) => self.truth(*inner),
             ("not_operator", [inner]) => self.truth(*inner).not(),
             ("boolean_operator", [left, right]) => {
                 let (left, right) = (self.truth(*left), self.truth(*right));
-                if node.child_by_field_name("operator")?.kind() == "or" {
-                    left.or(right)
-                } else {
-                    left.and(right)
-                }
+                let is_or = node.child_by_field_name("operator")?.kind() == "or";
+                if is_or { left.or(right) } else { left.and(right) }
             }
             ("comparison_operator", [left, right]) => {
                 let operator = self.code.get(left.end_byte()..right.start_byte())?.trim();
                 let truth = self.compare(*left, operator, *right)?;
                 if matches!(operator, "!=" | "not in" | "is not") { truth.not() } else { truth }
             }
-            ("call", [function, _])
-                if [".exists", ".isdir", ".is_dir"]
-                    .iter()
-                    .any(|test| self.written(*function).ends_with(test)) =>
-            {
-                Truth::Open(Certainty::Likely)
-            }
+            ("call", [function, _]) if tests_path(self.written(*function)) => Truth::Open(Certainty::Likely),
             (kind, _) if kind.ends_with("_operator") => return None,
             _ => match self.evaluate(node) {
                 // The string "0" is true and the number is not, and both are the same text here.

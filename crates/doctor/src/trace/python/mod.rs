@@ -7,9 +7,10 @@ use std::collections::HashMap;
 
 use tree_sitter::Node;
 
-use super::syntax::{Language, children, fields, first_error, written};
+use super::syntax::{Language, children, field_pair, fields, first_error, written};
 use super::{Certainty, Flow, Tracer, Truth};
-use crate::text::Text;
+use crate::source::Place;
+use crate::text::{Text, contains_any};
 
 /// A function is followed at its first few calls, and its result is unknown at the others.
 const MAX_CALLS: usize = 4;
@@ -75,12 +76,9 @@ impl Tracer<'_> {
     }
 
     pub(super) fn run_python_snippet(&mut self, code: &Text) {
-        self.trace.mentions_cuda |=
-            code.contains(".cuda") || code.contains("\"cuda") || code.contains("'cuda");
-        self.trace.spawns_ranks |=
-            ["spawn", "lightning", "multiprocessing", "device_map", "jax", "vllm", "llamafactory"]
-                .iter()
-                .any(|keyword| code.contains(keyword));
+        self.trace.mentions_cuda |= contains_any(code, &[".cuda", "\"cuda", "'cuda"]);
+        let spawners = ["spawn", "lightning", "multiprocessing", "device_map", "jax", "vllm", "llamafactory"];
+        self.trace.spawns_ranks |= contains_any(code, &spawners);
         let Some(tree) = self.parse(Language::Python, code.as_bytes(), &code.place) else { return };
         if let Some(error) = first_error(tree.root_node()).filter(|_| code.known().is_some()) {
             self.gap(&code.slice(error.byte_range()).place, "this Python syntax is not understood");
@@ -101,6 +99,10 @@ impl Tracer<'_> {
 impl<'tree> Module<'_, '_, 'tree> {
     fn written(&self, node: Node<'_>) -> &'tree str {
         written(self.code, node)
+    }
+
+    fn place(&self, node: Node<'_>) -> Place {
+        self.code.slice(node.byte_range()).place
     }
 
     /// A function that is never called by name may be handed to `mp.spawn`, Ray or a decorator.
@@ -139,10 +141,8 @@ impl<'tree> Module<'_, '_, 'tree> {
         for (position, parameter) in parameters.into_iter().enumerate() {
             let name = self.written(parameter).split([':', '=']).next().unwrap_or_default().trim();
             let keyword = keywords.iter().find(|(given, _)| *given == name).map(|(_, value)| value);
-            let value = match (
-                keyword.or(positional.and_then(|all| all.get(position))),
-                parameter.child_by_field_name("value"),
-            ) {
+            let given = keyword.or(positional.and_then(|all| all.get(position)));
+            let value = match (given, parameter.child_by_field_name("value")) {
                 (Some(value), _) => value.clone(),
                 (None, Some(default)) if positional.is_some() => self.evaluate(default),
                 _ => Value::Unknown,
@@ -167,16 +167,13 @@ impl<'tree> Module<'_, '_, 'tree> {
     }
 
     fn branch(&mut self, condition: Truth, mut arm: impl FnMut(&mut Self, bool)) {
-        let certainty = match condition {
-            Truth::Open(certainty) => certainty,
-            _ => return arm(self, condition != Truth::False),
-        };
-        let (names, state, outer) =
-            (self.names.clone(), self.tracer.state.clone(), self.tracer.context.certainty);
+        let Truth::Open(certainty) = condition else { return arm(self, condition != Truth::False) };
+        let (names, state) = (self.names.clone(), self.tracer.state.clone());
+        let outer = self.tracer.context.certainty;
         self.tracer.context.certainty = outer.max(certainty);
         arm(self, true);
-        let (taken_names, taken) =
-            (std::mem::replace(&mut self.names, names), std::mem::replace(&mut self.tracer.state, state));
+        let taken_names = std::mem::replace(&mut self.names, names);
+        let taken = std::mem::replace(&mut self.tracer.state, state);
         self.tracer.context.certainty = Certainty::Doubtful;
         arm(self, false);
         // What follows an early return depends on the condition too.
@@ -231,13 +228,13 @@ impl<'tree> Module<'_, '_, 'tree> {
                     self.assign(left, expressions::any_of(items), node);
                 }
                 let is_loop = node.kind().ends_with("statement");
-                self.branch(
-                    Truth::Open(if is_loop { Certainty::Likely } else { Certainty::Doubtful }),
-                    |module, is_taken| {
-                        let body = if is_loop { field("body").into_iter().collect() } else { children(node) };
-                        body.into_iter().filter(|_| is_taken).for_each(|child| module.statement(child));
-                    },
-                );
+                let certainty = if is_loop { Certainty::Likely } else { Certainty::Doubtful };
+                let body = if is_loop { field("body").into_iter().collect() } else { children(node) };
+                self.branch(Truth::Open(certainty), |module, is_taken| {
+                    if is_taken {
+                        body.iter().for_each(|child| module.statement(*child));
+                    }
+                });
             }
             "return_statement" => {
                 let value = children(node).pop().map_or(Value::Unknown, |value| self.evaluate(value));
@@ -267,9 +264,7 @@ impl<'tree> Module<'_, '_, 'tree> {
 
     /// An `if` or an `elif`, and the clauses that follow it.
     fn conditional(&mut self, node: Node<'tree>, following: &[Node<'tree>]) {
-        let Some((condition, body)) =
-            node.child_by_field_name("condition").zip(node.child_by_field_name("consequence"))
-        else {
+        let Some((condition, body)) = field_pair(node, "condition", "consequence") else {
             return self.statement(node);
         };
         let truth = self.truth(condition);
@@ -322,15 +317,14 @@ impl<'tree> Module<'_, '_, 'tree> {
     }
 
     fn set_variable(&mut self, name: &str, value: Value, statement: Node<'_>) {
-        let place = self.code.slice(statement.byte_range()).place;
-        let value = self.text(value, statement).placed(&place);
+        let value = self.text(value, statement).placed(&self.place(statement));
         self.tracer.state.environment.export(name, value);
     }
 
     fn text(&self, value: Value, node: Node<'_>) -> Text {
         match value {
             Value::Text(text) => text,
-            _ => Text::unknown(&self.code.slice(node.byte_range()).place),
+            _ => Text::unknown(&self.place(node)),
         }
     }
 }

@@ -22,11 +22,9 @@ impl Tracer<'_> {
             return;
         }
         let unknown = || vec![Text::unknown(&written.place)];
-        let mut values = if target.ends_with('+') {
-            self.variable(name, written).unwrap_or_else(unknown)
-        } else {
-            Vec::new()
-        };
+        let appends = target.ends_with('+');
+        let mut values =
+            if appends { self.variable(name, written).unwrap_or_else(unknown) } else { Vec::new() };
         match value.strip_prefix('(').and_then(|items| items.strip_suffix(')')) {
             _ if target.contains('[') => values = unknown(),
             Some(items) => values.extend(self.split(&written.part(items), Splitting::Fields)),
@@ -152,12 +150,8 @@ impl Tracer<'_> {
         let missing = self.trace.missing.len();
         let Some(script) = self.open_script(path) else {
             // Settings are often left out of a project, and a shell also looks for them on the PATH.
-            if self
-                .trace
-                .missing
-                .get(missing)
-                .is_some_and(|(_, absence)| absence.meant.is_none() && !absence.is_unsent)
-            {
+            let absence = self.trace.missing.get(missing).map(|(_, absence)| absence);
+            if absence.is_some_and(|absence| absence.meant.is_none() && !absence.is_unsent) {
                 self.trace.missing.pop();
             }
             self.state.environment.may_have_more = true;
@@ -186,9 +180,8 @@ impl Tracer<'_> {
         if let Some(script) = self.trace.scripts.iter_mut().rfind(is_here) {
             script.is_stricter |= has('-', 'u', "nounset") || has('-', 'u', "pipefail");
             if has('-', 'e', "errexit") {
-                script
-                    .exits_on_error
-                    .get_or_insert_with(|| keyword.place.through(&words[words.len() - 1].place));
+                let last = &words[words.len() - 1];
+                script.exits_on_error.get_or_insert_with(|| keyword.place.through(&last.place));
             }
         }
     }

@@ -72,9 +72,9 @@ pub fn test(words: &[Text]) -> Truth {
 }
 
 fn single(words: &[Text]) -> Truth {
-    let is_filled = |word: &Text| match word.chars().all(is_unknown) {
-        true if !word.is_empty() => Truth::UNKNOWN,
-        is_empty => Truth::of(!is_empty),
+    let is_filled = |word: &Text| {
+        let is_wholly_unknown = !word.is_empty() && word.chars().all(is_unknown);
+        if is_wholly_unknown { Truth::UNKNOWN } else { Truth::of(!word.is_empty()) }
     };
     match words {
         [not, rest @ ..] if not == "!" && rest.len() < 4 => single(rest).not(),

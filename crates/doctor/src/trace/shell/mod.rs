@@ -13,7 +13,7 @@ use tree_sitter::Node;
 
 pub(super) use self::conditions::undecided;
 pub use self::words::Splitting;
-use super::syntax::{Language, children, fields, first_error, written};
+use super::syntax::{Language, children, field_pair, fields, first_error, written};
 use super::{Certainty, Flow, Script, State, Tracer, Truth};
 use crate::template;
 use crate::text::Text;
@@ -90,12 +90,11 @@ impl Tracer<'_> {
     fn dispatch(&mut self, code: &Text, node: Node<'_>) -> Truth {
         let whole = || code.slice(node.byte_range());
         match node.kind() {
-            "program" | "do_group" => return self.statements(code, &children(node)),
             "compound_statement" if written(code, node).starts_with("((") => {
                 self.forget_counters(&whole());
                 return Truth::UNKNOWN;
             }
-            "compound_statement" => return self.statements(code, &children(node)),
+            "program" | "do_group" | "compound_statement" => return self.statements(code, &children(node)),
             "subshell" => return self.subshell(|tracer| tracer.statements(code, &children(node))),
             "command" => {
                 return self.redirected(code, node, |tracer, extra| tracer.command(code, node, extra));
@@ -109,9 +108,7 @@ impl Tracer<'_> {
             "variable_assignments" => _ = self.statements(code, &children(node)),
             "declaration_command" | "unset_command" => self.declaration(&whole()),
             "function_definition" => {
-                if let Some((name, body)) =
-                    node.child_by_field_name("name").zip(node.child_by_field_name("body"))
-                {
+                if let Some((name, body)) = field_pair(node, "name", "body") {
                     let functions = Arc::make_mut(&mut self.state.functions);
                     functions.insert(written(code, name).to_owned(), code.slice(body.byte_range()));
                 }
@@ -168,8 +165,7 @@ impl Tracer<'_> {
             self.state.environment.restore(written(code, name), &before);
         }
         // `grep -q x && y` is a real test, while `cd x && y` is expected to succeed.
-        let is_test = super::programs::is_test(&words);
-        if is_test { Truth::UNKNOWN } else { truth }
+        if super::programs::is_test(&words) { Truth::UNKNOWN } else { truth }
     }
 
     fn redirected_statement(&mut self, code: &Text, node: Node<'_>) -> Truth {
@@ -193,10 +189,8 @@ impl Tracer<'_> {
             return Truth::Presumed;
         }
         let truth = run(self);
-        match document.and_then(|document| {
-            document.child_by_field_name("operator").zip(document.child_by_field_name("right"))
-        }) {
-            Some((operator, right)) => self.continue_list(code, truth, operator.kind(), right),
+        match document.and_then(|document| field_pair(document, "operator", "right")) {
+            Some((operator, right)) => self.continue_list(code, truth, operator.kind() == "||", right),
             None => truth,
         }
     }
@@ -232,7 +226,6 @@ impl Tracer<'_> {
                         code.get(redirect.start_byte()..destination.start_byte()).unwrap_or_default();
                     if operator.contains('>') && !operator.contains(">&") {
                         let path = self.expand(&code.slice(destination.byte_range()));
-
                         target =
                             target.or((!operator.starts_with('2')).then(|| (path, operator.contains(">>"))));
                     }
@@ -300,18 +293,17 @@ impl Tracer<'_> {
             && let [left, .., right] = children(node)[..]
         {
             let is_or = node.children(&mut node.walk()).any(|child| child.kind() == "||");
-            later.push((if is_or { "||" } else { "&&" }, right));
+            later.push((is_or, right));
             node = left;
         }
         let first = if node.kind() == "list" { Truth::Presumed } else { self.statement(code, node) };
         later
             .into_iter()
             .rev()
-            .fold(first, |truth, (operator, right)| self.continue_list(code, truth, operator, right))
+            .fold(first, |truth, (is_or, right)| self.continue_list(code, truth, is_or, right))
     }
 
-    fn continue_list(&mut self, code: &Text, left: Truth, operator: &str, right: Node<'_>) -> Truth {
-        let is_or = operator == "||";
+    fn continue_list(&mut self, code: &Text, left: Truth, is_or: bool, right: Node<'_>) -> Truth {
         let runs = match left {
             _ if self.state.flow != Flow::Running => Truth::False,
             _ if is_or => left.not(),
@@ -338,10 +330,8 @@ impl Tracer<'_> {
             self.statements(code, &children(node));
             return;
         }
-        let then = node
-            .children(&mut node.walk())
-            .find(|child| child.kind() == "then")
-            .map_or(0, |then| then.start_byte());
+        let then = node.children(&mut node.walk()).find(|child| child.kind() == "then");
+        let then = then.map_or(0, |then| then.start_byte());
         let (mut clauses, parts): (Vec<_>, Vec<_>) =
             children(node).into_iter().partition(|child| child.kind().ends_with("_clause"));
         clauses.extend(following);
@@ -396,13 +386,11 @@ impl Tracer<'_> {
                 }
                 return;
             }
-            self.state
-                .environment
-                .assign(name, vec![Text::unknown(&code.slice(variable.byte_range()).place)]);
+            let unknown = Text::unknown(&code.slice(variable.byte_range()).place);
+            self.state.environment.assign(name, vec![unknown]);
         } else if node.kind() == "while_statement" {
-            self.with_certainty(Certainty::Likely, |tracer| {
-                tracer.statements(code, &fields(node, "condition"))
-            });
+            let condition = fields(node, "condition");
+            self.with_certainty(Certainty::Likely, |tracer| tracer.statements(code, &condition));
         } else {
             self.forget_counters(&code.slice(node.start_byte()..body.start_byte()));
         }

@@ -15,6 +15,7 @@ pub enum Splitting {
 }
 
 /// The fields that one written word gives.
+#[derive(Default)]
 struct Fields {
     done: Vec<Text>,
     current: Option<Text>,
@@ -68,7 +69,7 @@ impl Tracer<'_> {
 
     fn word(&mut self, word: &Text, splitting: Splitting, mut quoting: Quoting) -> Vec<Text> {
         let (bytes, mut at) = (word.as_bytes(), 0);
-        let mut fields = Fields { done: Vec::new(), current: None };
+        let mut fields = Fields::default();
         if quoting == Quoting::Bare {
             self.note_home_path(word);
         }
@@ -87,11 +88,8 @@ impl Tracer<'_> {
                     let start = at + usize::from(bytes[at] == b'$');
                     let end = end_of(bytes, start);
                     let inner = word.slice(start + 1..end - 1);
-                    fields.push(&if start > at && inner.contains('\\') {
-                        Text::unknown(&inner.place)
-                    } else {
-                        inner
-                    });
+                    let has_escapes = start > at && inner.contains('\\');
+                    fields.push(&if has_escapes { Text::unknown(&inner.place) } else { inner });
                     end
                 }
                 [b'"', ..] if quoting != Quoting::Document => {

@@ -79,7 +79,8 @@ fn expect(text: &str) {
 }
 
 fn example(rule: &fabrun_doctor::rules::Rule, without: char) -> String {
-    let lines = rule.example.lines().filter(|line| !line.starts_with(without) && !line.is_empty());
+    let diff = rule.diff();
+    let lines = diff.lines().filter(|line| !line.starts_with(without) && !line.is_empty());
     lines.flat_map(|line| [if line.starts_with("==> ") { line } else { &line[1..] }, "\n"]).collect()
 }
 
@@ -102,7 +103,7 @@ fn each_example_fires_and_its_correction_is_clean_however_it_is_saved() {
         let mut from_windows =
             audit(&example(rule, '+'), &|_, content| format!("\u{feff}{}", content.replace('\n', "\r\n")));
         let is_broken = from_windows.extract_if(.., |finding| finding["rule"] == "windows-text").count() > 0;
-        assert_eq!((from_windows, is_broken), (found, rule.example.contains("#!/bin/bash")), "{}", rule.name);
+        assert_eq!((from_windows, is_broken), (found, rule.diff().contains("#!/bin/bash")), "{}", rule.name);
     }
 }
 
