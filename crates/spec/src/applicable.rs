@@ -2,10 +2,10 @@
 //! refused here by name, so that none is ever ignored.
 
 use crate::fleet::{Blocks, Fleet, SshHost, check_login};
-use crate::grammar::{Limit, Mount};
+use crate::grammar::{Duration, Limit, Mount};
 use crate::problem::Problem;
 use crate::profile::{Backend, SpotPolicy, Tags, check_price_and_tags};
-use crate::scheduler::check_namespace;
+use crate::scheduler::check_namespace_at;
 use crate::server_config::{
     AwsConfig, AwsCredentialKind, BackendConfig, EncryptionKind, GcpConfig, GcpCredentialKind, ServerConfig,
     SlurmConfig,
@@ -19,12 +19,13 @@ type Use = (&'static str, bool, &'static str);
 
 fn refuse_first<const N: usize>(uses: [Use; N], why: &str) -> Result<(), Problem> {
     match uses.into_iter().find(|(_, used, _)| *used) {
-        Some((written, _, fix)) => {
-            let key = written.split(':').next().unwrap_or(written);
-            Err(Problem::new(format!("`{written}` {why}"), fix).at(key))
-        }
+        Some((key, _, fix)) => Err(Problem::new(format!("`{key}` {why}"), fix).at(key)),
         None => Ok(()),
     }
+}
+
+fn has_items<T>(list: &Option<Vec<T>>) -> bool {
+    list.as_ref().is_some_and(|list| !list.is_empty())
 }
 
 /// Checks the name of a run or a fleet.
@@ -48,11 +49,11 @@ pub fn check_name(name: &str) -> Result<(), Problem> {
 /// One usable backend is enough, since the list only says what is allowed.
 fn check_backends(
     backends: &Option<Vec<Backend>>,
-    is_usable: impl Fn(&Backend) -> bool,
+    is_usable: fn(Backend) -> bool,
     fix: &str,
 ) -> Result<(), Problem> {
     match backends {
-        Some(backends) if !backends.iter().any(is_usable) => {
+        Some(backends) if !backends.iter().copied().any(is_usable) => {
             let names: Vec<_> = backends.iter().map(Backend::to_string).collect();
             Err(Problem::new(format!("`backends: [{}]` is not supported yet", names.join(", ")), fix)
                 .at("backends"))
@@ -63,13 +64,9 @@ fn check_backends(
 
 /// fabrun finds what it made by its own tags.
 fn check_tags(tags: Option<&Tags>) -> Result<(), Problem> {
-    match tags.into_iter().flat_map(Tags::keys).find(|key| key.to_lowercase().starts_with("fabrun-")) {
-        Some(key) => {
-            Err(Problem::new(format!("the tag `{key}` is fabrun's own"), "rename it")
-                .at(format!("tags.{key}")))
-        }
-        None => Ok(()),
-    }
+    let own = tags.into_iter().flat_map(Tags::keys).find(|key| key.to_lowercase().starts_with("fabrun-"));
+    let Some(key) = own else { return Ok(()) };
+    Err(Problem::new(format!("the tag `{key}` is fabrun's own"), "rename it").at(format!("tags.{key}")))
 }
 
 impl Task {
@@ -83,39 +80,22 @@ impl Task {
         if profile.backends.as_ref().is_some_and(|backends| !backends.contains(&Backend::Kubernetes)) {
             self.refuse_named_volumes()?;
         }
-        refuse_first(
-            [
-                (
-                    "groups",
-                    self.groups.is_some(),
-                    "use `nodes`, and branch on `$DSTACK_NODE_RANK` in `commands`",
-                ),
-                ("docker", self.docker == Some(true), "name an `image` instead"),
-                ("dstack", self.dstack, REMOVE),
-                ("schedule", profile.schedule.is_some(), "run `fabrun apply -y -d` from cron"),
-                (
-                    "utilization_policy",
-                    profile.utilization_policy.is_some(),
-                    "bound the run with `max_duration`",
-                ),
-                (
-                    "backend_options",
-                    profile.backend_options.as_ref().is_some_and(|list| !list.is_empty()),
-                    REMOVE,
-                ),
-            ],
-            "is not supported yet",
-        )?;
-        let is_usable = |backend: &Backend| {
+        let uses = [
+            ("groups", self.groups.is_some(), "use `nodes`, and branch on `$DSTACK_NODE_RANK` in `commands`"),
+            ("docker", self.docker == Some(true), "name an `image` instead"),
+            ("dstack", self.dstack, REMOVE),
+            ("schedule", profile.schedule.is_some(), "run `fabrun apply -y -d` from cron"),
+            ("utilization_policy", profile.utilization_policy.is_some(), "bound the run with `max_duration`"),
+            ("backend_options", has_items(&profile.backend_options), REMOVE),
+        ];
+        refuse_first(uses, "is not supported yet")?;
+        let is_usable = |backend: Backend| {
             matches!(backend, Backend::Local | Backend::Remote)
                 || backend.is_cloud()
                 || backend.is_scheduler()
         };
-        check_backends(
-            &profile.backends,
-            is_usable,
-            "use `remote` for SSH fleets, `aws`, `gcp`, `slurm` or `kubernetes`, or pass `-b local`",
-        )?;
+        let fix = "use `remote` for SSH fleets, `aws`, `gcp`, `slurm` or `kubernetes`, or pass `-b local`";
+        check_backends(&profile.backends, is_usable, fix)?;
         check_tags(profile.tags.as_ref())
     }
 
@@ -147,27 +127,22 @@ impl Task {
         }
         let profile = &self.profile;
         let (local, slurm, kubernetes) = (Backend::Local, Backend::Slurm, Backend::Kubernetes);
+        let all_three = &[local, slurm, kubernetes];
         let places: [(_, _, &[_]); 8] = [
             ("regions", profile.regions.is_some(), &[local]),
             ("availability_zones", profile.availability_zones.is_some(), &[local]),
             ("instance_types", profile.instance_types.is_some(), &[local, slurm]),
             ("reservation", profile.reservation.is_some(), &[local, kubernetes]),
-            ("spot_policy: spot", profile.spot_policy == Some(SpotPolicy::Spot), &[local, slurm, kubernetes]),
-            (
-                "spot_policy: flex-start",
-                profile.spot_policy == Some(SpotPolicy::FlexStart),
-                &[local, slurm, kubernetes],
-            ),
-            ("fleets", profile.fleets.is_some(), &[local, slurm, kubernetes]),
-            ("instances", profile.instances.is_some(), &[local, slurm, kubernetes]),
+            ("spot_policy: spot", profile.spot_policy == Some(SpotPolicy::Spot), all_three),
+            ("spot_policy: flex-start", profile.spot_policy == Some(SpotPolicy::FlexStart), all_three),
+            ("fleets", profile.fleets.is_some(), all_three),
+            ("instances", profile.instances.is_some(), all_three),
         ];
         for (key, ..) in places.into_iter().filter(|(_, used, without)| *used && without.contains(&backend)) {
             notes.push(format!("the `{backend}` backend overrides `{key}`"));
         }
-        for (scheduler, _) in [(slurm, self.slurm.is_some()), (kubernetes, self.kubernetes.is_some())]
-            .into_iter()
-            .filter(|(scheduler, used)| *used && *scheduler != backend)
-        {
+        let schedulers = [(slurm, self.slurm.is_some()), (kubernetes, self.kubernetes.is_some())];
+        for (scheduler, _) in schedulers.into_iter().filter(|(own, used)| *used && *own != backend) {
             notes.push(format!("the `{scheduler}` key counts only with `-b {scheduler}`"));
         }
         notes
@@ -184,11 +159,8 @@ impl Fleet {
             None => (self.blocks != Blocks::default()).then(|| "blocks".to_owned()),
         };
         if let Some(key) = blocks_key {
-            return Err(Problem::new(
-                "`blocks` is not supported yet",
-                "remove it; each job takes a whole host",
-            )
-            .at(key));
+            let fix = "remove it; each job takes a whole host";
+            return Err(Problem::new("`blocks` is not supported yet", fix).at(key));
         }
         if self.ssh_config.is_none() {
             return self.check_for_clouds();
@@ -217,30 +189,18 @@ impl Fleet {
     }
 
     fn check_for_clouds(&self) -> Result<(), Problem> {
-        check_backends(
-            &self.backends,
-            |backend| backend.is_cloud(),
-            "use `aws` or `gcp`, or list hosts under `ssh_config`",
-        )?;
+        let fix = "use `aws` or `gcp`, or list hosts under `ssh_config`";
+        check_backends(&self.backends, Backend::is_cloud, fix)?;
         check_tags(self.tags.as_ref())?;
         let sets_shm_size = self.resources.as_ref().is_some_and(|resources| resources.shm_size.is_some());
-        refuse_first(
-            [
-                (
-                    "backend_options",
-                    self.backend_options.as_ref().is_some_and(|list| !list.is_empty()),
-                    REMOVE,
-                ),
-                ("resources.shm_size", sets_shm_size, "set it in the task"),
-            ],
-            "is not supported in a fleet",
-        )?;
-        if let Some(Limit::After(ttl)) = self.ttl
-            && ttl.0 == 0
-        {
-            return Err(
-                Problem::new("a `ttl` of 0 would end the fleet at once", "write `off` for none").at("ttl")
-            );
+        let uses = [
+            ("backend_options", has_items(&self.backend_options), REMOVE),
+            ("resources.shm_size", sets_shm_size, "set it in the task"),
+        ];
+        refuse_first(uses, "is not supported in a fleet")?;
+        if self.ttl == Some(Limit::After(Duration(0))) {
+            let fix = "write `off` for none";
+            return Err(Problem::new("a `ttl` of 0 would end the fleet at once", fix).at("ttl"));
         }
         Ok(())
     }
@@ -249,11 +209,8 @@ impl Fleet {
 impl ServerConfig {
     pub fn check_applicable(&self) -> Result<(), Problem> {
         if self.node_timeout().0 < 5 {
-            return Err(Problem::new(
-                "so short a `node_timeout` would lose healthy nodes",
-                "write `5s` or more",
-            )
-            .at("node_timeout"));
+            let message = "so short a `node_timeout` would lose healthy nodes";
+            return Err(Problem::new(message, "write `5s` or more").at("node_timeout"));
         }
         if self.log_quota.is_some_and(|quota| quota.bytes() < 1 << 20) {
             let fix = "write `1MB` or more, or remove it for no quota";
@@ -266,26 +223,24 @@ impl ServerConfig {
             })
         };
         if let Some(index) = self.webhooks.iter().position(|hook| !is_url(&hook.url.0)) {
-            let problem =
-                Problem::new("this is not a URL", "write one such as `https://hooks.example.com/fabrun`");
-            return Err(problem.at(format!("webhooks.{index}.url")));
+            let fix = "write one such as `https://hooks.example.com/fabrun`";
+            return Err(Problem::new("this is not a URL", fix).at(format!("webhooks.{index}.url")));
         }
         if self.projects.len() > 1 {
             let fix = "keep one, and give each other project its own FABRUN_HOME";
             return Err(Problem::new("more than one of `projects` is not supported", fix).at("projects.1"));
         }
         for (index, key) in self.encryption.iter().flat_map(|encryption| &encryption.keys).enumerate() {
-            let problem = match key.kind {
-                EncryptionKind::Identity if index == 0 => Problem::new(
-                    "`identity` would store secrets unencrypted",
-                    "put an `aes` key first, or none",
-                ),
+            let (message, fix) = match key.kind {
+                EncryptionKind::Identity if index == 0 => {
+                    ("`identity` would store secrets unencrypted", "put an `aes` key first, or none")
+                }
                 EncryptionKind::Aes if key.name.is_none() || key.secret.is_none() => {
-                    Problem::new("an `aes` key needs `name` and `secret`", "add the missing one")
+                    ("an `aes` key needs `name` and `secret`", "add the missing one")
                 }
                 _ => continue,
             };
-            return Err(problem.at(format!("encryption.keys.{index}")));
+            return Err(Problem::new(message, fix).at(format!("encryption.keys.{index}")));
         }
         for (index, backend) in self.backends().enumerate() {
             let key = format!("projects.0.backends.{index}");
@@ -300,31 +255,23 @@ impl ServerConfig {
             check_login(&key, None, None, None, backend.proxy_jump())?;
             backend.check_applicable().map_err(within)?;
         }
-        refuse_first(
-            [
-                ("plugins", self.plugins.as_ref().is_some_and(|plugins| !plugins.is_empty()), REMOVE),
-                ("default_permissions", self.default_permissions.is_some(), REMOVE),
-            ],
-            "is not supported",
-        )
+        let uses = [
+            ("plugins", has_items(&self.plugins), REMOVE),
+            ("default_permissions", self.default_permissions.is_some(), REMOVE),
+        ];
+        refuse_first(uses, "is not supported")
     }
 }
 
 impl BackendConfig {
     fn check_applicable(&self) -> Result<(), Problem> {
         let tags = match self {
-            Self::Aws(aws) => aws.check_applicable().map(|()| &aws.tags),
-            Self::Gcp(gcp) => gcp.check_applicable().map(|()| &gcp.tags),
+            Self::Aws(aws) => aws.check_applicable().map(|()| &aws.tags)?,
+            Self::Gcp(gcp) => gcp.check_applicable().map(|()| &gcp.tags)?,
             Self::Slurm(slurm) => return slurm.check_applicable(),
-            Self::Kubernetes(config) => {
-                return config
-                    .namespace
-                    .as_deref()
-                    .map_or(Ok(()), check_namespace)
-                    .map_err(|problem| problem.at("namespace"));
-            }
+            Self::Kubernetes(config) => return check_namespace_at("namespace", &config.namespace),
             Self::Other { .. } => return Ok(()),
-        }?;
+        };
         check_price_and_tags(None, tags.as_ref()).and(check_tags(tags.as_ref()))
     }
 }

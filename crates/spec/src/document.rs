@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use crate::problem::{FileError, Problem};
 use crate::schema::keys_of;
 use crate::source::Source;
-use crate::suggest::{closest, fix_for};
+use crate::suggest::{closest, did_you_mean, fix_for};
 use crate::yaml::{self, Error, Node, Value};
 use crate::{
     Backend, BackendConfig, Fleet, Image, NamedProfile, Profile, Profiles, Resources, ServerConfig, Task,
@@ -62,13 +62,10 @@ pub struct Document {
 impl Document {
     pub fn open(path: &Path) -> Result<Self, FileError> {
         let name = path.display().to_string();
-        match std::fs::File::open(path) {
-            Ok(file) => Self::read(&name, file),
-            Err(error) => Err(FileError::whole_file(
-                &name,
-                Problem::new(format!("cannot be read: {error}"), "check the path"),
-            )),
-        }
+        let unreadable = |error| Problem::new(format!("cannot be read: {error}"), "check the path");
+        let file =
+            std::fs::File::open(path).map_err(|error| FileError::whole_file(&name, unreadable(error)))?;
+        Self::read(&name, file)
     }
 
     pub fn read(name: &str, reader: impl Read) -> Result<Self, FileError> {
@@ -152,38 +149,28 @@ fn by_type(root: &Node) -> Result<Configuration, Error> {
             image.check()?;
             Ok(Configuration::Image(Box::new(image)))
         }
-        other if OTHER_DSTACK_TYPES.contains(&other) => Err(Error::at(
-            kind.span.clone(),
-            format!("`type: {other}` is not supported"),
-            "fabrun applies `type: task` and `type: fleet`",
-        )),
-        other => Err(Error::at(
-            kind.span.clone(),
-            format!("unknown type `{other}`"),
-            fix_for(other, &["task", "fleet", "image"]),
-        )),
+        other if OTHER_DSTACK_TYPES.contains(&other) => {
+            let fix = "fabrun applies `type: task` and `type: fleet`";
+            Err(Error::at(kind.span.clone(), format!("`type: {other}` is not supported"), fix))
+        }
+        other => {
+            let fix = fix_for(other, &["task", "fleet", "image"]);
+            Err(Error::at(kind.span.clone(), format!("unknown type `{other}`"), fix))
+        }
     }
 }
 
 fn check_keys<T: JsonSchema>(map: &Node) -> Result<(), Error> {
     let known = keys_of::<T>();
-    let Some((key, written)) = map
-        .entries()
-        .iter()
-        .filter_map(|(key, _)| Some((key, key.text()?)))
-        .find(|(_, written)| !known.iter().any(|key| key == written))
-    else {
+    let mut keys = map.entries().iter().filter_map(|(key, _)| Some((key, key.text()?)));
+    let Some((key, written)) = keys.find(|(_, written)| !known.iter().any(|key| key == written)) else {
         return Ok(());
     };
     let resources = keys_of::<Resources>();
-    let fix = match (
-        closest(written, known.iter().map(String::as_str)),
-        closest(written, resources.iter().map(String::as_str)),
-    ) {
-        (Some(meant), _) => format!("did you mean `{meant}`?"),
-        (None, Some(meant)) => format!("`{meant}` goes under `resources`"),
-        (None, None) => format!("check its indentation, or use one of: {}", known.join(", ")),
-    };
+    let resource = closest(written, resources.iter().map(String::as_str));
+    let fix = did_you_mean(written, &known)
+        .or(resource.map(|meant| format!("`{meant}` goes under `resources`")))
+        .unwrap_or_else(|| format!("check its indentation, or use one of: {}", known.join(", ")));
     Err(Error::at(key.span.clone(), format!("unknown key `{written}`"), fix))
 }
 

@@ -150,10 +150,8 @@ impl Shorthand for FleetNodes {
         let min = min.unwrap_or(0);
         let target = target.unwrap_or(min);
         if target < min || max.is_some_and(|max| max < target) {
-            return Err(Problem::new(
-                "these node counts are out of order",
-                "keep `min` <= `target` <= `max`",
-            ));
+            let fix = "keep `min` <= `target` <= `max`";
+            return Err(Problem::new("these node counts are out of order", fix));
         }
         Ok(Self { min, target: (target != min).then_some(target), max })
     }
@@ -269,23 +267,16 @@ impl SshConfig {
             return Err(Problem::new("`hosts` is empty", "list at least one host").at("ssh_config.hosts"));
         }
         if self.network.is_some() && self.network().is_none() {
-            let problem =
-                Problem::new("this is not a network", "write an address and a prefix, as in `10.0.0.0/16`");
-            return Err(problem.at("ssh_config.network"));
+            let fix = "write an address and a prefix, as in `10.0.0.0/16`";
+            return Err(Problem::new("this is not a network", fix).at("ssh_config.network"));
         }
         check_login("ssh_config", None, self.user.as_deref(), self.port, self.proxy_jump.as_ref())?;
         let mut seen = std::collections::HashSet::new();
         for (index, host) in self.hosts.iter().map(SshHost::fields).enumerate() {
             let key = format!("ssh_config.hosts.{index}");
-            check_login(
-                &key,
-                Some(&host.hostname),
-                host.user.as_deref(),
-                host.port,
-                host.proxy_jump.as_ref(),
-            )?;
-            let jump =
-                host.proxy_jump.as_ref().or(self.proxy_jump.as_ref()).map(|jump| jump.hostname.clone());
+            let jump = host.proxy_jump.as_ref();
+            check_login(&key, Some(&host.hostname), host.user.as_deref(), host.port, jump)?;
+            let jump = jump.or(self.proxy_jump.as_ref()).map(|jump| jump.hostname.clone());
             if !seen.insert((host.hostname.to_lowercase(), host.port.or(self.port), jump)) {
                 return Err(Problem::new(format!("{} is listed twice", host.hostname), "remove one").at(key));
             }
@@ -307,21 +298,17 @@ pub(crate) fn check_login(
             && !text.starts_with('-')
             && text.chars().all(|c| c.is_alphanumeric() || others.contains(c))
     };
-    if let Some(hostname) = hostname
-        && !is_word(hostname, "._-+")
-        && hostname.parse::<IpAddr>().is_err()
-    {
+    let fail = |field: &str, message: &str, fix| Err(Problem::new(message, fix).at(format!("{key}.{field}")));
+    if let Some(name) = hostname.filter(|name| !is_word(name, "._-+") && name.parse::<IpAddr>().is_err()) {
         let fix = "write a name or an address alone; `user` and `port` are keys of their own";
-        return Err(
-            Problem::new(format!("`{hostname}` is not a host name"), fix).at(format!("{key}.hostname"))
-        );
+        return fail("hostname", &format!("`{name}` is not a host name"), fix);
     }
     if let Some(user) = user.filter(|user| !is_word(user, "._-@+")) {
         let fix = "use letters, digits and `._-@+`, or set `User` in your SSH configuration";
-        return Err(Problem::new(format!("`{user}` is not a user name"), fix).at(format!("{key}.user")));
+        return fail("user", &format!("`{user}` is not a user name"), fix);
     }
     if port == Some(0) {
-        return Err(Problem::new("0 is not a port", "write 1 to 65535").at(format!("{key}.port")));
+        return fail("port", "0 is not a port", "write 1 to 65535");
     }
     let Some(jump) = jump else { return Ok(()) };
     check_login(&format!("{key}.proxy_jump"), Some(&jump.hostname), jump.user.as_deref(), jump.port, None)

@@ -120,130 +120,93 @@ fn is_made_of(text: &str, symbols: &str) -> bool {
         && text.chars().all(|next| next.is_ascii_alphanumeric() || symbols.contains(next))
 }
 
+fn is_repository(name: &str) -> bool {
+    is_made_of(name, "._-/:")
+        && name == name.to_lowercase()
+        && is_made_of(name.rsplit('/').next().unwrap_or_default(), "._-")
+        && !name.starts_with(['.', '/'])
+}
+
+fn is_requirement(text: &str) -> bool {
+    text.starts_with(|first: char| first.is_ascii_alphanumeric())
+        && text.chars().all(|next| next.is_ascii_graphic() || next == ' ')
+        && !text.contains("<<")
+}
+
+fn is_pinned(requirement: &str) -> bool {
+    let text = requirement.split(';').next().unwrap_or_default();
+    if text.contains("git+") {
+        let commit = text.split('#').next().and_then(|url| url.rsplit('@').next());
+        return commit.is_some_and(|commit| commit.trim().len() == 40);
+    }
+    let version = text.split_once("==").map_or("", |(_, version)| version.trim());
+    text.contains("://")
+        || (version.starts_with(|first: char| first.is_ascii_digit()) && !version.contains('*'))
+}
+
+fn is_subfolder(path: &str) -> bool {
+    is_made_of(path, "._-/ ") && !path.starts_with('/') && path.split('/').all(|part| part != "..")
+}
+
+fn is_sha256(digest: &str) -> bool {
+    digest.len() == 64 && digest.bytes().all(|digit| digit.is_ascii_hexdigit())
+}
+
+fn is_plain_url(url: &str) -> bool {
+    (url.starts_with("https://") || url.starts_with("http://")) && is_made_of(url, ":/._-~%+")
+}
+
+/// The key of the first value that is set and is not valid.
+fn bad_key<'a>(values: &[(&'a str, &Option<String>)], is_valid: fn(&str) -> bool) -> Option<&'a str> {
+    values.iter().find(|(_, value)| !value.as_deref().is_none_or(is_valid)).map(|(key, _)| *key)
+}
+
+/// The key of the first item that is not valid.
+fn bad_item(key: &str, items: &[String], is_valid: fn(&str) -> bool) -> Option<String> {
+    items.iter().position(|item| !is_valid(item)).map(|index| format!("{key}.{index}"))
+}
+
 impl Image {
     /// Keeps each value to the characters that its place in a Dockerfile allows.
     pub fn check(&self) -> Result<(), Problem> {
-        let one = |key: &str, value: &Option<String>| {
-            Vec::from_iter(value.iter().map(|value| (key.to_owned(), value.clone())))
-        };
-        let many = |key: &str, values: &[String]| {
-            values
-                .iter()
-                .enumerate()
-                .map(|(index, value)| (format!("{key}.{index}"), value.clone()))
-                .collect::<Vec<_>>()
-        };
-        let demand =
-            |values: Vec<(String, String)>, holds: &dyn Fn(&str) -> bool, message: &str, fix: &str| {
-                match values.into_iter().find(|(_, value)| !holds(value)) {
-                    Some((key, _)) => Err(Problem::new(message, fix).at(key)),
-                    None => Ok(()),
-                }
-            };
-        let last_part = |name: &str| name.rsplit('/').next().unwrap_or_default().to_owned();
-        let is_repository = |name: &str| {
-            is_made_of(name, "._-/:")
-                && name == name.to_lowercase()
-                && is_made_of(&last_part(name), "._-")
-                && !name.starts_with(['.', '/'])
-        };
-        demand(
-            one("name", &self.name),
-            &is_repository,
-            "this is not a repository's name",
-            "write `[REGISTRY/]NAME` in lower case, with no tag",
-        )?;
-        demand(
-            one("base", &self.base),
-            &|base| is_made_of(base, "._-/:@"),
-            "this is not an image's name",
-            "write `cuda`, `ngc` or `NAME:TAG`",
-        )?;
-        demand(
-            one("network", &self.network),
-            &|name| is_made_of(name, "._-"),
-            "this is not a network's name",
-            "write `host`, or a Docker network",
-        )?;
-        demand(
-            many("apt", &self.apt),
-            &|name| is_made_of(name, ".+-:=~"),
-            "this is not a system package",
-            "write one `NAME` or `NAME=VERSION` for each item",
-        )?;
-        let is_requirement = |text: &str| {
-            text.starts_with(|first: char| first.is_ascii_alphanumeric())
-                && text.chars().all(|next| next.is_ascii_graphic() || next == ' ')
-                && !text.contains("<<")
-        };
-        demand(
-            many("packages", &self.packages),
-            &is_requirement,
-            "this is not a Python package",
-            "write one `NAME==VERSION` for each item",
-        )?;
-        let is_pinned = |text: &str| match text.split(';').next().unwrap_or_default() {
-            text if text.contains("git+") => text
-                .split('#')
-                .next()
-                .and_then(|url| url.rsplit('@').next())
-                .is_some_and(|commit| commit.trim().len() == 40),
-            text if text.contains("://") => true,
-            text => text.split_once("==").is_some_and(|(_, version)| {
-                version.trim().starts_with(|first: char| first.is_ascii_digit()) && !version.contains('*')
-            }),
-        };
-        demand(
-            many("packages", &self.packages),
-            &is_pinned,
-            "this package is not pinned",
-            "write `NAME==VERSION` or a Git commit's hash, or lock a `project`",
-        )?;
-        let is_inside = |path: &str| {
-            is_made_of(path, "._-/ ") && !path.starts_with('/') && path.split('/').all(|part| part != "..")
-        };
-        let fix = "write a path below this file's folder, in letters, digits, spaces and `._-/`";
-        demand(
-            [one("project", &self.project), one("source", &self.source)].concat(),
-            &is_inside,
-            "this folder cannot be copied",
-            fix,
-        )?;
-        let Digests { efa_installer, nccl_tests, gdrcopy } = &self.sha256;
-        demand(
-            [
-                one("sha256.efa_installer", efa_installer),
-                one("sha256.nccl_tests", nccl_tests),
-                one("sha256.gdrcopy", gdrcopy),
-            ]
-            .concat(),
-            &|digest| digest.len() == 64 && digest.bytes().all(|digit| digit.is_ascii_hexdigit()),
-            "this is not a SHA-256",
-            "write the 64 digits that `sha256sum` prints",
-        )?;
-        let Mirrors { efa_installer, github, pypi } = &self.mirrors;
+        let folders = [("project", &self.project), ("source", &self.source)];
+        let digests = [
+            ("sha256.efa_installer", &self.sha256.efa_installer),
+            ("sha256.nccl_tests", &self.sha256.nccl_tests),
+            ("sha256.gdrcopy", &self.sha256.gdrcopy),
+        ];
         let mirrors = [
-            one("mirrors.efa_installer", efa_installer),
-            one("mirrors.github", github),
-            one("mirrors.pypi", pypi),
-        ]
-        .concat();
-        let is_address = |url: &str| {
-            (url.starts_with("https://") || url.starts_with("http://")) && is_made_of(url, ":/._-~%+")
-        };
-        demand(
-            mirrors,
-            &is_address,
-            "this is not a plain address",
-            "write `https://HOST/PATH`, with no password, which the image would keep",
-        )?;
-        if self.project.is_some() && !self.packages.is_empty() {
-            return Err(Problem::new(
-                "`packages` cannot be used with `project`",
-                "add them to the project with `uv add`",
-            )
-            .at("packages"));
+            ("mirrors.efa_installer", &self.mirrors.efa_installer),
+            ("mirrors.github", &self.mirrors.github),
+            ("mirrors.pypi", &self.mirrors.pypi),
+        ];
+        let fail = |key: &str, message: &str, fix: &str| Err(Problem::new(message, fix).at(key));
+        if let Some(key) = bad_key(&[("name", &self.name)], is_repository) {
+            fail(key, "this is not a repository's name", "write `[REGISTRY/]NAME` in lower case, with no tag")
+        } else if let Some(key) = bad_key(&[("base", &self.base)], |base| is_made_of(base, "._-/:@")) {
+            fail(key, "this is not an image's name", "write `cuda`, `ngc` or `NAME:TAG`")
+        } else if let Some(key) = bad_key(&[("network", &self.network)], |name| is_made_of(name, "._-")) {
+            fail(key, "this is not a network's name", "write `host`, or a Docker network")
+        } else if let Some(key) = bad_item("apt", &self.apt, |name| is_made_of(name, ".+-:=~")) {
+            fail(&key, "this is not a system package", "write one `NAME` or `NAME=VERSION` for each item")
+        } else if let Some(key) = bad_item("packages", &self.packages, is_requirement) {
+            fail(&key, "this is not a Python package", "write one `NAME==VERSION` for each item")
+        } else if let Some(key) = bad_item("packages", &self.packages, is_pinned) {
+            let fix = "write `NAME==VERSION` or a Git commit's hash, or lock a `project`";
+            fail(&key, "this package is not pinned", fix)
+        } else if let Some(key) = bad_key(&folders, is_subfolder) {
+            let fix = "write a path below this file's folder, in letters, digits, spaces and `._-/`";
+            fail(key, "this folder cannot be copied", fix)
+        } else if let Some(key) = bad_key(&digests, is_sha256) {
+            fail(key, "this is not a SHA-256", "write the 64 digits that `sha256sum` prints")
+        } else if let Some(key) = bad_key(&mirrors, is_plain_url) {
+            let fix = "write `https://HOST/PATH`, with no password, which the image would keep";
+            fail(key, "this is not a plain address", fix)
+        } else if self.project.is_some() && !self.packages.is_empty() {
+            let fix = "add them to the project with `uv add`";
+            fail("packages", "`packages` cannot be used with `project`", fix)
+        } else {
+            Ok(())
         }
-        Ok(())
     }
 }

@@ -38,10 +38,8 @@ pub fn expand(
             continue;
         }
         let Some((inner, after)) = after.split_once("}}") else {
-            return Err(Problem::new(
-                "`${{` is never closed",
-                "add `}}`, or write `$${{` for a literal `${{`",
-            ));
+            let fix = "add `}}`, or write `$${{` for a literal `${{`";
+            return Err(Problem::new("`${{` is never closed", fix));
         };
         let (namespace, name) = inner.trim().split_once('.').unwrap_or((inner.trim(), ""));
         match resolve(Reference { namespace, name })? {

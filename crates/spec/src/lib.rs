@@ -34,5 +34,5 @@ pub use resources::Resources;
 pub use scheduler::*;
 pub use selection::{Selection, is_allowed};
 pub use server_config::*;
-pub use suggest::closest;
+pub use suggest::{closest, did_you_mean};
 pub use task::*;

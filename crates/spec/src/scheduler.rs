@@ -108,20 +108,16 @@ impl SlurmOptions {
 pub fn check_slurm_name(name: &str) -> Result<(), Problem> {
     if name.is_empty() || name.contains(|character: char| character.is_whitespace() || character.is_control())
     {
-        return Err(Problem::new(
-            format!("{name:?} is not a name in Slurm"),
-            "write it with no spaces or line ends",
-        ));
+        let fix = "write it with no spaces or line ends";
+        return Err(Problem::new(format!("{name:?} is not a name in Slurm"), fix));
     }
     Ok(())
 }
 
 fn check_directive(directive: &str) -> Result<(), Problem> {
     if directive.contains(char::is_control) {
-        return Err(Problem::new(
-            "a directive holds a line end or another control character",
-            "write one to an item",
-        ));
+        let message = "a directive holds a line end or another control character";
+        return Err(Problem::new(message, "write one to an item"));
     }
     let (flag, value) = directive.split_once('=').unwrap_or((directive, ""));
     let is_name = |name: &&str| {
@@ -191,28 +187,26 @@ pub struct Toleration {
 pub fn check_namespace(name: &str) -> Result<(), Problem> {
     let is_allowed = |letter: char| letter.is_ascii_lowercase() || letter.is_ascii_digit() || letter == '-';
     if !(1..=63).contains(&name.len()) || !name.chars().all(is_allowed) {
-        return Err(Problem::new(
-            format!("{name:?} is not a namespace"),
-            "use lowercase letters, digits and `-`",
-        ));
+        let fix = "use lowercase letters, digits and `-`";
+        return Err(Problem::new(format!("{name:?} is not a namespace"), fix));
     }
     Ok(())
 }
 
+pub(crate) fn check_namespace_at(key: &str, name: &Option<String>) -> Result<(), Problem> {
+    name.as_deref().map_or(Ok(()), check_namespace).map_err(|problem| problem.at(key))
+}
+
 impl KubernetesOptions {
     pub(crate) fn check(&self) -> Result<(), Problem> {
-        self.namespace
-            .as_deref()
-            .map_or(Ok(()), check_namespace)
-            .map_err(|problem| problem.at("kubernetes.namespace"))?;
+        check_namespace_at("kubernetes.namespace", &self.namespace)?;
         if let Some(key) = self.labels.keys().find(|key| key.starts_with("fabrun/")) {
             return Err(Problem::new(format!("the label `{key}` is fabrun's own"), "rename it")
                 .at("kubernetes.labels"));
         }
         if self.resources.contains_key("nvidia.com/gpu") {
-            return Err(
-                Problem::new("GPUs are not asked for here", "set `resources.gpu`").at("kubernetes.resources")
-            );
+            let fix = "set `resources.gpu`";
+            return Err(Problem::new("GPUs are not asked for here", fix).at("kubernetes.resources"));
         }
         Ok(())
     }

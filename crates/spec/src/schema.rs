@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use schemars::generate::SchemaSettings;
 use serde_json::Value;
 
-use crate::{Fleet, Image, Problem, Profiles, ServerConfig, Task, closest};
+use crate::{Fleet, Image, Problem, Profiles, ServerConfig, Task, did_you_mean};
 
 /// A task, a fleet or an image.
 #[derive(JsonSchema)]
@@ -42,18 +42,13 @@ pub fn check_task_keys<'a>(keys: impl IntoIterator<Item = &'a str>) -> Result<()
     let Some(key) = keys.into_iter().find(|key| !KNOWN.iter().any(|known| known == key)) else {
         return Ok(());
     };
-    let meant = closest(key, KNOWN.iter().map(String::as_str));
-    let fix = meant.map_or("remove it".into(), |meant| format!("did you mean `{meant}`?"));
+    let fix = did_you_mean(key, &*KNOWN).unwrap_or("remove it".into());
     Err(Problem::new(format!("a task has no key `{key}`"), fix).at(format!("task.{key}")))
 }
 
 /// The keys that a struct's map may hold, flattened ones included.
 pub(crate) fn keys_of<T: JsonSchema>() -> Vec<String> {
     let schema = T::json_schema(&mut schemars::SchemaGenerator::default());
-    schema
-        .get("properties")
-        .and_then(Value::as_object)
-        .into_iter()
-        .flat_map(|keys| keys.keys().cloned())
-        .collect()
+    let properties = schema.get("properties").and_then(Value::as_object);
+    properties.into_iter().flat_map(|properties| properties.keys().cloned()).collect()
 }

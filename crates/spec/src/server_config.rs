@@ -136,12 +136,10 @@ impl ServerConfig {
                     paths.extend(key_of(&mut gcp.proxy_jump).into_iter().chain(&mut gcp.creds.filename))
                 }
                 BackendConfig::Kubernetes(config) => paths.extend(&mut config.kubeconfig.filename),
-                BackendConfig::Slurm(config) => paths.extend(
-                    config
-                        .clusters
-                        .iter_mut()
-                        .filter_map(|cluster| cluster.private_key.as_mut()?.path.as_mut()),
-                ),
+                BackendConfig::Slurm(config) => {
+                    let keys = config.clusters.iter_mut().filter_map(|cluster| cluster.private_key.as_mut());
+                    paths.extend(keys.filter_map(|key| key.path.as_mut()))
+                }
                 BackendConfig::Other { .. } => {}
             }
         }

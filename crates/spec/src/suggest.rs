@@ -16,10 +16,15 @@ pub fn closest<'a>(written: &str, candidates: impl IntoIterator<Item = &'a str>)
         .map(|(_, candidate)| candidate)
 }
 
+/// The fix that names the [`closest`] candidate.
+pub fn did_you_mean<'a, T: AsRef<str> + ?Sized + 'a>(
+    written: &str,
+    candidates: impl IntoIterator<Item = &'a T>,
+) -> Option<String> {
+    closest(written, candidates.into_iter().map(T::as_ref)).map(|meant| format!("did you mean `{meant}`?"))
+}
+
 /// The fix for a word that is not among `candidates`.
 pub(crate) fn fix_for(written: &str, candidates: &[&str]) -> String {
-    match closest(written, candidates.iter().copied()) {
-        Some(candidate) => format!("did you mean `{candidate}`?"),
-        None => format!("use one of: {}", candidates.join(", ")),
-    }
+    did_you_mean(written, candidates).unwrap_or_else(|| format!("use one of: {}", candidates.join(", ")))
 }

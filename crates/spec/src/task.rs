@@ -117,6 +117,11 @@ pub enum Launch {
 }
 
 impl Launch {
+    /// Whether it starts the last of `commands` itself, and so needs one.
+    fn starts_last_command(self) -> bool {
+        !matches!(self, Self::Node | Self::Torchrun)
+    }
+
     /// Whether its launcher reads no variables, so that fabrun adds to its flags.
     pub fn adds_flags(self) -> bool {
         matches!(self, Self::Accelerate | Self::Deepspeed)
@@ -263,7 +268,7 @@ impl Task {
                 return Err(Problem::new("this task has no `groups`", "use `$DSTACK_NODES_IPS`").at(key));
             }
         }
-        for auth in self.registry_auth.iter() {
+        if let Some(auth) = &self.registry_auth {
             for (key, template) in [("username", &auth.username), ("password", &auth.password)] {
                 interpolate::check(template, Place::RegistryAuth)
                     .map_err(|problem| problem.at(format!("registry_auth.{key}")))?;
@@ -274,7 +279,8 @@ impl Task {
 
     fn check_exclusions(&self) -> Result<(), Problem> {
         let (docker, groups) = (self.docker == Some(true), self.groups.is_some());
-        let launches_last = self.launch == Some(Launch::Gpu);
+        let launch = self.launch.unwrap_or_default();
+        let launch_line = format!("launch: {launch:?}").to_lowercase();
         let exclusions = [
             ("python", self.python.is_some(), "image", self.image.is_some()),
             ("image", self.image.is_some(), "docker", docker),
@@ -284,95 +290,47 @@ impl Task {
             ("commands", !self.commands.is_empty(), "groups", groups),
             ("ports", !self.ports.is_empty(), "groups", groups),
             ("entrypoint", self.entrypoint.is_some(), "groups", groups),
-            ("entrypoint", self.entrypoint.is_some(), "launch: gpu", launches_last),
-            ("entrypoint", self.entrypoint.is_some(), "launch: ray", self.launch == Some(Launch::Ray)),
-            (
-                "entrypoint",
-                self.entrypoint.is_some(),
-                "launch: accelerate",
-                self.launch == Some(Launch::Accelerate),
-            ),
-            (
-                "entrypoint",
-                self.entrypoint.is_some(),
-                "launch: deepspeed",
-                self.launch == Some(Launch::Deepspeed),
-            ),
+            ("entrypoint", self.entrypoint.is_some(), &launch_line, launch.starts_last_command()),
         ];
-        match exclusions.into_iter().find(|(_, first, _, second)| *first && *second) {
-            Some((key, _, other, _)) => {
-                Err(Problem::new(format!("`{key}` cannot be used with `{other}`"), "remove one of the two")
-                    .at(key))
-            }
-            None => Ok(()),
-        }
+        let Some((key, _, other, _)) = exclusions.into_iter().find(|(_, one, _, other)| *one && *other)
+        else {
+            return Ok(());
+        };
+        Err(Problem::new(format!("`{key}` cannot be used with `{other}`"), "remove one of the two").at(key))
     }
 
     fn check_values(&self) -> Result<(), Problem> {
         let fail = |key: &str, message: &str, fix: &str| Err(Problem::new(message, fix).at(key));
+        let is_shell = |shell: &str| matches!(shell, "sh" | "bash") || shell.starts_with('/');
+        let is_user = |user: &str| user.split(':').count() <= 2 && !user.split(':').any(str::is_empty);
+        let is_command = |text: &str| shlex::split(text).is_some_and(|words| !words.is_empty());
+        let is_image = |image: &str| {
+            !image.is_empty() && (!image.contains(char::is_whitespace) || crate::names_image_file(image))
+        };
         if self.commands.is_empty() && self.image.is_none() && self.groups.is_none() {
-            return fail(
-                "type",
-                "the task has nothing to run",
-                "add `commands`, or an `image` that has its own",
-            );
+            fail("type", "the task has nothing to run", "add `commands`, or an `image` that has its own")
+        } else if self.commands.is_empty() && self.launch.is_some_and(Launch::starts_last_command) {
+            fail("launch", "this `launch` starts the last command, and there is none", "add `commands`")
+        } else if self.nodes == Some(0) {
+            fail("nodes", "a task needs at least one node", "write `nodes: 1` or more")
+        } else if self.node_count() > MAX_NODES {
+            fail("nodes", "this is more nodes than a task may have", "write 100000 or fewer")
+        } else if self.priority.is_some_and(|priority| priority > 100) {
+            fail("priority", "the priority is above 100", "write 0 to 100")
+        } else if self.repos.len() > 1 {
+            fail("repos.1", "a task has at most one repo", "list the others under `files`")
+        } else if !self.shell.as_deref().is_none_or(is_shell) {
+            fail("shell", "this shell is not known by name", "write `sh`, `bash` or an absolute path")
+        } else if !self.user.as_deref().is_none_or(is_user) {
+            fail("user", "this is not a user", "write `user` or `user:group`, as names or ids")
+        } else if !self.entrypoint.as_deref().is_none_or(is_command) {
+            let message = "the entrypoint is empty or has an open quote";
+            fail("entrypoint", message, "write a program and its flags")
+        } else if !self.image.as_deref().is_none_or(is_image) {
+            fail("image", "this is not an image's name", "write `[REGISTRY/]NAME[:TAG]`, with no spaces")
+        } else {
+            Ok(())
         }
-        if self.commands.is_empty() && !matches!(self.launch, None | Some(Launch::Node | Launch::Torchrun)) {
-            return fail(
-                "launch",
-                "this `launch` starts the last command, and there is none",
-                "add `commands`",
-            );
-        }
-        if self.nodes == Some(0) {
-            return fail("nodes", "a task needs at least one node", "write `nodes: 1` or more");
-        }
-        if self.node_count() > MAX_NODES {
-            return fail("nodes", "this is more nodes than a task may have", "write 100000 or fewer");
-        }
-        if self.priority.is_some_and(|priority| priority > 100) {
-            return fail("priority", "the priority is above 100", "write 0 to 100");
-        }
-        if self.repos.len() > 1 {
-            return fail("repos.1", "a task has at most one repo", "list the others under `files`");
-        }
-        if self
-            .shell
-            .as_deref()
-            .is_some_and(|shell| !matches!(shell, "sh" | "bash") && !shell.starts_with('/'))
-        {
-            return fail(
-                "shell",
-                "this shell is not known by name",
-                "write `sh`, `bash` or an absolute path",
-            );
-        }
-        if let Some(user) = &self.user
-            && (user.split(':').count() > 2 || user.split(':').any(str::is_empty))
-        {
-            return fail("user", "this is not a user", "write `user` or `user:group`, as names or ids");
-        }
-        if self
-            .entrypoint
-            .as_deref()
-            .is_some_and(|text| shlex::split(text).is_none_or(|words| words.is_empty()))
-        {
-            return fail(
-                "entrypoint",
-                "the entrypoint is empty or has an open quote",
-                "write a program and its flags",
-            );
-        }
-        if self.image.as_deref().is_some_and(|image| {
-            image.is_empty() || (image.contains(char::is_whitespace) && !crate::names_image_file(image))
-        }) {
-            return fail(
-                "image",
-                "this is not an image's name",
-                "write `[REGISTRY/]NAME[:TAG]`, with no spaces",
-            );
-        }
-        Ok(())
     }
 
     fn check_groups(&self) -> Result<(), Problem> {
@@ -382,18 +340,16 @@ impl Task {
         }
         let mut names = std::collections::BTreeSet::new();
         for (index, group) in groups.iter().enumerate() {
-            let key = format!("groups.{index}");
+            let key = |field: &str| format!("groups.{index}.{field}");
             if !names.insert(group.name.clone().unwrap_or_else(|| index.to_string())) {
-                return Err(Problem::new("two groups have this name", "rename one").at(format!("{key}.name")));
+                return Err(Problem::new("two groups have this name", "rename one").at(key("name")));
             }
             if group.nodes == Some(0) {
-                return Err(
-                    Problem::new("a group needs a node", "write 1 or more").at(format!("{key}.nodes"))
-                );
+                return Err(Problem::new("a group needs a node", "write 1 or more").at(key("nodes")));
             }
             for (index, command) in group.commands.iter().enumerate() {
                 interpolate::check(command, Place::Command)
-                    .map_err(|problem| problem.at(format!("{key}.commands.{index}")))?;
+                    .map_err(|problem| problem.at(key(&format!("commands.{index}"))))?;
             }
         }
         Ok(())

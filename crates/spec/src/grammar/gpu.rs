@@ -110,28 +110,25 @@ impl Shorthand for Gpu {
 
     fn from_text(text: &str) -> Result<Self, Problem> {
         let mut fields = GpuFields::default();
+        let keep_one = "keep one of them";
+        let add_unit = format!("if one of them is memory, give it a unit: `{}GB`", text.trim());
         for token in without_spaces(text).split(':') {
             if token.split(',').any(str::is_empty) {
                 return Err(Self::not_understood(text, "a GPU requirement"));
             }
-            let (kind, repeated) = if Vendor::parse(token).is_some() {
-                ("vendors", fields.vendor.replace(token.to_owned()).is_some())
+            let (kind, fix, repeated) = if Vendor::parse(token).is_some() {
+                ("vendors", keep_one, fields.vendor.replace(token.to_owned()).is_some())
             } else if token.starts_with(char::is_alphabetic) {
+                let use_commas = "join names with commas, as in `A100,H100`";
                 let names = OneOrMany(token.split(',').map(str::to_owned).collect());
-                ("lists of names", fields.name.replace(names).is_some())
+                ("lists of names", use_commas, fields.name.replace(names).is_some())
             } else if token.contains(char::is_alphabetic) {
-                ("memory sizes", fields.memory.replace(Range::from_text(token)?).is_some())
+                ("memory sizes", keep_one, fields.memory.replace(Range::from_text(token)?).is_some())
             } else {
-                ("counts", fields.count.replace(Range::from_text(token)?).is_some())
+                let fix = if token.bytes().all(|byte| byte.is_ascii_digit()) { &add_unit } else { keep_one };
+                ("counts", fix, fields.count.replace(Range::from_text(token)?).is_some())
             };
             if repeated {
-                let fix = match kind {
-                    "counts" if token.bytes().all(|byte| byte.is_ascii_digit()) => {
-                        format!("if one of them is memory, give it a unit: `{}GB`", text.trim())
-                    }
-                    "lists of names" => "join names with commas, as in `A100,H100`".into(),
-                    _ => "keep one of them".into(),
-                };
                 return Err(Problem::new(format!("`{text}` has two {kind}"), fix));
             }
         }

@@ -196,10 +196,8 @@ fn check_job_path(path: &str) -> Result<(), Problem> {
         return Err(Problem::new("the path in the job is empty", "write `.` for the working folder"));
     }
     if path.starts_with('~') && path != "~" && !path.starts_with("~/") {
-        return Err(Problem::new(
-            format!("`{path}` names another user's home"),
-            "use `~/` or an absolute path",
-        ));
+        let fix = "use `~/` or an absolute path";
+        return Err(Problem::new(format!("`{path}` names another user's home"), fix));
     }
     Ok(())
 }

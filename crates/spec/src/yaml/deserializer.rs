@@ -50,11 +50,8 @@ impl de::Error for Error {
             Unexpected::Map => "a map".into(),
             other => other.to_string(),
         };
-        Problem::new(
-            format!("found {found} where another kind of value belongs"),
-            format!("write {expected}"),
-        )
-        .into()
+        let message = format!("found {found} where another kind of value belongs");
+        Problem::new(message, format!("write {expected}")).into()
     }
 
     fn unknown_variant(written: &str, expected: &'static [&'static str]) -> Self {

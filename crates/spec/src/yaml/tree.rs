@@ -7,7 +7,6 @@ use std::rc::Rc;
 use granit_parser::{Event, Parser, ScalarStyle, ScanError, StrInput, Tag};
 
 use super::{Error, scalar};
-use crate::problem::Problem;
 
 const MAX_DEPTH: usize = 32;
 /// Limits on the document once its aliases are expanded.
@@ -92,26 +91,17 @@ impl Node {
 pub fn parse(text: &str) -> Result<Node, Error> {
     let mut builder =
         Builder { text, parser: Parser::new_from_str(text), anchors: HashMap::new(), size: Size::default() };
-    let mut document: Option<Node> = None;
+    let mut document = None;
     loop {
         let (event, span) = builder.next()?;
-        match event {
-            Event::StreamEnd { .. } => break,
-            event if event.is_node() => {
-                let node = builder.node(event, span, 0)?;
-                if node.is_null() {
-                    continue;
-                }
-                if document.is_some() {
-                    return Err(Error::at(
-                        node.span,
-                        "a second document starts here",
-                        "put each one in its own file",
-                    ));
-                }
-                document = Some(node);
+        if matches!(event, Event::StreamEnd { .. }) {
+            break;
+        } else if event.is_node() {
+            let node = builder.node(event, span, 0)?;
+            let span = node.span.clone();
+            if !node.is_null() && document.replace(node).is_some() {
+                return Err(Error::at(span, "a second document starts here", "put each one in its own file"));
             }
-            _ => {}
         }
     }
     document
@@ -138,23 +128,17 @@ struct Builder<'a> {
 
 impl<'a> Builder<'a> {
     fn next(&mut self) -> Result<(Event<'a>, Range<usize>), Error> {
-        loop {
-            match self.parser.next_event() {
-                Some(Ok((event, span))) => {
-                    let ends = matches!(
-                        event,
-                        Event::SequenceEnd { .. } | Event::MappingEnd { .. } | Event::StreamEnd { .. }
-                    );
-                    if ends || event.is_node() {
-                        return Ok((event, span.byte_range().unwrap_or(0..0)));
-                    }
-                }
-                Some(Err(error)) => return Err(self.syntax_error(&error)),
-                None => {
-                    return Err(Error::at(0..0, "the file ends too early", "check that it was saved whole"));
-                }
+        while let Some(next) = self.parser.next_event() {
+            let (event, span) = next.map_err(|error| self.syntax_error(&error))?;
+            let ends = matches!(
+                event,
+                Event::SequenceEnd { .. } | Event::MappingEnd { .. } | Event::StreamEnd { .. }
+            );
+            if ends || event.is_node() {
+                return Ok((event, span.byte_range().unwrap_or(0..0)));
             }
         }
+        Err(Error::at(0..0, "the file ends too early", "check that it was saved whole"))
     }
 
     fn syntax_error(&self, error: &ScanError) -> Error {
@@ -191,10 +175,8 @@ impl<'a> Builder<'a> {
                 return Err(Error::at(span, "text cannot hold a NUL character", "remove the `\\0`"));
             }
             let tagged_as_text = event.tag().is_some_and(|tag: &Tag| tag.is_yaml_core_schema_tag("str"));
-            Value::Scalar {
-                text: text.into(),
-                plain: matches!(style, ScalarStyle::Plain { .. }) && !tagged_as_text,
-            }
+            let plain = matches!(style, ScalarStyle::Plain { .. }) && !tagged_as_text;
+            Value::Scalar { text: text.into(), plain }
         } else if matches!(event, Event::SequenceStart { .. }) {
             Value::List(self.children(depth)?)
         } else {
@@ -272,11 +254,8 @@ fn pair_up(children: Vec<Node>) -> Result<Vec<(Node, Node)>, Error> {
     let mut children = children.into_iter();
     while let (Some(key), Some(mut value)) = (children.next(), children.next()) {
         let Some(name) = key.text() else {
-            return Err(Error::at(
-                key.span,
-                "a key must be text",
-                "quote a value that starts with `{` or `[`",
-            ));
+            let fix = "quote a value that starts with `{` or `[`";
+            return Err(Error::at(key.span, "a key must be text", fix));
         };
         if key.plain_text() == Some("<<") {
             match value.value {
@@ -286,8 +265,8 @@ fn pair_up(children: Vec<Node>) -> Result<Vec<(Node, Node)>, Error> {
             continue;
         }
         if !seen.insert(name.to_owned()) {
-            let problem = Problem::new(format!("`{name}` is set twice"), "remove one of the two");
-            return Err(Error { problem, span: Some(key.span) });
+            let message = format!("`{name}` is set twice");
+            return Err(Error::at(key.span, message, "remove one of the two"));
         }
         if value.is_null() && value.span.is_empty() {
             value.span = key.span.clone();
