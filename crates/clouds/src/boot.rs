@@ -33,16 +33,14 @@ impl Boot<'_> {
         let flag = |is_set: bool| if is_set { "yes".to_owned() } else { String::new() };
         let plugin = machine.fabric.and_then(HostPlugin::of_rented);
         let gpudirect = machine.fabric.filter(|fabric| !fabric.is_rdma());
+        let deadline = self.request.deadline.map(|millis| deadline_seconds(millis).to_string());
         let settings = [
             ("cloud", offer.backend.to_string()),
             ("user", self.site.user.clone()),
             ("public_key", self.public_key.to_owned()),
             ("status_file", BOOT_STATUS.to_owned()),
             ("limits_file", LIMITS.to_owned()),
-            (
-                "deadline",
-                self.request.deadline.map(|millis| deadline_seconds(millis).to_string()).unwrap_or_default(),
-            ),
+            ("deadline", deadline.unwrap_or_default()),
             ("unclaimed_seconds", self.unclaimed_seconds.to_string()),
             ("gpus", machine.gpu_count().to_string()),
             ("rdma_devices", if gpudirect.is_some() { 0 } else { machine.rdma_interfaces }.to_string()),
@@ -58,10 +56,8 @@ impl Boot<'_> {
         for (name, value) in settings {
             head += &format!("{name}={}\n", quote(&value, "type")?);
         }
-        let mounts = fleet.mounts.iter().flatten().flat_map(mount_words);
-        for (name, words) in
-            [("mounts", mounts.collect()), ("setup", fleet.setup.clone().unwrap_or_default())]
-        {
+        let mounts = fleet.mounts.iter().flatten().flat_map(mount_words).collect();
+        for (name, words) in [("mounts", mounts), ("setup", fleet.setup.clone().unwrap_or_default())] {
             let words: Vec<_> = words.iter().map(|word| quote(word, name)).collect::<Result<_, _>>()?;
             head += &format!("{name}=({})\n", words.join(" "));
         }
@@ -71,9 +67,8 @@ impl Boot<'_> {
         let script = format!("#!/bin/bash\n{head}{steps}{}", shorten(SCRIPT));
         if let excess @ 1.. = script.len().saturating_sub(MAX_BYTES + steps.len()) {
             let message = format!("`setup` and `mounts` are {excess} bytes too long for a boot script");
-            return Err(
-                Problem::new(message, "have `setup` run a script from a mount, or download one").at("setup")
-            );
+            let fix = "have `setup` run a script from a mount, or download one";
+            return Err(Problem::new(message, fix).at("setup"));
         }
         Ok(script)
     }
@@ -112,8 +107,7 @@ fn quote(text: &str, key: &str) -> Result<String, Problem> {
 }
 
 fn has_nvswitch(machine: &Machine) -> bool {
-    let is_switched =
-        |model: &str| catalogue::gpus().iter().any(|gpu| gpu.model == model && gpu.has_nvswitch);
+    let is_switched = |model: &str| catalogue::GPUS.iter().any(|gpu| gpu.model == model && gpu.has_nvswitch);
     machine.gpu.as_ref().is_some_and(|gpu| gpu.count >= 8 && is_switched(&gpu.model))
 }
 
@@ -149,16 +143,9 @@ mod tests {
         let owner = json!({"server": uuid::Uuid::nil(), "fleet_id": uuid::Uuid::nil(), "fleet": "f"});
         let request =
             json!({"owner": owner, "offer": offer, "count": 1, "cluster": false, "disk_gb": 1, "tags": {}});
-        let (fleet, request) =
-            (Fleet { setup: Some(setup), ..Fleet::default() }, from_value(request).unwrap());
-        Boot {
-            fleet: &fleet,
-            request: &request,
-            site: &Site::default(),
-            public_key: "k",
-            unclaimed_seconds: 1,
-        }
-        .script()
+        let fleet = &Fleet { setup: Some(setup), ..Fleet::default() };
+        let request = &from_value(request).unwrap();
+        Boot { fleet, request, site: &Site::default(), public_key: "k", unclaimed_seconds: 1 }.script()
     }
 
     proptest! {

@@ -30,7 +30,7 @@ fn number(text: &str) -> u32 {
     text.parse().expect("a test reads the bundled data")
 }
 
-static GPUS: LazyLock<Vec<GpuFacts>> = LazyLock::new(|| {
+pub static GPUS: LazyLock<Vec<GpuFacts>> = LazyLock::new(|| {
     let parse = |row: Vec<&'static str>| {
         let [model, memory, capability, nvswitch, accelerator, sku] = row.try_into().expect("six columns");
         let (major, minor) = capability.split_once('.').expect("a major and a minor version");
@@ -65,10 +65,6 @@ static MACHINES: LazyLock<Vec<Entry>> = LazyLock::new(|| {
     };
     rows(include_str!("../data/machines.txt")).map(parse).collect()
 });
-
-pub fn gpus() -> &'static [GpuFacts] {
-    &GPUS
-}
 
 pub fn machines(backend: Backend) -> impl Iterator<Item = &'static Entry> {
     let cloud = backend.to_string();

@@ -16,6 +16,16 @@ impl<T> Tolerate<T> for Result<T> {
     }
 }
 
+pub(crate) fn reservation_ended(name: &str) -> CloudError {
+    CloudError::setup(format!("the reservation {name} has ended"), "use another").at("reservation")
+}
+
+/// For a reservation that may have room later. `why` follows its name.
+pub(crate) fn reservation_lacks_room(name: &str, why: &str) -> CloudError {
+    let error = CloudError::no_capacity(format!("the reservation {name} {why}"));
+    CloudError { fix: "lower `nodes`, or set `retry` to wait".into(), ..error }
+}
+
 /// The error and its causes on one line.
 pub(crate) fn chain(error: &(dyn std::error::Error + 'static)) -> String {
     let causes = std::iter::successors(Some(error), |error| error.source());

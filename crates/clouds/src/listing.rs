@@ -1,7 +1,7 @@
 //! What a cloud has, before prices and ranking.
 
 use fabrun_protocol::cloud::{Machine, Market, Offer};
-use fabrun_spec::{Backend, Problem, Selection, closest, is_allowed};
+use fabrun_spec::{Backend, Problem, Selection, did_you_mean, is_allowed};
 
 use crate::catalogue::{self, Entry};
 
@@ -40,22 +40,14 @@ impl OfferQuery {
     /// Those of `known` that the backend's own `regions` and the selection allow, in the backend's order.
     pub(crate) fn regions(&self, known: &[String], configured: &Option<Vec<String>>) -> Vec<String> {
         let zones = &self.selection.availability_zones;
-        let mut regions: Vec<_> = known
-            .iter()
-            .filter(|region| {
-                is_allowed(configured, region)
-                    && is_allowed(&self.selection.regions, region)
-                    && zones.as_ref().is_none_or(|zones| zones.iter().any(|zone| is_in_region(zone, region)))
-            })
-            .cloned()
-            .collect();
-        regions.sort_by_key(|region| {
-            (
-                configured.iter().flatten().position(|own| own == region),
-                !region.starts_with("us-"),
-                region.clone(),
-            )
-        });
+        let is_wanted = |region: &&String| {
+            is_allowed(configured, region)
+                && is_allowed(&self.selection.regions, region)
+                && zones.as_ref().is_none_or(|zones| zones.iter().any(|zone| is_in_region(zone, region)))
+        };
+        let mut regions: Vec<_> = known.iter().filter(is_wanted).cloned().collect();
+        let position = |region: &String| configured.iter().flatten().position(|own| own == region);
+        regions.sort_by_key(|region| (position(region), !region.starts_with("us-"), region.clone()));
         regions
     }
 }
@@ -67,29 +59,19 @@ pub(crate) fn check_configured(
     known: &[String],
 ) -> crate::Result<()> {
     let Some(name) = configured.iter().flatten().find(|name| !known.contains(name)) else { return Ok(()) };
-    let meant = closest(name, known.iter().map(String::as_str));
-    let fix = meant.map_or("correct it, or turn it on for the account".into(), |meant| {
-        format!("did you mean `{meant}`?")
-    });
-    Err(Problem::new(
-        format!("there is no region `{name}`, which the `{backend}` backend in config.yml lists"),
-        fix,
-    )
-    .into())
+    let message = format!("there is no region `{name}`, which the `{backend}` backend in config.yml lists");
+    let fix = did_you_mean(name, known).unwrap_or("correct it, or turn it on for the account".into());
+    Err(Problem::new(message, fix).into())
 }
 
-/// The ways in which a machine can be paid for.
-pub(crate) struct Terms<'a> {
-    pub markets: &'a [Market],
-    pub reservation: Option<&'a str>,
-}
-
+/// One offer for each of the `markets`.
 pub(crate) fn offers(
     backend: Backend,
     region: &str,
     zone: Option<&str>,
     machine: &Machine,
-    terms: &Terms<'_>,
+    markets: &[Market],
+    want: &OfferQuery,
 ) -> Vec<Offer> {
     let offer = |market: &Market| Offer {
         backend,
@@ -97,12 +79,12 @@ pub(crate) fn offers(
         zone: zone.map(str::to_owned),
         machine: machine.clone(),
         market: *market,
-        has_on_demand: terms.markets.contains(&Market::OnDemand),
-        reservation: terms.reservation.map(str::to_owned),
+        has_on_demand: markets.contains(&Market::OnDemand),
+        reservation: want.selection.reservation.clone(),
         price: None,
         price_date: None,
     };
-    terms.markets.iter().map(offer).collect()
+    markets.iter().map(offer).collect()
 }
 
 /// The catalogue's machines wherever the user says, and otherwise in the regions that it names.
@@ -119,27 +101,15 @@ pub(crate) fn from_catalogue(
         configured.is_some() || selection.regions.is_some() || selection.availability_zones.is_some();
     for region in want.regions(&listing.regions, configured) {
         let zones: Vec<_> = match &selection.availability_zones {
-            Some(zones) => zones
-                .iter()
-                .filter(|zone| is_in_region(zone, &region))
-                .map(|zone| Some(zone.as_str()))
-                .collect(),
+            Some(zones) => zones.iter().filter(|zone| is_in_region(zone, &region)).map(Some).collect(),
             None => vec![None],
         };
-        for entry in catalogue::machines(backend)
-            .filter(|entry| names_places || entry.regions.contains(&region.as_str()))
-        {
-            for zone in &zones {
-                let (machine, markets) = describe(entry, *zone);
-                let reservation = selection.reservation.as_deref();
-                let markets = if reservation.is_some() { vec![Market::Reserved] } else { markets };
-                listing.offers.extend(offers(
-                    backend,
-                    &region,
-                    *zone,
-                    &machine,
-                    &Terms { markets: &markets, reservation },
-                ));
+        let is_sold = |entry: &&Entry| names_places || entry.regions.contains(&region.as_str());
+        for entry in catalogue::machines(backend).filter(is_sold) {
+            for zone in zones.iter().map(|zone| zone.map(String::as_str)) {
+                let (machine, markets) = describe(entry, zone);
+                let markets = if selection.reservation.is_some() { vec![Market::Reserved] } else { markets };
+                listing.offers.extend(offers(backend, &region, zone, &machine, &markets, want));
             }
         }
     }

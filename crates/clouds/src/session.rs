@@ -1,13 +1,15 @@
 //! The configured clouds for the length of one apply. A session asks each question once, so a new
 //! one is how changed credentials, settings and networks are seen.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use fabrun_plan::offers;
 use fabrun_protocol::cloud::Offer;
-use fabrun_spec::{Backend, BackendConfig, Problem, Selection, ServerConfig, closest, is_allowed};
+use fabrun_spec::{
+    Backend, BackendConfig, Problem, Resources, Selection, ServerConfig, did_you_mean, is_allowed,
+};
 use futures_util::future::join_all;
 use uuid::Uuid;
 
@@ -22,9 +24,11 @@ pub struct Session {
     unbuilt: Vec<Backend>,
     is_offline: bool,
     price_folder: PathBuf,
-    /// Each price list, and why it could not be refreshed.
-    price_lists: Memo<(Option<Dated>, Option<CloudError>)>,
+    price_lists: Memo<Prices>,
 }
+
+/// A price list, and why it could not be refreshed.
+type Prices = (Option<Dated>, Option<CloudError>);
 
 pub struct Survey {
     /// Best first, and never empty.
@@ -79,9 +83,8 @@ impl Session {
         let clouds: Vec<_> =
             self.clouds.iter().filter(|cloud| selection.allows_backend(cloud.backend())).collect();
         if clouds.is_empty() {
-            return Err(
-                self.absent(selection.backends.iter().flatten().copied().find(|backend| backend.is_cloud()))
-            );
+            let named = selection.backends.iter().flatten().copied().find(|backend| backend.is_cloud());
+            return Err(self.absent(named));
         }
         let list = async |cloud: &Arc<dyn Cloud>| {
             if self.is_offline { Ok(cloud.bundled(want)) } else { cloud.list(want).await }
@@ -102,10 +105,8 @@ impl Session {
         let mut candidates: Vec<_> =
             listed().filter(|offer| offers::matches(&unpriced, offer)).cloned().collect();
         if candidates.is_empty() {
-            return Err(failures
-                .into_iter()
-                .next()
-                .unwrap_or_else(|| explain_none(&unpriced, &listings).into()));
+            let failure = failures.into_iter().next();
+            return Err(failure.unwrap_or_else(|| explain_none(&unpriced, &listings).into()));
         }
         let mut warnings: Vec<_> = listings.iter().flat_map(|listing| listing.warnings.clone()).collect();
         warnings.extend(failures.iter().map(ToString::to_string));
@@ -125,13 +126,11 @@ impl Session {
 
     /// Fills in the prices that are known, and says why others are old or missing.
     async fn price(&self, offers: &mut [Offer]) -> Vec<String> {
-        let queries: Vec<_> = offers
-            .iter()
-            .map(|offer| {
-                let cloud = self.cloud(offer.backend).ok()?;
-                Some((cloud, cloud.price_query(offer)?))
-            })
-            .collect();
+        let query = |offer: &Offer| {
+            let cloud = self.cloud(offer.backend).ok()?;
+            Some((cloud, cloud.price_query(offer)?))
+        };
+        let queries: Vec<_> = offers.iter().map(query).collect();
         let distinct: BTreeMap<_, _> = queries.iter().flatten().map(|asked| (&asked.1.list, asked)).collect();
         let fetches: Vec<_> = distinct
             .values()
@@ -139,27 +138,20 @@ impl Session {
             .collect();
         let lists: BTreeMap<_, _> =
             distinct.keys().copied().zip(join_all(fetches).await.into_iter().flatten()).collect();
-        for (offer, (_, query)) in
-            offers.iter_mut().zip(&queries).filter_map(|(offer, query)| Some((offer, query.as_ref()?)))
-        {
-            if let Some(list) = &lists[&query.list].0 {
+        for (offer, asked) in offers.iter_mut().zip(&queries) {
+            if let Some((_, query)) = asked
+                && let Some(list) = &lists[&query.list].0
+            {
                 offer.price = list.total(query);
                 offer.price_date = offer.price.map(|_| list.date);
             }
         }
         let errors = lists.values().filter_map(|list| list.1.as_ref());
-        let mut warnings: Vec<_> =
-            errors.map(|error| format!("some prices are old or not known: {error}")).collect();
-        warnings.sort();
-        warnings.dedup();
-        warnings
+        let warnings = errors.map(|error| format!("some prices are old or not known: {error}"));
+        Vec::from_iter(BTreeSet::from_iter(warnings))
     }
 
-    async fn price_list(
-        &self,
-        cloud: &dyn Cloud,
-        query: &PriceQuery,
-    ) -> Result<(Option<Dated>, Option<CloudError>)> {
+    async fn price_list(&self, cloud: &dyn Cloud, query: &PriceQuery) -> Result<Prices> {
         let stored = Dated::stored(&self.price_folder, query);
         if self.is_offline || stored.as_ref().is_some_and(|list| list.is_fresh(query)) {
             return Ok((stored, None));
@@ -171,15 +163,9 @@ impl Session {
     }
 }
 
-fn unknown<'a>(
-    what: &str,
-    name: &str,
-    known: impl Iterator<Item = &'a str>,
-    otherwise: &str,
-    key: String,
-) -> Problem {
-    let fix = closest(name, known).map_or(otherwise.to_owned(), |meant| format!("did you mean `{meant}`?"));
-    Problem::new(format!("there is no {what} `{name}`"), fix).at(key)
+fn unknown<'a>(what: &str, name: &str, known: impl Iterator<Item = &'a str>, otherwise: &str) -> Problem {
+    let fix = did_you_mean(name, known).unwrap_or(otherwise.into());
+    Problem::new(format!("there is no {what} `{name}`"), fix)
 }
 
 fn check_places(selection: &Selection, listings: &[Listing]) -> std::result::Result<(), Problem> {
@@ -187,7 +173,7 @@ fn check_places(selection: &Selection, listings: &[Listing]) -> std::result::Res
     let fix = "check its spelling, and that the account has it turned on";
     for (index, name) in selection.regions.iter().flatten().enumerate() {
         if !regions().any(|region| region.eq_ignore_ascii_case(name)) {
-            return Err(unknown("region", name, regions(), fix, format!("regions.{index}")));
+            return Err(unknown("region", name, regions(), fix).at(format!("regions.{index}")));
         }
     }
     let zones = || listings.iter().flat_map(|listing| listing.zones.iter().flatten()).map(String::as_str);
@@ -197,7 +183,7 @@ fn check_places(selection: &Selection, listings: &[Listing]) -> std::result::Res
             siblings.peek().is_none() || siblings.any(|zone| zone.eq_ignore_ascii_case(name))
         });
         if !exists {
-            return Err(unknown("zone", name, zones(), fix, format!("availability_zones.{index}")));
+            return Err(unknown("zone", name, zones(), fix).at(format!("availability_zones.{index}")));
         }
     }
     Ok(())
@@ -221,37 +207,26 @@ fn explain_none(selection: &Selection, listings: &[Listing]) -> Problem {
         && let Some(name) = selection.instance_types.iter().flatten().next()
     {
         let fix = "check its spelling, or allow other regions; `fabrun offer` lists machines";
-        return unknown("machine", name, names(), fix, "instance_types".into());
+        return unknown("machine", name, names(), fix).at("instance_types");
     }
     let models = || machines.iter().filter_map(|machine| Some(machine.gpu.as_ref()?.model.as_str()));
     for wanted in selection.resources.iter().filter_map(|resources| resources.gpu.as_ref()) {
-        if let Some(name) = wanted
-            .name
-            .iter()
-            .flatten()
-            .next()
-            .filter(|_| !models().any(|model| is_allowed(&wanted.name, model)))
+        if !models().any(|model| is_allowed(&wanted.name, model))
+            && let Some(name) = wanted.name.iter().flatten().next()
         {
-            return unknown(
-                "machine with the GPU",
-                name,
-                models(),
-                "`fabrun offer --gpu 1..` lists them",
-                "resources.gpu".into(),
-            );
+            let fix = "`fabrun offer --gpu 1..` lists them";
+            return unknown("machine with the GPU", name, models(), fix).at("resources.gpu");
         }
     }
-    let sizes: Vec<_> =
-        selection.resources.iter().map(ToString::to_string).filter(|text| text != "any").collect();
+    let sizes = selection.resources.iter().filter(|resources| **resources != Resources::default());
+    let sizes: Vec<_> = sizes.map(Resources::to_string).collect();
     let wanted = if sizes.is_empty() { String::new() } else { format!(" with {}", sizes.join(" and ")) };
     let is_right_size = |offer: &&Offer| {
         offers::has_size(selection, &offer.machine)
             && is_allowed(&selection.instance_types, &offer.machine.instance_type)
     };
-    match listed()
-        .filter(is_right_size)
-        .find_map(|offer| Some((offer, offers::ruled_out_by(selection, offer)?)))
-    {
+    let mut right_sized = listed().filter(is_right_size);
+    match right_sized.find_map(|offer| Some((offer, offers::ruled_out_by(selection, offer)?))) {
         Some((offer, key)) => {
             let message = format!("`{key}` rules out every machine{wanted}, such as {offer}");
             Problem::new(message, format!("change `{key}`")).at(key)

@@ -20,6 +20,7 @@ const FRESH: Duration = Duration::from_secs(5);
 const FIX: &str =
     "give `ssh_sources` in config.yml ranges such as 203.0.113.0/24, with the server's address among them";
 
+#[derive(Default)]
 pub struct SshSources {
     configured: Option<Vec<String>>,
     jump_host: Option<String>,
@@ -30,19 +31,9 @@ pub struct SshSources {
 }
 
 impl SshSources {
-    pub fn new(
-        configured: &Option<Vec<String>>,
-        jump: Option<&ProxyJump>,
-        address_url: &Option<String>,
-    ) -> Self {
-        let (jump_host, (address, admitted)) = (jump.map(|jump| jump.hostname.clone()), Default::default());
-        Self {
-            configured: configured.clone(),
-            jump_host,
-            address_url: address_url.clone(),
-            address,
-            admitted,
-        }
+    pub fn new(ranges: &Option<Vec<String>>, jump: &Option<ProxyJump>, address_url: &Option<String>) -> Self {
+        let jump_host = jump.as_ref().map(|jump| jump.hostname.clone());
+        Self { configured: ranges.clone(), jump_host, address_url: address_url.clone(), ..Self::default() }
     }
 
     /// `endpoint` is where the cloud is called, if that is not its own.
@@ -99,11 +90,8 @@ impl SshSources {
         let address = answer
             .and_then(|text| text.trim().parse().map_err(|_| "its answer is not an IPv4 address".into()));
         let address = address.map_err(|why| {
-            CloudError::new(
-                ErrorKind::Unanswered,
-                format!("{url} does not say what this server's address is: {why}"),
-                FIX,
-            )
+            let message = format!("{url} does not say what this server's address is: {why}");
+            CloudError::new(ErrorKind::Unanswered, message, FIX)
         })?;
         *self.address.lock().expect("no holder of this lock panics") = Some((address, Instant::now()));
         Ok(address)

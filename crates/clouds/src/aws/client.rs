@@ -31,6 +31,7 @@ const MAX_SKEW_SECONDS: i64 = 4 * 60;
 /// Only the server retries a launch, and retrying an address allocation would allocate two.
 const NEVER_RETRIED: [&str; 2] = ["RunInstances", "AllocateAddress"];
 
+#[derive(Default)]
 pub struct Client {
     /// For calls that are about no region.
     pub home_region: String,
@@ -51,8 +52,7 @@ impl Client {
             }
             _ => None,
         };
-        let (config, http, credentials, skew_seconds) = Default::default();
-        Self { home_region, configured_key, config, http, credentials, skew_seconds }
+        Self { home_region, configured_key, ..Self::default() }
     }
 
     pub async fn config(&self) -> &SdkConfig {
@@ -176,10 +176,8 @@ mod tests {
         });
         let config = SdkConfig::builder().endpoint_url(format!("http://{}", listener.local_addr().unwrap()));
         let config = config.credentials_provider(SharedCredentialsProvider::new(provider)).build();
-        let (home_region, configured_key, credentials, skew_seconds) = Default::default();
         let http = reqwest::Client::builder().no_proxy().build().unwrap().into();
-        let client =
-            Client { config: config.into(), http, home_region, configured_key, credentials, skew_seconds };
+        let client = Client { config: config.into(), http, ..Client::default() };
         let mut seen = Vec::new();
         let serve = async {
             for code in codes.iter().cycle() {

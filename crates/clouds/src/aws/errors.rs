@@ -1,8 +1,9 @@
 //! EC2's error codes, sorted by what can be done about them.
 
+use fabrun_protocol::cloud::Market;
 use serde::Deserialize;
 
-use crate::{CloudError, ErrorKind, http};
+use crate::{CloudError, ErrorKind, Request, http};
 
 pub const CREDENTIALS_FIX: &str = "run `aws sso login` or `aws configure`, or set `creds` in config.yml; \
                                    after changing AWS_* variables, run `fabrun server stop`";
@@ -53,6 +54,7 @@ fn classify(action: &str, code: &str, message: &str, status: u16) -> CloudError 
     // A denial carries a kilobyte of Base64 that only an administrator can decode.
     let message = message.split(" Encoded authorization").next().unwrap_or(message);
     let said = format!("{code}: {}", message.trim_end_matches('.'));
+    let error = |kind, what: &str, fix: &str| CloudError::new(kind, format!("{what} ({said})"), fix);
     let error = match code {
         "InsufficientInstanceCapacity"
         | "InsufficientHostCapacity"
@@ -62,34 +64,24 @@ fn classify(action: &str, code: &str, message: &str, status: u16) -> CloudError 
         | "SpotMaxPriceTooLow"
         | "ReservationCapacityExceeded" => CloudError::no_capacity(code),
         "Unsupported" | "InsufficientFreeAddressesInSubnet" => {
-            CloudError::setup(format!("it cannot be launched there ({said})"), "allow other zones")
+            error(ErrorKind::Setup, "it cannot be launched there", "allow other zones")
         }
-        "AddressLimitExceeded" => CloudError::new(
-            ErrorKind::Quota,
-            format!("the quota of public addresses is used up ({said})"),
-            ADDRESS_QUOTA_FIX,
-        ),
+        "AddressLimitExceeded" => {
+            error(ErrorKind::Quota, "the quota of public addresses is used up", ADDRESS_QUOTA_FIX)
+        }
         _ if code.contains("Throttl")
             || matches!(code, "RequestLimitExceeded" | "RequestResourceCountExceeded") =>
         {
-            CloudError::new(
-                ErrorKind::Throttled,
-                format!("AWS is throttling {action} ({code})"),
-                "try again later, or ask for a higher request rate in Service Quotas",
-            )
+            let fix = "try again later, or ask for a higher request rate in Service Quotas";
+            CloudError::new(ErrorKind::Throttled, format!("AWS is throttling {action} ({code})"), fix)
         }
-        _ if code.ends_with("LimitExceeded") || code == "MaxSpotInstanceCountExceeded" => CloudError::new(
-            ErrorKind::Quota,
-            format!("a quota is used up ({said})"),
-            "ask for more in Service Quotas",
-        ),
+        _ if code.ends_with("LimitExceeded") || code == "MaxSpotInstanceCountExceeded" => {
+            error(ErrorKind::Quota, "a quota is used up", "ask for more in Service Quotas")
+        }
         "UnauthorizedOperation" | "AccessDenied" | "AccessDeniedException" | "OptInRequired" => {
             let missing = if message.contains("iam:PassRole") { "iam:PassRole" } else { action };
-            CloudError::new(
-                ErrorKind::Permission,
-                format!("permission for {missing} was denied ({said})"),
-                format!("allow {missing} for these credentials"),
-            )
+            let fix = format!("allow {missing} for these credentials");
+            error(ErrorKind::Permission, &format!("permission for {missing} was denied"), &fix)
         }
         "AuthFailure"
         | "ExpiredToken"
@@ -97,46 +89,30 @@ fn classify(action: &str, code: &str, message: &str, status: u16) -> CloudError 
         | "RequestExpired"
         | "InvalidClientTokenId"
         | "SignatureDoesNotMatch"
-        | "UnrecognizedClientException" => CloudError::new(
-            ErrorKind::Credentials,
-            format!("the AWS credentials are expired or wrong ({said})"),
-            CREDENTIALS_FIX,
-        ),
-        _ if NOT_YET.contains(&code) => not_yet(said),
-        _ if status >= 500 || code.starts_with("RequestTimeout") => {
-            CloudError::new(ErrorKind::Unanswered, format!("AWS failed at {action} ({said})"), "try again")
+        | "UnrecognizedClientException" => {
+            error(ErrorKind::Credentials, "the AWS credentials are expired or wrong", CREDENTIALS_FIX)
         }
-        _ => CloudError::new(
-            ErrorKind::Rejected,
-            format!("AWS refused {action} ({said})"),
-            "correct what it names",
-        ),
+        _ if NOT_YET.contains(&code) => not_yet(&said),
+        _ if status >= 500 || code.starts_with("RequestTimeout") => {
+            error(ErrorKind::Unanswered, &format!("AWS failed at {action}"), "try again")
+        }
+        _ => error(ErrorKind::Rejected, &format!("AWS refused {action}"), "correct what it names"),
     };
     CloudError { code: code.to_owned(), ..error }
 }
 
-pub fn not_yet(what: impl std::fmt::Display) -> CloudError {
-    CloudError::new(
-        ErrorKind::Unanswered,
-        format!("AWS does not show what was just made ({what})"),
-        "try again",
-    )
+pub fn not_yet(what: &str) -> CloudError {
+    let message = format!("AWS does not show what was just made ({what})");
+    CloudError::new(ErrorKind::Unanswered, message, "try again")
 }
 
 /// Names the quota that a launch ran into.
-pub fn with_vcpu_quota(
-    error: CloudError,
-    machine: &str,
-    is_spot: bool,
-    vcpus: u32,
-    region: &str,
-) -> CloudError {
-    if !["VcpuLimitExceeded", "InstanceLimitExceeded", "MaxSpotInstanceCountExceeded"]
-        .contains(&error.code.as_str())
-    {
+pub fn with_vcpu_quota(error: CloudError, Request { offer, count, .. }: &Request) -> CloudError {
+    let codes = ["VcpuLimitExceeded", "InstanceLimitExceeded", "MaxSpotInstanceCountExceeded"];
+    if !codes.contains(&error.code.as_str()) {
         return error;
     }
-    let quota = match (machine.chars().next(), is_spot) {
+    let quota = match (offer.machine.instance_type.chars().next(), offer.market == Market::Spot) {
         (Some('p'), false) => "L-417A185B (On-Demand P instances)",
         (Some('p'), true) => "L-7212CCBC (P Spot Instance Requests)",
         (Some('g'), false) => "L-DB2E81BA (On-Demand G and VT instances)",
@@ -144,10 +120,9 @@ pub fn with_vcpu_quota(
         (_, false) => "L-1216C47A (On-Demand Standard instances)",
         (_, true) => "for Standard Spot Instance Requests",
     };
-    CloudError {
-        fix: format!("in Service Quotas for {region}, ask for {vcpus} more vCPUs of the quota {quota}"),
-        ..error
-    }
+    let (region, vcpus) = (&offer.region, offer.machine.cpus * count);
+    let fix = format!("in Service Quotas for {region}, ask for {vcpus} more vCPUs of the quota {quota}");
+    CloudError { fix, ..error }
 }
 
 #[cfg(test)]

@@ -1,7 +1,6 @@
 //! Finds what has fabrun's tags, and removes what a fleet no longer needs.
 
-use fabrun_protocol::cloud::Resource;
-use fabrun_protocol::cloud::ResourceKind;
+use fabrun_protocol::cloud::{Resource, ResourceKind};
 use fabrun_spec::{Backend, is_allowed};
 use futures_util::future::join_all;
 use serde_json::{Value, json};
@@ -87,9 +86,8 @@ impl Pass<'_> {
             }
         }
         self.collected.running.extend(unseen.intersection(&self.keep.instances).cloned());
-        self.collected
-            .found
-            .extend(unseen.difference(&self.keep.instances).map(|id| resource(ResourceKind::Instance, id)));
+        let unseen = unseen.difference(&self.keep.instances);
+        self.collected.found.extend(unseen.map(|id| resource(ResourceKind::Instance, id)));
         if !unwanted.is_empty() {
             self.ec2.execute("TerminateInstances", json!({"InstanceId": unwanted})).await?;
         }
@@ -174,11 +172,8 @@ async fn tagged_in(aws: &Aws, region: &str) -> [Result<Vec<(Owner, Resource)>>; 
         listed: Result<Vec<T>>,
         identify: impl Fn(&T) -> (Option<&String>, &[Tag]),
     ) -> Result<Vec<(Owner, Resource)>> {
-        Ok(listed?
-            .iter()
-            .map(identify)
-            .filter_map(|(id, tags)| Some((owner_of(tags)?, resource(kind, id?))))
-            .collect())
+        let owned = |(id, tags): (Option<&String>, &[Tag])| Some((owner_of(tags)?, resource(kind, id?)));
+        Ok(listed?.iter().map(identify).filter_map(owned).collect())
     }
     let (ec2, any) = (&aws.ec2(region), || filters(&[("tag-key", json!([SERVER_TAG]))]));
     let (instances, addresses, placement_groups, security_groups) = tokio::join!(

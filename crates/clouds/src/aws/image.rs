@@ -29,11 +29,9 @@ impl Search {
     pub fn new(config: &AwsConfig, machine: &Machine) -> Self {
         let (has_gpus, is_arm) = (machine.gpu.is_some(), machine.arch == Arch::Arm);
         let arch = if is_arm { "arm64" } else { "x86_64" };
-        let custom = config
-            .os_images
-            .as_ref()
-            .and_then(|images| if has_gpus { &images.nvidia } else { &images.cpu }.as_ref());
-        if let Some(custom) = custom {
+        if let Some(images) = &config.os_images
+            && let Some(custom) = if has_gpus { &images.nvidia } else { &images.cpu }
+        {
             let owners = vec![custom.owner.clone().unwrap_or_else(|| "self".into())];
             return Self { owners, name: custom.name.clone(), arch, user: custom.user.clone() };
         }
@@ -41,17 +39,15 @@ impl Search {
             // The release is fixed, since the boot script needs packages for its kernel and driver.
             // In opt-in regions another of Amazon's accounts owns the image.
             let variant = if is_arm { "ARM64 " } else { "" };
-            (
-                vec![DEEP_LEARNING_OWNER, "amazon"],
-                format!("Deep Learning {variant}Base OSS Nvidia Driver GPU AMI (Ubuntu 24.04) *"),
-            )
+            let name = format!("Deep Learning {variant}Base OSS Nvidia Driver GPU AMI (Ubuntu 24.04) *");
+            (vec![DEEP_LEARNING_OWNER.into(), "amazon".into()], name)
         } else {
-            (vec![CANONICAL], "ubuntu/images/hvm-ssd-gp3/ubuntu-noble-24.04-*-server-*".into())
+            (vec![CANONICAL.into()], "ubuntu/images/hvm-ssd-gp3/ubuntu-noble-24.04-*-server-*".into())
         };
-        Self { owners: owners.into_iter().map(str::to_owned).collect(), name, arch, user: "ubuntu".into() }
+        Self { owners, name, arch, user: "ubuntu".into() }
     }
 
-    pub async fn newest(&self, ec2: &Ec2<'_>, region: &str) -> Result<Image> {
+    pub async fn newest(&self, ec2: &Ec2<'_>) -> Result<Image> {
         let wanted = [("name", self.name.as_str()), ("architecture", self.arch), ("state", "available")];
         let mut input = filters(&wanted.map(|(name, value)| (name, json!([value]))));
         input["Owner"] = json!(self.owners);
@@ -63,12 +59,8 @@ impl Search {
             Some(Image { id: image.image_id.clone(), root_device: image.root_device_name.clone()?, size_gb })
         });
         image.ok_or_else(|| {
-            let message = format!(
-                "{region} has no {} image `{}` of {}",
-                self.arch,
-                self.name,
-                self.owners.join(" or ")
-            );
+            let (region, owners) = (ec2.region, self.owners.join(" or "));
+            let message = format!("{region} has no {} image `{}` of {owners}", self.arch, self.name);
             CloudError::setup(message, "set `os_images` in config.yml to one that it has")
         })
     }

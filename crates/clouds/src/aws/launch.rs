@@ -14,7 +14,7 @@ use super::model::{CapacityReservation, Reservation};
 use super::network::{self, Network};
 use super::query::Ec2;
 use super::{Aws, errors, offers, security_group, tag_specification};
-use crate::error::Tolerate;
+use crate::error::{Tolerate, reservation_ended, reservation_lacks_room};
 use crate::order::short;
 use crate::{CloudError, Order, Request, Result, Site};
 
@@ -55,11 +55,11 @@ pub async fn prepare(aws: &Aws, request: &Request) -> Result<Site> {
     let (config, offer, zone) = (&aws.config, &request.offer, request.zone());
     let (region, machine) = (&offer.region, &offer.machine);
     let ec2 = aws.ec2(region);
-    let network = aws.networks.get(region, Network::describe(&ec2, config, region)).await?;
+    let network = aws.networks.get(region, Network::describe(&ec2, config)).await?;
     let is_public = config.public_ips != Some(false);
     let subnet = network.subnet(zone, is_public, request.count)?;
     let search = Search::new(config, machine);
-    let image = aws.images.get(&format!("{region} {search:?}"), search.newest(&ec2, region)).await?;
+    let image = aws.images.get(&format!("{region} {search:?}"), search.newest(&ec2)).await?;
     let name = format!("fabrun-{}-{}", request.owner.fleet, short(request.owner.fleet_id));
     let takes_group =
         request.cluster && offer.reservation.is_none() && !machine.instance_type.starts_with('t');
@@ -75,17 +75,15 @@ pub async fn prepare(aws: &Aws, request: &Request) -> Result<Site> {
         instance_profile: config.iam_instance_profile.clone(),
         ..Details::default()
     };
+    let account = aws.account().await?.to_owned();
+    let sources = aws.ssh_ranges(is_public).await?.join(", ");
     let mut site = Site {
-        account: aws.account().await?.to_owned(),
+        account,
         user: search.user,
         network: network.vpc.clone(),
         tags: request.all_tags(&config.tags),
         parts: details.placement_group.iter().cloned().collect(),
-        creates: vec![format!(
-            "a security group in {} that takes SSH from {}",
-            network.vpc,
-            aws.ssh_ranges(is_public).await?.join(", ")
-        )],
+        creates: vec![format!("a security group in {} that takes SSH from {sources}", network.vpc)],
         ..Site::default()
     };
     site.creates.extend(takes_group.then(|| "a cluster placement group".to_owned()));
@@ -109,45 +107,30 @@ async fn use_reservation(
     details: &mut Details,
     site: &mut Site,
 ) -> Result<()> {
-    let ended =
-        || CloudError::setup(format!("the reservation {id} has ended"), "use another").at("reservation");
-    let reserved = offers::reservation(ec2, id).await?.ok_or_else(ended)?;
-    let (state, free) =
-        (reserved.state.as_deref().unwrap_or_default(), reserved.available_instance_count.unwrap_or(0));
-    let unusable = match reserved.start_date {
-        Some(start) if state != "active" => {
-            Some(format!("the reservation {id} is {state}, and starts at {start}"))
-        }
-        _ if i64::from(free) < i64::from(request.count) => {
-            Some(format!("the reservation {id} has {free} free, and {} are needed", request.count))
-        }
-        _ => None,
-    };
-    if let Some(message) = unusable {
-        return Err(CloudError {
-            fix: "lower `nodes`, or set `retry` to wait".into(),
-            ..CloudError::no_capacity(message)
-        });
+    let reserved = offers::reservation(ec2, id).await?.ok_or_else(|| reservation_ended(id))?;
+    let state = reserved.state.as_deref().unwrap_or_default();
+    if let Some(start) = reserved.start_date.filter(|_| state != "active") {
+        return Err(reservation_lacks_room(id, &format!("is {state}, and starts at {start}")));
+    }
+    let (free, needed) = (reserved.available_instance_count.unwrap_or(0), request.count);
+    if i64::from(free) < i64::from(needed) {
+        return Err(reservation_lacks_room(id, &format!("has {free} free, and {needed} are needed")));
     }
     details.tenancy = reserved.tenancy.clone().filter(|tenancy| tenancy != "default");
     details.reserved_group =
         reserved.placement_group_arn.as_ref().and_then(|arn| Some(arn.rsplit_once('/')?.1.to_owned()));
     details.is_interruptible = reserved.interruptible == Some(true);
-    site.warnings.extend(
-        details
-            .is_interruptible
-            .then(|| format!("the owner of the reservation {id} may take it back, which ends its instances")),
-    );
+    if details.is_interruptible {
+        let warning = format!("the owner of the reservation {id} may take it back, which ends its instances");
+        site.warnings.push(warning);
+    }
     match (request.offer.market, reserved.end_date) {
         (Market::CapacityBlock, Some(end)) => {
             site.ends_at = block_ends_at(&reserved, &request.offer);
             let minutes = (end.as_second() * 1000 - site.ends_at.unwrap_or(0)) / 60_000;
             if site.ends_at < Some(fabrun_protocol::now() + ADVANCE_WARNING) {
-                return Err(CloudError::setup(
-                    format!("the Capacity Block {id} ends at {end}, which is too soon to use it"),
-                    "use another",
-                )
-                .at("reservation"));
+                let message = format!("the Capacity Block {id} ends at {end}, which is too soon to use it");
+                return Err(CloudError::setup(message, "use another").at("reservation"));
             }
             site.warnings.push(format!(
                 "AWS ends the instances from {minutes} minutes before the Capacity Block ends at {end}, and jobs are warned before that"
@@ -187,9 +170,8 @@ pub async fn ends_at(aws: &Aws, order: &Order) -> Result<Option<Millis>> {
     let Some(id) = offer.reservation.as_ref().filter(|_| offer.market == Market::CapacityBlock) else {
         return Ok(None);
     };
-    Ok(offers::reservation(&aws.ec2_for(&scope).await?, id)
-        .await?
-        .and_then(|reserved| block_ends_at(&reserved, offer)))
+    let reserved = offers::reservation(&aws.ec2_for(&scope).await?, id).await?;
+    Ok(reserved.and_then(|reserved| block_ends_at(&reserved, offer)))
 }
 
 /// AWS begins to end a block's instances half an hour before its end, and an UltraServer's an hour before.
@@ -247,9 +229,8 @@ async fn run_instances(ec2: &Ec2<'_>, order: &Order, details: &Details, group: &
         "IamInstanceProfile": {"Name": details.instance_profile},
         "TagSpecification": Value::from_iter(tagged.map(|kind| tag_specification(kind, &tags))),
     });
-    let launched: Reservation = ec2.call("RunInstances", input).await.map_err(|error| {
-        errors::with_vcpu_quota(error, &machine.instance_type, is_spot, machine.cpus * count, &offer.region)
-    })?;
+    let launched = ec2.call::<Reservation>("RunInstances", input).await;
+    let launched = launched.map_err(|error| errors::with_vcpu_quota(error, &order.request))?;
     Ok(launched.instances_set.item.into_iter().map(|instance| instance.instance_id).collect())
 }
 

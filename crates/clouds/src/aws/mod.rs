@@ -30,6 +30,7 @@ use crate::{
     PriceQuery, Reached, Request, Result, Scope, Site, Tagged, catalogue,
 };
 
+#[derive(Default)]
 pub struct Aws {
     config: AwsConfig,
     ssh_sources: SshSources,
@@ -46,20 +47,9 @@ impl Aws {
         // An organisation may deny all regions but the configured ones.
         let known = catalogue::regions(Backend::Aws);
         let home_region = config.regions.iter().flatten().find(|region| known.contains(region));
-        Self {
-            client: Client::new(&config, home_region.map_or("us-east-1", String::as_str).to_owned()),
-            ssh_sources: SshSources::new(
-                &config.ssh_sources,
-                config.proxy_jump.as_ref(),
-                &config.address_url,
-            ),
-            config,
-            account: OnceCell::new(),
-            regions: OnceCell::new(),
-            machines: Memo::default(),
-            networks: Memo::default(),
-            images: Memo::default(),
-        }
+        let client = Client::new(&config, home_region.map_or("us-east-1", String::as_str).to_owned());
+        let ssh_sources = SshSources::new(&config.ssh_sources, &config.proxy_jump, &config.address_url);
+        Self { config, ssh_sources, client, ..Self::default() }
     }
 
     fn ec2<'a>(&'a self, region: &'a str) -> Ec2<'a> {
@@ -84,10 +74,8 @@ impl Aws {
     async fn ec2_for<'a>(&'a self, scope: &'a Scope) -> Result<Ec2<'a>> {
         let account = self.account().await?;
         if account != scope.account {
-            let message = format!(
-                "the fleet is in AWS account {}, and the credentials are for {account}",
-                scope.account
-            );
+            let own = &scope.account;
+            let message = format!("the fleet is in AWS account {own}, and the credentials are for {account}");
             return Err(CloudError::new(ErrorKind::Credentials, message, errors::CREDENTIALS_FIX));
         }
         Ok(self.ec2(&scope.region))

@@ -5,8 +5,8 @@ use serde_json::json;
 
 use super::errors::ADDRESS_QUOTA_FIX;
 use super::model::{
-    AccountAttribute, Address, AvailabilityZone, NetworkAcl, NetworkAclEntry, Route, RouteTable,
-    RouteTableAssociation, Subnet, Vpc,
+    AccountAttribute, Address, AvailabilityZone, NetworkAcl, NetworkAclAssociation, NetworkAclEntry, Route,
+    RouteTable, RouteTableAssociation, Subnet, Vpc,
 };
 use super::query::{Ec2, filters};
 use crate::order::ANYWHERE;
@@ -19,15 +19,14 @@ pub struct Network {
     acls: Vec<NetworkAcl>,
 }
 
-async fn find_vpc(ec2: &Ec2<'_>, config: &AwsConfig, region: &str) -> Result<String> {
+async fn find_vpc(ec2: &Ec2<'_>, config: &AwsConfig) -> Result<String> {
+    let region = ec2.region;
     let (wanted, what) = match (config.vpc_ids.as_ref().and_then(|ids| ids.get(region)), &config.vpc_name) {
         (Some(id), _) => (("vpc-id", json!([id])), format!("VPC {id}")),
         (None, Some(name)) => (("tag:Name", json!([name])), format!("VPC named `{name}`")),
         (None, None) if config.default_vpcs == Some(false) => {
-            return Err(CloudError::setup(
-                format!("config.yml names no VPC for {region}"),
-                "add it to `vpc_ids`",
-            ));
+            let message = format!("config.yml names no VPC for {region}");
+            return Err(CloudError::setup(message, "add it to `vpc_ids`"));
         }
         (None, None) => (("is-default", json!(["true"])), "default VPC".to_owned()),
     };
@@ -40,8 +39,8 @@ async fn find_vpc(ec2: &Ec2<'_>, config: &AwsConfig, region: &str) -> Result<Str
 }
 
 impl Network {
-    pub async fn describe(ec2: &Ec2<'_>, config: &AwsConfig, region: &str) -> Result<Self> {
-        let vpc = find_vpc(ec2, config, region).await?;
+    pub async fn describe(ec2: &Ec2<'_>, config: &AwsConfig) -> Result<Self> {
+        let vpc = find_vpc(ec2, config).await?;
         let in_vpc = || filters(&[("vpc-id", json!([vpc]))]);
         let (subnets, routes, acls) =
             tokio::join!(ec2.describe(in_vpc()), ec2.describe(in_vpc()), ec2.describe(in_vpc()));
@@ -59,15 +58,13 @@ impl Network {
         });
         let mut checked = subnets.iter().map(|subnet| self.check(subnet, nodes));
         checked.clone().find(Result::is_ok).or_else(|| checked.next()).unwrap_or_else(|| {
-            let (kind, fix) = match is_public {
-                true => (
-                    "public subnet",
-                    "add one that routes to an internet gateway, or set `public_ips: false` in config.yml",
-                ),
-                false => (
-                    "private subnet with a route out",
-                    "add one that routes to a NAT gateway, or remove `public_ips: false`",
-                ),
+            let (kind, fix) = if is_public {
+                let fix =
+                    "add one that routes to an internet gateway, or set `public_ips: false` in config.yml";
+                ("public subnet", fix)
+            } else {
+                let fix = "add one that routes to a NAT gateway, or remove `public_ips: false`";
+                ("private subnet with a route out", fix)
             };
             Err(CloudError::setup(format!("{} has no {kind} in {zone}", self.vpc), fix))
         })
@@ -91,17 +88,13 @@ impl Network {
             let message = format!("{id} has {free} free addresses, and the nodes need {nodes}");
             return Err(CloudError::setup(message, "add a larger subnet in that zone"));
         }
-        let acl = self
-            .acls
-            .iter()
-            .find(|acl| acl.association_set.iter().any(|link| link.subnet_id.as_ref() == Some(id)));
+        let is_its = |link: &NetworkAclAssociation| link.subnet_id.as_ref() == Some(id);
+        let acl = self.acls.iter().find(|acl| acl.association_set.iter().any(is_its));
         for (is_egress, port, what) in [(false, 22, "SSH into"), (true, 50_000, "answers out of")] {
             if let Some(acl) = acl.filter(|acl| blocks(&acl.entry_set, is_egress, port)) {
                 let message = format!("the network ACL {} blocks {what} {id}", acl.network_acl_id);
-                return Err(CloudError::setup(
-                    message,
-                    "allow TCP port 22 in and the ephemeral ports out, or use another VPC",
-                ));
+                let fix = "allow TCP port 22 in and the ephemeral ports out, or use another VPC";
+                return Err(CloudError::setup(message, fix));
             }
         }
         Ok(id.to_owned())

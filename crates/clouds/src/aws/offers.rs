@@ -9,11 +9,12 @@ use serde_json::json;
 
 use super::Aws;
 use super::interfaces::{self, Card};
-use super::model::{AvailabilityZone, CapacityReservation, InstanceTypeInfo, InstanceTypeOffering};
+use super::model::{
+    AvailabilityZone, CapacityReservation, InstanceTypeInfo, InstanceTypeOffering, NetworkCardInfo,
+};
 use super::query::{Ec2, filters};
 use crate::error::Tolerate;
-use crate::listing::{self, Terms};
-use crate::{Listing, OfferQuery, Result, catalogue};
+use crate::{Listing, OfferQuery, Result, catalogue, listing};
 
 const GPU_FAMILIES: [&str; 2] = ["g*", "p*"];
 /// EC2 has about a thousand types. Others are found when `instance_types` names them.
@@ -42,22 +43,22 @@ pub async fn list(aws: &Aws, want: &OfferQuery) -> Result<Listing> {
     let regions = want.regions(&listing.regions, &aws.config.regions);
     let results =
         join_all(regions.iter().map(|region| list_region(aws, region, want)).collect::<Vec<_>>()).await;
-    let mut failures = Vec::new();
+    let mut first_failure = None;
     for (region, result) in regions.iter().zip(results) {
         match result {
             Ok(found) => {
                 listing.offers.extend(found.offers);
                 listing.zones.get_or_insert_default().extend(found.zones.unwrap_or_default());
             }
-            Err(error) => failures.push((region, error)),
+            // An organisation may deny some regions, and that is no reason to give up the others.
+            Err(error) => {
+                listing.warnings.push(format!("{region} was left out: {}", error.message));
+                first_failure.get_or_insert(error);
+            }
         }
     }
-    // An organisation may deny some regions, and that is no reason to give up the others.
-    listing
-        .warnings
-        .extend(failures.iter().map(|(region, error)| format!("{region} was left out: {}", error.message)));
-    match failures.into_iter().next() {
-        Some((_, error)) if listing.offers.is_empty() => Err(error),
+    match first_failure {
+        Some(error) if listing.offers.is_empty() => Err(error),
         _ => Ok(listing),
     }
 }
@@ -94,9 +95,9 @@ async fn list_region(aws: &Aws, region: &str, want: &OfferQuery) -> Result<Listi
                 known.zones.get(&machine.instance_type).into_iter().flatten().collect(),
             ),
         };
-        let terms = Terms { markets: &markets, reservation: selection.reservation.as_deref() };
         for zone in zones {
-            listing.offers.extend(listing::offers(Backend::Aws, region, Some(zone), &machine, &terms));
+            let offers = listing::offers(Backend::Aws, region, Some(zone), &machine, &markets, want);
+            listing.offers.extend(offers);
         }
     }
     Ok(listing)
@@ -127,11 +128,8 @@ fn machine(info: &InstanceTypeInfo, with_efa: bool) -> Option<Machine> {
             let count =
                 gpu.count.filter(|count| *count > 0 && gpu.manufacturer.as_deref() == Some("NVIDIA"))?;
             let model = gpu.name.as_ref()?.replace("Server", "").replace(' ', "");
-            Some(catalogue::machine_gpus(
-                &model,
-                count,
-                f64::from(gpu.memory_info.as_ref()?.size_in_mi_b?) / 1024.0,
-            ))
+            let memory_gb = f64::from(gpu.memory_info.as_ref()?.size_in_mi_b?) / 1024.0;
+            Some(catalogue::machine_gpus(&model, count, memory_gb))
         }
         None => None,
     };
@@ -151,17 +149,12 @@ fn machine(info: &InstanceTypeInfo, with_efa: bool) -> Option<Machine> {
         interfaces: Vec::new(),
     };
     let network = info.network_info.as_ref()?;
-    let mut cards =
-        Vec::from_iter(
-            network.network_cards.iter().map(|card| Card {
-                index: card.network_card_index.unwrap_or(0),
-                max_interfaces: card.maximum_network_interfaces.unwrap_or(1),
-                takes_efa: card
-                    .interface_type_set
-                    .as_ref()
-                    .map(|kinds| kinds.item.iter().any(|kind| kind == "efa-only")),
-            }),
-        );
+    let card = |card: &NetworkCardInfo| Card {
+        index: card.network_card_index.unwrap_or(0),
+        max_interfaces: card.maximum_network_interfaces.unwrap_or(1),
+        takes_efa: card.interface_type_set.as_ref().map(|kinds| kinds.item.contains(&"efa-only".into())),
+    };
+    let mut cards: Vec<_> = network.network_cards.iter().map(card).collect();
     cards.sort_by_key(|card| card.index);
     let efas = network.efa_info.as_ref().filter(|_| with_efa).and_then(|efa| efa.maximum_efa_interfaces);
     Some(interfaces::attach(machine, &cards, efas.unwrap_or(0)))

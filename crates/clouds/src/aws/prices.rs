@@ -19,11 +19,10 @@ pub fn query(offer: &Offer) -> Option<PriceQuery> {
     let machine = &offer.machine.instance_type;
     let (list, lasts, item) = match offer.market {
         Market::Spot => (SPOT, SPOT_PRICES_LAST, format!("{machine} {}", offer.zone.as_ref()?)),
-        Market::OnDemand | Market::Reserved => (
-            if offer.machine.gpu.is_some() { ON_DEMAND_GPU } else { ON_DEMAND },
-            LIST_PRICES_LAST,
-            machine.clone(),
-        ),
+        Market::OnDemand | Market::Reserved => {
+            let list = if offer.machine.gpu.is_some() { ON_DEMAND_GPU } else { ON_DEMAND };
+            (list, LIST_PRICES_LAST, machine.clone())
+        }
         Market::CapacityBlock | Market::FlexStart => return None,
     };
     Some(PriceQuery { list: format!("{list}{}", offer.region), lasts, items: vec![(item, 1.0)] })

@@ -44,37 +44,34 @@ pub fn filters(filters: &[(&str, Value)]) -> Value {
 
 /// `{"A": [{"B": 1}], "C": null}` becomes `A.1.B=1`.
 pub fn form(service: &str, action: &str, input: &Value) -> Vec<(String, String)> {
-    fn flatten(path: String, value: &Value) -> Vec<(String, String)> {
+    fn flatten(path: &str, value: &Value, form: &mut Vec<(String, String)>) {
         match value {
-            Value::Null => Vec::new(),
+            Value::Null => {}
             Value::Object(fields) => {
-                fields.iter().flat_map(|(name, field)| flatten(format!("{path}.{name}"), field)).collect()
+                fields.iter().for_each(|(name, field)| flatten(&format!("{path}.{name}"), field, form))
             }
-            Value::Array(items) => (1..)
-                .zip(items)
-                .flat_map(|(number, item)| flatten(format!("{path}.{number}"), item))
-                .collect(),
-            _ => {
-                vec![(path[1..].to_owned(), value.as_str().map_or_else(|| value.to_string(), str::to_owned))]
+            Value::Array(items) => {
+                (1..).zip(items).for_each(|(number, item)| flatten(&format!("{path}.{number}"), item, form))
             }
+            Value::String(text) => form.push((path[1..].to_owned(), text.clone())),
+            _ => form.push((path[1..].to_owned(), value.to_string())),
         }
     }
     let version = if service == "sts" { "2011-06-15" } else { "2016-11-15" };
-    [&json!({"Action": action, "Version": version}), input]
-        .into_iter()
-        .flat_map(|part| flatten(String::new(), part))
-        .collect()
+    let mut form = vec![("Action".into(), action.into()), ("Version".into(), version.into())];
+    flatten("", input, &mut form);
+    form
 }
 
 pub fn parse<T: DeserializeOwned>(service: &str, action: &str, xml: &str) -> Result<T> {
-    // Serde ignores the root's name, and would take a proxy's page for a result with no fields.
-    let parsed = match xml.contains(&format!("<{action}Response")) {
-        true => quick_xml::de::from_str(xml).map_err(|error| error.to_string()),
-        false => Err(format!("it is no {action}Response")),
-    };
-    parsed.map_err(|why| {
+    let unreadable = |why: String| {
         http::unanswered("AWS", &format!("{service}:{action}"), format!("the response cannot be read: {why}"))
-    })
+    };
+    // Serde ignores the root's name, and would take a proxy's page for a result with no fields.
+    if !xml.contains(&format!("<{action}Response")) {
+        return Err(unreadable(format!("it is no {action}Response")));
+    }
+    quick_xml::de::from_str(xml).map_err(|error| unreadable(error.to_string()))
 }
 
 #[cfg(test)]

@@ -10,7 +10,7 @@ use super::model::{Address, AllocateAddressResult, Instance, InstanceTopology};
 use super::query::Ec2;
 use super::{errors, tag_specification};
 use crate::error::Tolerate;
-use crate::{CloudError, Order, Reached, Result};
+use crate::{CloudError, ErrorKind, Order, Reached, Result};
 
 const MAX_TOPOLOGY_IDS: usize = 100;
 
@@ -25,10 +25,8 @@ pub async fn reach(ec2: &Ec2<'_>, order: &Order, ids: &[String]) -> Result<Optio
     if instances.len() < ids.len() || instances.iter().any(|instance| state(instance) == "pending") {
         return Ok(None);
     }
-    let mut addresses = match details.needs_elastic_ips(&order.request) {
-        true => Some(ec2.describe::<Address>(filter).await?),
-        false => None,
-    };
+    let needs_addresses = details.needs_elastic_ips(&order.request);
+    let mut addresses = if needs_addresses { Some(ec2.describe::<Address>(filter).await?) } else { None };
     let mut reached = Vec::new();
     for instance in &instances {
         let address = match (&mut addresses, primary_interface(instance)) {
@@ -40,23 +38,16 @@ pub async fn reach(ec2: &Ec2<'_>, order: &Order, ids: &[String]) -> Result<Optio
             (None, _) => instance.private_ip_address.clone(),
         };
         let parse = |address: Option<&str>| address?.parse().ok();
-        let Some((address, private_address)) =
-            parse(address.as_deref()).zip(parse(instance.private_ip_address.as_deref()))
-        else {
-            return Ok(None);
-        };
-        reached.push(Reached {
-            instance: instance.instance_id.clone(),
-            address,
-            private_address,
-            topology: Vec::new(),
-        });
+        let (address, private) = (parse(address.as_deref()), parse(instance.private_ip_address.as_deref()));
+        let (Some(address), Some(private_address)) = (address, private) else { return Ok(None) };
+        let instance = instance.instance_id.clone();
+        reached.push(Reached { instance, address, private_address, topology: Vec::new() });
     }
     if order.request.cluster {
         let mut topology = topology(ec2, ids).await;
-        reached
-            .iter_mut()
-            .for_each(|node| node.topology = topology.remove(&node.instance).unwrap_or_default());
+        for node in &mut reached {
+            node.topology = topology.remove(&node.instance).unwrap_or_default();
+        }
     }
     Ok(Some(reached))
 }
@@ -65,14 +56,10 @@ fn ended_at_once(instance: &Instance) -> CloudError {
     let reason = instance.state_reason.as_ref().and_then(|reason| reason.message.as_deref());
     let reason = reason.unwrap_or("no reason was given");
     let message = format!("{} ended as it started ({reason})", instance.instance_id);
-    match reason.starts_with("Server.") {
-        true => CloudError::no_capacity(message),
-        false => CloudError::new(
-            crate::ErrorKind::Rejected,
-            message,
-            "check the account's EBS encryption key, and apply again",
-        ),
+    if reason.starts_with("Server.") {
+        return CloudError::no_capacity(message);
     }
+    CloudError::new(ErrorKind::Rejected, message, "check the account's EBS encryption key, and apply again")
 }
 
 /// Every further card's interface has device 0 as well.
@@ -92,9 +79,8 @@ async fn give_address(
     interface: &str,
     known: &mut Vec<Address>,
 ) -> Result<Option<String>> {
-    if let Some(given) =
-        known.iter().find(|address| address.network_interface_id.as_deref() == Some(interface))
-    {
+    let is_given = |address: &&Address| address.network_interface_id.as_deref() == Some(interface);
+    if let Some(given) = known.iter().find(is_given) {
         return Ok(given.public_ip.clone());
     }
     let spare = known.iter().position(|address| {

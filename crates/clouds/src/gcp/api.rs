@@ -68,10 +68,8 @@ fn load_credentials(config: &GcpCredentials) -> Result<Credentials> {
 
 /// The endpoint that `gcloud` would use for a service, if the environment names one.
 pub fn endpoint(service: &str) -> Option<String> {
-    let url = std::env::var(format!("CLOUDSDK_API_ENDPOINT_OVERRIDES_{service}"))
-        .ok()
-        .filter(|url| !url.is_empty())?;
-    Some(url.trim_end_matches('/').trim_end_matches("/compute/v1").to_owned())
+    let url = std::env::var(format!("CLOUDSDK_API_ENDPOINT_OVERRIDES_{service}")).ok()?;
+    (!url.is_empty()).then(|| url.trim_end_matches('/').trim_end_matches("/compute/v1").to_owned())
 }
 
 impl Api {
@@ -80,12 +78,9 @@ impl Api {
         let domain = credentials.universe_domain().await.unwrap_or("googleapis.com".into());
         let base = |service: &str| {
             let url = endpoint(&service.to_uppercase()).unwrap_or(format!("https://{service}.{domain}"));
-            url.parse::<Url>().ok().filter(Url::has_host).ok_or_else(|| {
-                CloudError::setup(
-                    format!("`{url}` is not a URL"),
-                    "correct CLOUDSDK_API_ENDPOINT_OVERRIDES_*",
-                )
-            })
+            let fix = "correct CLOUDSDK_API_ENDPOINT_OVERRIDES_*";
+            let parsed = url.parse::<Url>().ok().filter(Url::has_host);
+            parsed.ok_or_else(|| CloudError::setup(format!("`{url}` is not a URL"), fix))
         };
         let (compute, billing) = (base("compute")?, base("cloudbilling")?);
         Ok(Self { client: http::client("GCP", CALL_TIMEOUT, CALL_TIMEOUT)?, credentials, compute, billing })
@@ -105,24 +100,18 @@ impl Api {
                 Ok(CacheableResource::New { data, .. }) => data,
                 Ok(CacheableResource::NotModified) => unreachable!("no entity tag was given"),
                 Err(error) => {
-                    return Err(errors::no_credentials(
-                        chain(&error).rsplit(": ").next().unwrap_or_default(),
-                    ));
+                    let causes = chain(&error);
+                    return Err(errors::no_credentials(causes.rsplit(": ").next().unwrap_or_default()));
                 }
             };
-            let request = self.client.request(method.clone(), url.clone()).headers(headers);
-            let response = body
-                .iter()
-                .fold(request, |request, body| request.json(body))
-                .send()
-                .await
-                .map_err(unanswered)?;
-            tracing::debug!(
-                path = response.url().path(),
-                status = response.status().as_u16(),
-                "Google Cloud answered"
-            );
-            let (status, text) = (response.status(), response.text().await.map_err(unanswered)?);
+            let mut request = self.client.request(method.clone(), url.clone()).headers(headers);
+            if let Some(body) = &body {
+                request = request.json(body);
+            }
+            let response = request.send().await.map_err(unanswered)?;
+            let status = response.status();
+            tracing::debug!(path = response.url().path(), status = status.as_u16(), "Google Cloud answered");
+            let text = response.text().await.map_err(unanswered)?;
             if status.is_success() {
                 Ok(text)
             } else {
@@ -196,10 +185,8 @@ impl Api {
         prune(&mut body);
         let permission = permission(path.trim_end_matches("/bulkInsert"), 0, "create");
         let url = self.url(project, path, request_id.map(|id| ("requestId", id)));
-        self.operate(project, &permission, Method::POST, url, Some(body))
-            .await
-            .tolerate(&[errors::EXISTS])
-            .map(drop)
+        let inserted = self.operate(project, &permission, Method::POST, url, Some(body)).await;
+        inserted.tolerate(&[errors::EXISTS]).map(drop)
     }
 
     pub async fn delete(&self, project: &str, path: &str) -> Result<()> {

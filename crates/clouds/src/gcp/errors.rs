@@ -11,15 +11,15 @@ pub const EXISTS: &str = "exists";
 pub const IN_USE: &str = "in-use";
 pub const NOT_READY: &str = "not-ready";
 
+/// Parts of the reasons that mean a lack of capacity, without case or underscores.
+const NO_CAPACITY: [&str; 5] =
+    ["poolexhausted", "insufficientcapacity", "vmmincountnotreached", "stockout", "resourceavailability"];
 const CREDENTIALS_FIX: &str = "run `gcloud auth application-default login`, or set `creds` in config.yml; \
                                after changing GOOGLE_APPLICATION_CREDENTIALS, run `fabrun server stop`";
 
 pub fn no_credentials(why: impl std::fmt::Display) -> CloudError {
-    CloudError::new(
-        ErrorKind::Credentials,
-        format!("there are no usable GCP credentials ({why})"),
-        CREDENTIALS_FIX,
-    )
+    let message = format!("there are no usable GCP credentials ({why})");
+    CloudError::new(ErrorKind::Credentials, message, CREDENTIALS_FIX)
 }
 
 pub fn of_response(permission: &str, status: u16, body: &str) -> CloudError {
@@ -62,72 +62,40 @@ pub fn of_operation(permission: &str, operation: &Operation) -> Option<CloudErro
 
 fn classify(permission: &str, reason: &str, message: &str, http: u16) -> CloudError {
     let said = message.trim_end_matches('.').replace('\n', " ");
+    let error = |kind, what: &str, fix: &str| CloudError::new(kind, format!("{what} ({said})"), fix);
     let refused = |code: &str| CloudError {
         code: code.to_owned(),
-        ..CloudError::new(
-            ErrorKind::Rejected,
-            format!("GCP refused {permission} ({said})"),
-            "correct what it names",
-        )
+        ..error(ErrorKind::Rejected, &format!("GCP refused {permission}"), "correct what it names")
     };
     let word = reason.replace('_', "").to_lowercase();
     let has = |part: &str| word.contains(part);
     match http {
-        _ if [
-            "poolexhausted",
-            "insufficientcapacity",
-            "vmmincountnotreached",
-            "stockout",
-            "resourceavailability",
-        ]
-        .into_iter()
-        .any(has) =>
-        {
-            CloudError::no_capacity(reason)
-        }
+        _ if NO_CAPACITY.into_iter().any(has) => CloudError::no_capacity(reason),
         _ if has("ratelimitexceeded") || has("rateexceeded") || (http == 429 && !has("quota")) => {
-            CloudError::new(
-                ErrorKind::Throttled,
-                format!("GCP is throttling {permission} ({said})"),
-                "try again later, or ask for a higher rate quota of the Compute Engine API",
-            )
+            let fix = "try again later, or ask for a higher rate quota of the Compute Engine API";
+            error(ErrorKind::Throttled, &format!("GCP is throttling {permission}"), fix)
         }
-        _ if has("quotaexceeded") => CloudError::new(
-            ErrorKind::Quota,
-            format!("a quota is used up ({said})"),
-            "ask for more of that quota in the console, under IAM & Admin, Quotas",
-        ),
+        _ if has("quotaexceeded") => {
+            let fix = "ask for more of that quota in the console, under IAM & Admin, Quotas";
+            error(ErrorKind::Quota, "a quota is used up", fix)
+        }
         _ if has("inuse") => refused(IN_USE),
         _ if has("notready") => {
             CloudError { kind: ErrorKind::Unanswered, fix: "try again".into(), ..refused(NOT_READY) }
         }
-        401 => CloudError::new(
-            ErrorKind::Credentials,
-            format!("the GCP credentials are expired or wrong ({said})"),
-            CREDENTIALS_FIX,
-        ),
+        401 => error(ErrorKind::Credentials, "the GCP credentials are expired or wrong", CREDENTIALS_FIX),
         403 if has("servicedisabled") || has("accessnotconfigured") => {
-            CloudError::new(ErrorKind::Permission, said, "turn the API on with `gcloud services enable`")
+            CloudError::new(ErrorKind::Permission, &said, "turn the API on with `gcloud services enable`")
         }
         403 => {
-            let named = message
-                .split('\'')
-                .nth(1)
-                .filter(|name| name.starts_with("compute.") || name.starts_with("iam."));
-            let missing = named.unwrap_or(permission);
-            CloudError::new(
-                ErrorKind::Permission,
-                format!("permission for {missing} was denied ({said})"),
-                format!("grant {missing} to these credentials"),
-            )
+            let is_permission = |name: &&str| name.starts_with("compute.") || name.starts_with("iam.");
+            let missing = message.split('\'').nth(1).filter(is_permission).unwrap_or(permission);
+            let fix = format!("grant {missing} to these credentials");
+            error(ErrorKind::Permission, &format!("permission for {missing} was denied"), &fix)
         }
         404 => refused(NOT_FOUND),
         409 => refused(EXISTS),
-        500.. => CloudError::new(
-            ErrorKind::Unanswered,
-            format!("GCP failed at {permission} ({said})"),
-            "try again",
-        ),
+        500.. => error(ErrorKind::Unanswered, &format!("GCP failed at {permission}"), "try again"),
         _ => refused(reason),
     }
 }

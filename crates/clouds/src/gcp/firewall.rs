@@ -44,19 +44,14 @@ pub async fn plan(gcp: &Gcp, request: &Request, vpcs: &[Vpc]) -> Result<Vec<Rule
             check(&gcp.firewalls.get("", listing).await?, vpc, may_add)?;
         }
         let place = &digest::of_bytes(format!("{} {}", vpc.name, request.offer.region).as_bytes())[..6];
-        let has_ssh = may_add && position == 0;
-        // The VPC `default` comes with a rule that allows SSH from anywhere.
-        for (purpose, _) in [("peers", may_add), ("ssh", has_ssh), ("closed", has_ssh)]
-            .into_iter()
-            .filter(|(_, is_needed)| *is_needed)
-        {
+        let rule = |purpose: &str, is_for_ssh, denies| {
             let name = format!("{}-{place}-{purpose}", network_tags(&request.owner)[1]);
-            rules.push(Rule {
-                name,
-                network: vpc.path(),
-                is_for_ssh: purpose != "peers",
-                denies: purpose == "closed",
-            });
+            Rule { name, network: vpc.path(), is_for_ssh, denies }
+        };
+        rules.extend(may_add.then(|| rule("peers", false, false)));
+        if may_add && position == 0 {
+            // The VPC `default` comes with a rule that allows SSH from anywhere.
+            rules.extend([rule("ssh", true, false), rule("closed", true, true)]);
         }
     }
     Ok(rules)

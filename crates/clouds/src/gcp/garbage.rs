@@ -1,8 +1,8 @@
 //! Finds what has fabrun's tags, and removes what a fleet no longer needs.
 
-use fabrun_protocol::cloud::ResourceKind;
 use std::collections::BTreeSet;
 
+use fabrun_protocol::cloud::{Resource, ResourceKind};
 use fabrun_spec::Backend;
 use futures_util::future::join_all;
 
@@ -62,58 +62,58 @@ async fn without_instances(api: &Api, project: &str, mut networks: Vec<Network>)
     Ok(Partial { items: networks, unreachable })
 }
 
-async fn delete_all(api: &Api, project: &str, paths: Vec<String>) -> Result<()> {
+async fn delete_all(api: &Api, project: &str, paths: &[String]) -> Result<()> {
     let results = join_all(Vec::from_iter(paths.iter().map(|path| api.delete(project, path)))).await;
     results.into_iter().try_for_each(|result| result.tolerate(&FOR_A_LATER_PASS).map(drop))
+}
+
+/// Deletes the resources, and gives what the pass reports as found.
+async fn remove(api: &Api, project: &str, kind: ResourceKind, paths: Vec<String>) -> Result<Vec<Resource>> {
+    delete_all(api, project, &paths).await?;
+    Ok(paths.iter().map(|path| resource(kind, name_in(path))).collect())
 }
 
 /// Deletes the most expensive first, and each kind only once what depends on it is gone.
 pub async fn garbage_collect(api: &Api, scope: &Scope, keep: &DesiredResources) -> Result<Collected> {
     let (project, mut collected) = (&scope.account, Collected::default());
-    let (kept, mut unwanted): (Vec<_>, Vec<_>) = instances_of(api, scope)
-        .await?
-        .into_iter()
-        .partition(|instance| keep.instances.contains(&instance.name));
-    collected.running =
-        kept.iter().filter(|instance| is_alive(instance)).map(|instance| instance.name.clone()).collect();
-    let spared = unwanted.extract_if(.., |instance| is_alive(instance) && keep.spares(&instance.name));
-    collected.spared = spared.map(|instance| instance.name).collect();
-    collected.found.extend(unwanted.iter().map(|instance| resource(ResourceKind::Instance, &instance.name)));
-    let paths = unwanted
-        .iter()
-        .map(|instance| format!("zones/{}/instances/{}", name_in(&instance.zone), instance.name));
-    delete_all(api, project, paths.collect()).await?;
-
+    let mut paths = Vec::new();
+    for instance in instances_of(api, scope).await? {
+        if keep.instances.contains(&instance.name) {
+            collected.running.extend(is_alive(&instance).then_some(instance.name));
+        } else if is_alive(&instance) && keep.spares(&instance.name) {
+            collected.spared.push(instance.name);
+        } else {
+            paths.push(format!("zones/{}/instances/{}", name_in(&instance.zone), instance.name));
+        }
+    }
+    collected.found = remove(api, project, ResourceKind::Instance, paths).await?;
     if !collected.spared.is_empty() {
         return Ok(collected);
     }
+
     let is_unwanted =
         |name: &str, description: &str| is_in(scope, described(description)) && !keep.parts.contains(name);
     let mut policies = policies(api, project).await?.whole_in(&scope.region)?;
     policies.retain(|policy| is_unwanted(&policy.name, &policy.description));
-    collected
-        .found
-        .extend(policies.iter().map(|policy| resource(ResourceKind::PlacementPolicy, &policy.name)));
     let paths =
         policies.iter().map(|policy| format!("regions/{}/resourcePolicies/{}", scope.region, policy.name));
-    delete_all(api, project, paths.collect()).await?;
+    collected.found.extend(remove(api, project, ResourceKind::PlacementPolicy, paths.collect()).await?);
 
     let mut rules = rules(api, project).await?;
     let is_kept = |name: &str| keep.parts.iter().any(|part| super::firewall::closing_rule(part) == name);
     rules.retain(|rule| is_unwanted(&rule.name, &rule.description) && !is_kept(&rule.name));
-    collected.found.extend(rules.iter().map(|rule| resource(ResourceKind::FirewallRule, &rule.name)));
     let paths = rules.iter().map(|rule| format!("global/firewalls/{}", rule.name));
-    delete_all(api, project, paths.collect()).await?;
+    collected.found.extend(remove(api, project, ResourceKind::FirewallRule, paths.collect()).await?);
 
     // A fleet that still needs its rules and policy here is mid-launch, or has instances.
     if collected.running.is_empty() && keep.parts.is_empty() {
-        delete_unused_networks(api, scope, &mut collected).await?;
+        collected.found.extend(remove_unused_networks(api, scope).await?);
     }
     Ok(collected)
 }
 
 /// Whichever fleet is the last to leave removes a network, whichever of the server's fleets made it.
-async fn delete_unused_networks(api: &Api, scope: &Scope, collected: &mut Collected) -> Result<()> {
+async fn remove_unused_networks(api: &Api, scope: &Scope) -> Result<Vec<Resource>> {
     let project = &scope.account;
     let unused = async || {
         let mut networks = own_networks(api, project).await?;
@@ -122,37 +122,30 @@ async fn delete_unused_networks(api: &Api, scope: &Scope, collected: &mut Collec
                 .is_some_and(|(owner, region)| owner.server == scope.owner.server && region == scope.region)
         });
         if networks.is_empty() {
-            Ok(networks)
-        } else {
-            without_instances(api, project, networks).await?.whole_in(&scope.region)
+            return Ok(networks);
         }
+        without_instances(api, project, networks).await?.whole_in(&scope.region)
     };
     // Waiting for another fleet's launch is worth it only if there may be something to remove.
     let _alone = match networks::SHARED.try_write() {
         Ok(guard) => guard,
-        Err(_) if unused().await?.is_empty() => return Ok(()),
+        Err(_) if unused().await?.is_empty() => return Ok(Vec::new()),
         Err(_) => networks::SHARED.write().await,
     };
     let mut networks = unused().await?;
     if networks.is_empty() {
-        return Ok(());
+        return Ok(Vec::new());
     }
     // Another fleet's rule means that it still uses that zone, so the zone's networks stay.
-    let others: Vec<_> = rules(api, project)
-        .await?
-        .into_iter()
-        .filter(|rule| !is_in(scope, described(&rule.description)))
-        .collect();
     let zone_of = |name: &str| name.rsplit_once('-').map(|(zone, _)| zone.to_owned());
-    networks.retain(|network| {
-        others.iter().all(|rule| zone_of(name_in(&rule.network)) != zone_of(&network.name))
-    });
-    collected.found.extend(networks.iter().map(|network| resource(ResourceKind::Network, &network.name)));
+    for rule in rules(api, project).await?.iter().filter(|rule| !is_in(scope, described(&rule.description))) {
+        networks.retain(|network| zone_of(&network.name) != zone_of(name_in(&rule.network)));
+    }
     let subnets = networks.iter().flat_map(|network| &network.subnetworks);
     let paths = subnets.map(|url| format!("regions/{}/subnetworks/{}", scope.region, name_in(url)));
-    delete_all(api, project, paths.collect()).await?;
+    delete_all(api, project, &Vec::from_iter(paths)).await?;
     let paths = networks.iter().map(|network| format!("global/networks/{}", network.name));
-    delete_all(api, project, paths.collect()).await
+    remove(api, project, ResourceKind::Network, paths.collect()).await
 }
 
 pub async fn tagged(api: &Api, project: &str) -> Result<Tagged> {
@@ -162,30 +155,25 @@ pub async fn tagged(api: &Api, project: &str) -> Result<Tagged> {
         policies(api, project),
         async { without_instances(api, project, own_networks(api, project).await?).await },
     )?;
-    let found = (instances
-        .items
-        .iter()
-        .map(|instance| (ResourceKind::Instance, &instance.name, place_of(instance))))
-    .chain(rules.iter().map(|rule| (ResourceKind::FirewallRule, &rule.name, described(&rule.description))))
-    .chain(
-        policies
-            .items
-            .iter()
-            .map(|policy| (ResourceKind::PlacementPolicy, &policy.name, described(&policy.description))),
-    )
-    .chain(
-        networks
-            .items
-            .iter()
-            .map(|network| (ResourceKind::Network, &network.name, described(&network.description))),
-    );
     let silent: BTreeSet<_> = instances.unreachable.iter().chain(&policies.unreachable).collect();
     let warnings = silent.into_iter().map(|place| format!("{place} did not answer, and was left out"));
     let mut tagged = Tagged { warnings: warnings.collect(), ..Tagged::default() };
-    for (kind, name, place) in found {
-        let Some((owner, region)) = place else { continue };
+    let mut add = |kind, name: &str, place: Option<(Owner, String)>| {
+        let Some((owner, region)) = place else { return };
         let scope = Scope { owner, backend: Backend::Gcp, account: project.to_owned(), region };
         tagged.resources.entry(scope).or_default().push(resource(kind, name));
+    };
+    for instance in &instances.items {
+        add(ResourceKind::Instance, &instance.name, place_of(instance));
+    }
+    for rule in &rules {
+        add(ResourceKind::FirewallRule, &rule.name, described(&rule.description));
+    }
+    for policy in &policies.items {
+        add(ResourceKind::PlacementPolicy, &policy.name, described(&policy.description));
+    }
+    for network in &networks.items {
+        add(ResourceKind::Network, &network.name, described(&network.description));
     }
     Ok(tagged)
 }

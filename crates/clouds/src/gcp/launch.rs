@@ -11,6 +11,7 @@ use super::firewall::{self, Rule};
 use super::model::{Instance, Region, Topology};
 use super::networks::{self, Vpc};
 use super::{Gcp, description, garbage, instance, machines, name_in, offers};
+use crate::error::{reservation_ended, reservation_lacks_room};
 use crate::order::short;
 use crate::{CloudError, ErrorKind, Order, Reached, Request, Result, Site};
 
@@ -59,36 +60,25 @@ pub async fn prepare(gcp: &Gcp, request: &Request) -> Result<Site> {
         Some(name) => Some(use_reservation(gcp, request, name).await?),
         None => None,
     };
-    let is_a4x = machines::is_a4x(&offer.machine);
+    let (machine, is_flex_start) = (&offer.machine, offer.market == Market::FlexStart);
+    let is_a4x = machines::is_a4x(machine);
     let needs_policy = match &reservation {
         Some(reserved) => is_a4x && reserved.policy.is_none(),
         // Flex-start takes no policy.
-        None => {
-            request.cluster
-                && offer.market != Market::FlexStart
-                && machines::takes_placement_policy(&offer.machine)
-        }
+        None => request.cluster && !is_flex_start && machines::takes_placement_policy(machine),
     };
-    let policy = format!(
-        "fabrun-{}-{}-{}",
-        short(request.owner.fleet_id),
-        offer.machine.instance_type,
-        request.zone()
-    );
-    let policy = needs_policy.then_some(policy);
+    let fleet = short(request.owner.fleet_id);
+    let policy = needs_policy.then(|| format!("fabrun-{fleet}-{}-{}", machine.instance_type, request.zone()));
     let seconds_left = request.deadline.map(|deadline| (deadline - fabrun_protocol::now()) / 1000);
     let (shortest, longest) = FLEX_START_SECONDS.into_inner();
-    let max_run_seconds =
-        (offer.market == Market::FlexStart).then(|| seconds_left.unwrap_or(longest).clamp(shortest, longest));
+    let max_run_seconds = is_flex_start.then(|| seconds_left.unwrap_or(longest).clamp(shortest, longest));
     let ends_by_time =
         max_run_seconds.is_none() && reservation.as_ref().is_none_or(|reserved| !reserved.is_bound);
 
-    let own = vpcs.iter().filter(|vpc| vpc.is_own);
-    let mut creates: Vec<_> = own
-        .map(|vpc| {
-            format!("the VPC {} with {}, unless it exists", vpc.name, count(vpc.subnets.len(), "subnet"))
-        })
-        .collect();
+    let mut creates = Vec::new();
+    for Vpc { name, subnets, .. } in vpcs.iter().filter(|vpc| vpc.is_own) {
+        creates.push(format!("the VPC {name} with {}, unless it exists", count(subnets.len(), "subnet")));
+    }
     if !rules.is_empty() {
         let sources = gcp.ssh_ranges(is_public).await?.join(", ");
         creates.push(format!("{}, for SSH from {sources}", count(rules.len(), "firewall rule")));
@@ -158,23 +148,16 @@ async fn check_address_quota(gcp: &Gcp, request: &Request) -> Result<()> {
 }
 
 async fn use_reservation(gcp: &Gcp, request: &Request, written: &str) -> Result<Reserved> {
-    let ended =
-        || CloudError::setup(format!("the reservation {written} has ended"), "use another").at("reservation");
-    let found = offers::reservations(gcp, written)
-        .await?
-        .into_iter()
-        .find(|reservation| name_in(&reservation.zone) == request.zone());
-    let reservation = found.ok_or_else(ended)?;
+    let mut found = offers::reservations(gcp, written).await?.into_iter();
+    let found = found.find(|reservation| name_in(&reservation.zone) == request.zone());
+    let reservation = found.ok_or_else(|| reservation_ended(written))?;
     let (counts, number) = (reservation.specific_reservation, |text: &str| text.parse::<i64>().ok());
     let total = number(&counts.assured_count).or(number(&counts.count)).unwrap_or(0);
     let free =
         if reservation.status == "READY" { total - number(&counts.in_use_count).unwrap_or(0) } else { 0 };
     if free < i64::from(request.count) {
-        let error = CloudError::no_capacity(format!(
-            "the reservation {written} has {free} free, and {} are needed",
-            request.count
-        ));
-        return Err(CloudError { fix: "lower `nodes`, or set `retry` to wait".into(), ..error });
+        let why = format!("has {free} free, and {} are needed", request.count);
+        return Err(reservation_lacks_room(written, &why));
     }
     let (machine, (project, name)) = (&request.offer.machine, offers::split_reservation(gcp, written));
     Ok(Reserved {
@@ -188,8 +171,8 @@ async fn use_reservation(gcp: &Gcp, request: &Request, written: &str) -> Result<
 
 pub async fn launch(gcp: &Gcp, order: &Order) -> Result<Vec<String>> {
     let api = gcp.api().await?;
-    let (details, request, project): (Details, _, _) =
-        (order.site.details()?, &order.request, &order.site.account);
+    let details: Details = order.site.details()?;
+    let (request, project) = (&order.request, &order.site.account);
     let _networks_stay = networks::SHARED.read().await;
     let own: Vec<_> =
         details.vpcs.iter().filter(|vpc| vpc.is_own).map(|vpc| networks::make(api, request, vpc)).collect();
@@ -234,17 +217,14 @@ pub async fn reach(api: &Api, order: &Order, names: &[String]) -> Result<Option<
         let Some(instance) = instances.iter().find(|instance| instance.name == *name) else {
             return Ok(None);
         };
+        let found = instance.network_interfaces.len();
         let expected = order.request.offer.machine.interfaces.len();
         if !garbage::is_alive(instance) {
             return Err(CloudError::no_capacity(format!("{name} was stopped as it started")));
-        } else if instance.network_interfaces.len() < expected {
-            let message =
-                format!("{name} has {} of its {expected} interfaces", instance.network_interfaces.len());
-            return Err(CloudError::new(
-                ErrorKind::Rejected,
-                message,
-                "check the project's policies on networks",
-            ));
+        } else if found < expected {
+            let message = format!("{name} has {found} of its {expected} interfaces");
+            let fix = "check the project's policies on networks";
+            return Err(CloudError::new(ErrorKind::Rejected, message, fix));
         }
         let Some(node) = addresses(instance, details.is_public) else { return Ok(None) };
         reached.push(node);
@@ -255,15 +235,9 @@ pub async fn reach(api: &Api, order: &Order, names: &[String]) -> Result<Option<
 fn addresses(instance: &Instance, is_public: bool) -> Option<Reached> {
     let first = instance.network_interfaces.first().filter(|_| instance.status == "RUNNING")?;
     let private_address = first.network_i_p.parse().ok()?;
+    let address =
+        if is_public { first.access_configs.first()?.nat_i_p.parse().ok()? } else { private_address };
     let Topology { cluster, block, subblock } = &instance.resource_status.physical_host_topology;
-    Some(Reached {
-        instance: instance.name.clone(),
-        address: if is_public {
-            first.access_configs.first()?.nat_i_p.parse().ok()?
-        } else {
-            private_address
-        },
-        private_address,
-        topology: [cluster, block, subblock].into_iter().flatten().cloned().collect(),
-    })
+    let topology = [cluster, block, subblock].into_iter().flatten().cloned().collect();
+    Some(Reached { instance: instance.name.clone(), address, private_address, topology })
 }

@@ -4,7 +4,7 @@ use fabrun_protocol::cloud::{Fabric, Interface, Machine, Market, Offer};
 use fabrun_spec::{Arch, Backend, GcpConfig, Problem};
 
 use super::model::MachineType;
-use super::networks::Names;
+use super::{Gcp, networks};
 use crate::{OfferQuery, catalogue};
 
 const LOCAL_SSD_GB: u32 = 375;
@@ -40,7 +40,7 @@ pub fn from_api(info: &MachineType) -> Option<Machine> {
     let gpu = match info.accelerators.first() {
         Some(attached) => {
             let known =
-                catalogue::gpus().iter().find(|gpu| attached.guest_accelerator_type == gpu.accelerator)?;
+                catalogue::GPUS.iter().find(|gpu| attached.guest_accelerator_type == gpu.accelerator)?;
             // From Hopper's second generation on, each machine has a fabric of its own.
             if bundled.is_none() && known.memory_gb > 100.0 {
                 return None;
@@ -87,22 +87,19 @@ pub fn runs_cos(machine: &Machine) -> bool {
 
 /// A RoCE machine takes two ordinary interfaces, each in a VPC of its own, and then one for each GPU.
 /// With TCPX or TCPXO, which only a cluster gets, every interface is ordinary.
-pub fn attach(mut machine: Machine, names: &Names, want: &OfferQuery) -> Machine {
+pub fn attach(mut machine: Machine, gcp: &Gcp, zone: &str, want: &OfferQuery) -> Machine {
     if machine.rdma_interfaces > 0 {
         machine.fabric = Some(Fabric::Roce);
     } else if let Some((fabric, nics)) = gpudirect(&machine).filter(|_| want.shows_fabric()) {
         (machine.fabric, machine.rdma_interfaces) = (Some(fabric), nics);
     }
-    let networks = names.roles(&machine).into_iter().flat_map(|role| {
-        std::iter::repeat_n((if role.is_roce { "MRDMA" } else { "GVNIC" }, role.name), role.interfaces)
-    });
-    let interface = |(device, (kind, network)): (u32, (&str, String))| Interface {
-        kind: kind.into(),
-        card: None,
-        device,
-        network: Some(network),
-    };
-    machine.interfaces = (0..).zip(networks).map(interface).collect();
+    for role in networks::roles(gcp, zone, true, &machine) {
+        for _ in 0..role.interfaces {
+            let kind = if role.is_roce { "MRDMA" } else { "GVNIC" }.into();
+            let device = machine.interfaces.len() as u32;
+            machine.interfaces.push(Interface { kind, card: None, device, network: Some(role.name.clone()) });
+        }
+    }
     machine
 }
 

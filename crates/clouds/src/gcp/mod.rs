@@ -27,6 +27,7 @@ use crate::{
     Request, Result, Scope, Site, Tagged,
 };
 
+#[derive(Default)]
 pub struct Gcp {
     config: GcpConfig,
     server: Uuid,
@@ -41,21 +42,8 @@ pub struct Gcp {
 
 impl Gcp {
     pub fn new(config: GcpConfig, server: Uuid) -> Self {
-        Self {
-            ssh_sources: SshSources::new(
-                &config.ssh_sources,
-                config.proxy_jump.as_ref(),
-                &config.address_url,
-            ),
-            config,
-            server,
-            api: OnceCell::new(),
-            regions: Memo::default(),
-            machines: Memo::default(),
-            subnets: Memo::default(),
-            networks: Memo::default(),
-            firewalls: Memo::default(),
-        }
+        let ssh_sources = SshSources::new(&config.ssh_sources, &config.proxy_jump, &config.address_url);
+        Self { config, server, ssh_sources, ..Self::default() }
     }
 
     async fn api(&self) -> Result<&Api> {

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use fabrun_plan::count;
 use fabrun_protocol::cloud::Machine;
 use futures_util::future::join_all;
 use ipnet::Ipv4Net;
@@ -30,10 +31,6 @@ const RANGES: [&str; 3] = ["192.168.0.0/16", "172.28.0.0/16", "10.252.0.0/16"];
 /// instances are in them. Deleting a network takes the write lock.
 pub static SHARED: RwLock<()> = RwLock::const_new(());
 
-fn first(names: &Option<Vec<String>>) -> Option<&String> {
-    names.as_ref()?.first()
-}
-
 /// One of a machine's VPCs.
 pub struct Role {
     pub name: String,
@@ -45,44 +42,28 @@ pub struct Role {
     pub interfaces: usize,
 }
 
-pub struct Names<'a> {
-    gcp: &'a Gcp,
-    zone: &'a str,
-    /// Whether the VPC `default` can be used.
-    has_default: bool,
-}
-
-impl<'a> Names<'a> {
-    pub fn new(gcp: &'a Gcp, zone: &'a str) -> Self {
-        Self { gcp, zone, has_default: true }
+/// In the order of the machine's interfaces. `has_default` is whether the VPC `default` can be used.
+pub fn roles(gcp: &Gcp, zone: &str, has_default: bool, machine: &Machine) -> Vec<Role> {
+    let (config, nics) = (&gcp.config, machine.rdma_interfaces as usize);
+    let role = |purpose: &str, key, configured: Option<String>| Role {
+        is_own: configured.is_none(),
+        name: configured.unwrap_or_else(|| format!("fabrun-{}-{zone}-{purpose}", short(gcp.server))),
+        key,
+        is_roce: false,
+        interfaces: 1,
+    };
+    let extra = |purpose: &str, index: usize| {
+        role(purpose, "extra_vpcs", config.extra_vpcs.iter().flatten().nth(index).cloned())
+    };
+    let main = config.vpc_name.clone().or(has_default.then(|| "default".into()));
+    let mut roles = vec![role("main", "vpc_name", main)];
+    if machines::has_roce(machine) {
+        let roce = role("roce", "roce_vpcs", config.roce_vpcs.iter().flatten().next().cloned());
+        roles.extend([extra("extra", 0), Role { is_roce: true, interfaces: nics, ..roce }]);
+    } else {
+        roles.extend((0..nics).map(|index| extra(&format!("gpu{}", index + 1), index)));
     }
-
-    /// In the order of the machine's interfaces.
-    pub fn roles(&self, machine: &Machine) -> Vec<Role> {
-        let (config, nics) = (&self.gcp.config, machine.rdma_interfaces as usize);
-        let role = |purpose: &str, key, configured: Option<&str>| Role {
-            name: configured.map_or_else(
-                || format!("fabrun-{}-{}-{purpose}", short(self.gcp.server), self.zone),
-                str::to_owned,
-            ),
-            is_own: configured.is_none(),
-            key,
-            is_roce: false,
-            interfaces: 1,
-        };
-        let extra = |purpose: &str, index: usize| {
-            role(purpose, "extra_vpcs", config.extra_vpcs.iter().flatten().nth(index).map(String::as_str))
-        };
-        let main = config.vpc_name.as_deref().or(self.has_default.then_some("default"));
-        let mut roles = vec![role("main", "vpc_name", main)];
-        if machines::has_roce(machine) {
-            let roce = role("roce", "roce_vpcs", first(&config.roce_vpcs).map(String::as_str));
-            roles.extend([extra("extra", 0), Role { is_roce: true, interfaces: nics, ..roce }]);
-        } else {
-            roles.extend((0..nics).map(|index| extra(&format!("gpu{}", index + 1), index)));
-        }
-        roles
-    }
+    roles
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -112,19 +93,18 @@ async fn get(api: &Api, project: &str, name: &str) -> Result<Option<Network>> {
 
 /// The configured RoCE VPC and the one zone that its profile binds it to.
 pub async fn roce_zone(gcp: &Gcp) -> Result<Option<(String, String)>> {
-    let Some(name) = first(&gcp.config.roce_vpcs) else { return Ok(None) };
+    let Some(name) = gcp.config.roce_vpcs.iter().flatten().next() else { return Ok(None) };
     let fix = "correct `roce_vpcs` in config.yml, or remove it so that fabrun makes one";
     let network = configured_network(gcp, name).await?;
-    let absent =
-        || CloudError::setup(format!("the project {} has no VPC {name}", gcp.network_project()), fix);
-    match name_in(&Option::as_ref(&network).ok_or_else(absent)?.network_profile)
-        .strip_suffix(ROCE_PROFILE_SUFFIX)
-    {
-        Some(zone) => Ok(Some((name.clone(), zone.to_owned()))),
-        None => {
-            Err(CloudError::setup(format!("the VPC {name} was not created with a RoCE network profile"), fix))
-        }
-    }
+    let Some(network) = &*network else {
+        let message = format!("the project {} has no VPC {name}", gcp.network_project());
+        return Err(CloudError::setup(message, fix));
+    };
+    let Some(zone) = name_in(&network.network_profile).strip_suffix(ROCE_PROFILE_SUFFIX) else {
+        let message = format!("the VPC {name} was not created with a RoCE network profile");
+        return Err(CloudError::setup(message, fix));
+    };
+    Ok(Some((name.clone(), zone.to_owned())))
 }
 
 /// A VPC's subnets in a region, in one order whatever order GCP lists them in.
@@ -149,7 +129,8 @@ pub async fn choose(gcp: &Gcp, request: &Request) -> Result<Vec<Vpc>> {
     let listing = gcp.api().await?.list(gcp.network_project(), "aggregated/subnetworks/listUsable", None);
     let all = gcp.subnets.get("", listing).await?;
     let has_default = !subnets_of(&all, "default", region).is_empty();
-    let roles = Names { gcp, zone, has_default }.roles(&request.offer.machine);
+    let roles = roles(gcp, zone, has_default, &request.offer.machine);
+    let machine = &request.offer.machine.instance_type;
     let mut vpcs = Vec::new();
     for Role { name, is_own, key, is_roce, interfaces: needed } in roles {
         if is_own {
@@ -160,35 +141,23 @@ pub async fn choose(gcp: &Gcp, request: &Request) -> Result<Vec<Vpc>> {
         let named =
             config.subnetworks.as_ref().and_then(|named| named.get(region)).filter(|_| vpcs.is_empty());
         subnets.retain(|(subnet, _)| named.is_none_or(|named| named == subnet));
-        if subnets.len() < needed || vpcs.iter().any(|vpc: &Vpc| vpc.name == name) {
-            return Err(unusable(request, &name, key, named, (subnets.len(), needed)));
+        let fix = format!("add what is missing, or correct or remove `{key}` in config.yml");
+        if subnets.len() < needed {
+            let found = count(subnets.len(), "usable subnet");
+            let message = match named {
+                Some(subnet) => format!("the VPC {name} has no usable subnet {subnet} in {region}"),
+                None => format!("the VPC {name} has {found} in {region}, and {machine} needs {needed}"),
+            };
+            return Err(CloudError::setup(message, fix));
+        } else if vpcs.iter().any(|vpc: &Vpc| vpc.name == name) {
+            let message = format!("the VPC {name} is configured for two interfaces, and each needs its own");
+            return Err(CloudError::setup(message, fix));
         }
         subnets.truncate(needed);
         vpcs.push(Vpc { project: gcp.network_project().to_owned(), name, is_own, is_roce, subnets });
     }
     number_own_subnets(&mut vpcs)?;
     Ok(vpcs)
-}
-
-fn unusable(
-    request: &Request,
-    vpc: &str,
-    key: &str,
-    named: Option<&String>,
-    (found, needed): (usize, usize),
-) -> CloudError {
-    let (machine, region) = (&request.offer.machine.instance_type, &request.offer.region);
-    let message = match named {
-        _ if found >= needed => {
-            format!("the VPC {vpc} is configured for two interfaces, and each needs its own")
-        }
-        Some(subnet) => format!("the VPC {vpc} has no usable subnet {subnet} in {region}"),
-        None => format!(
-            "the VPC {vpc} has {} in {region}, and {machine} needs {needed}",
-            fabrun_plan::count(found, "usable subnet")
-        ),
-    };
-    CloudError::setup(message, format!("add what is missing, or correct or remove `{key}` in config.yml"))
 }
 
 fn number_own_subnets(vpcs: &mut [Vpc]) -> Result<()> {
@@ -198,13 +167,10 @@ fn number_own_subnets(vpcs: &mut [Vpc]) -> Result<()> {
         ranges.find(|range| taken.iter().all(|other| !range.contains(other) && !other.contains(range)));
     let blocks: Vec<_> = free.and_then(|range| range.subnets(20).ok()).into_iter().flatten().collect();
     for (position, vpc) in vpcs.iter_mut().enumerate().filter(|(_, vpc)| vpc.is_own) {
-        let own =
-            blocks.get(position..position + if vpc.is_roce { ROCE_SUBNETS } else { 1 }).ok_or_else(|| {
-                CloudError::setup(
-                    "the configured subnets leave no range for the others",
-                    "set `extra_vpcs` and `roce_vpcs` in config.yml",
-                )
-            })?;
+        let Some(own) = blocks.get(position..position + if vpc.is_roce { ROCE_SUBNETS } else { 1 }) else {
+            let fix = "set `extra_vpcs` and `roce_vpcs` in config.yml";
+            return Err(CloudError::setup("the configured subnets leave no range for the others", fix));
+        };
         vpc.subnets =
             own.iter().enumerate().map(|(index, range)| (format!("{}-{index}", vpc.name), *range)).collect();
     }
@@ -215,9 +181,7 @@ fn number_own_subnets(vpcs: &mut [Vpc]) -> Result<()> {
 pub async fn check_mtu(gcp: &Gcp, request: &Request, vpcs: &[Vpc]) -> Result<Option<String>> {
     for vpc in vpcs.iter().skip(1).filter(|vpc| !vpc.is_own && machines::runs_cos(&request.offer.machine)) {
         let network = configured_network(gcp, &vpc.name).await?;
-        if let Some(mtu) =
-            Option::as_ref(&network).and_then(|network| network.mtu).filter(|mtu| *mtu < GPUDIRECT_MTU)
-        {
+        if let Some(Network { mtu: Some(mtu @ ..GPUDIRECT_MTU), .. }) = &*network {
             let name = &vpc.name;
             return Ok(Some(format!(
                 "the VPC {name} has an MTU of {mtu}, and GPUDirect needs {GPUDIRECT_MTU} for its full speed"

@@ -6,10 +6,8 @@ use fabrun_protocol::cloud::{Market, Offer};
 use fabrun_spec::{Backend, Problem};
 
 use super::model::{MachineType, Region, Reservation};
-use super::networks::{self, Names};
-use super::{Gcp, machines, name_in, region_of};
-use crate::listing::{self, Terms};
-use crate::{Listing, OfferQuery, Result};
+use super::{Gcp, machines, name_in, networks, region_of};
+use crate::{Listing, OfferQuery, Result, listing};
 
 const GPU_FAMILIES: &str = "(a[2-9]x?|g[2-9])-.*";
 /// Others are found when `instance_types` names them.
@@ -17,8 +15,8 @@ const CPU_FAMILIES: &str = "(e2|n2|c4a)-(standard|highmem)-[0-9]+";
 
 pub fn bundled(gcp: &Gcp, want: &OfferQuery) -> Listing {
     let listing = listing::from_catalogue(Backend::Gcp, &gcp.config.regions, want, |entry, zone| {
-        let names = Names::new(gcp, zone.unwrap_or("ZONE"));
-        (machines::attach(entry.machine.clone(), &names, want), machines::markets(&entry.machine))
+        let machine = machines::attach(entry.machine.clone(), gcp, zone.unwrap_or("ZONE"), want);
+        (machine, machines::markets(&entry.machine))
     });
     refuse(listing, |offer| machines::refusal(&gcp.config, offer, want.cluster))
 }
@@ -57,37 +55,30 @@ pub async fn list(gcp: &Gcp, want: &OfferQuery) -> Result<Listing> {
     };
     let pattern = match (&reserved, &selection.instance_types) {
         (Some(reserved), _) if reserved.is_empty() => return Ok(listing),
-        (Some(reserved), _) => reserved
-            .iter()
-            .map(|reservation| literal(reserved_machine(reservation)))
-            .collect::<Vec<_>>()
-            .join("|"),
-        (None, Some(names)) => names.iter().map(|name| literal(name)).collect::<Vec<_>>().join("|"),
+        (Some(reserved), _) => Vec::from_iter(reserved.iter().map(reserved_machine).map(literal)).join("|"),
+        (None, Some(names)) => Vec::from_iter(names.iter().map(|name| literal(name))).join("|"),
         (None, None) if selection.needs_gpus() => GPU_FAMILIES.to_owned(),
         (None, None) => format!("{GPU_FAMILIES}|{CPU_FAMILIES}"),
     };
     let types = gcp.machines.get(&pattern, machine_types(gcp, &pattern)).await?;
+    let names_machines = reserved.is_some() || selection.instance_types.is_some();
     for region in want.regions(&listing.regions, &gcp.config.regions) {
         for info in types.iter().filter(|info| region_of(name_in(&info.zone)) == region) {
             let (zone, Some(machine)) = (name_in(&info.zone), machines::from_api(info)) else { continue };
-            if machines::is_special(&machine, want.cluster)
-                && reserved.is_none()
-                && selection.instance_types.is_none()
-            {
+            if !names_machines && machines::is_special(&machine, want.cluster) {
                 continue;
             }
             let is_reserved = |reservation: &Reservation| {
                 name_in(&reservation.zone) == zone && reserved_machine(reservation) == machine.instance_type
             };
             let markets = match &reserved {
-                Some(reserved) => {
-                    reserved.iter().any(is_reserved).then_some(Market::Reserved).into_iter().collect()
-                }
+                Some(reserved) if reserved.iter().any(is_reserved) => vec![Market::Reserved],
+                Some(_) => continue,
                 None => machines::markets(&machine),
             };
-            let terms = Terms { markets: &markets, reservation: selection.reservation.as_deref() };
-            let machine = machines::attach(machine, &Names::new(gcp, zone), want);
-            listing.offers.extend(listing::offers(Backend::Gcp, &region, Some(zone), &machine, &terms));
+            let machine = machines::attach(machine, gcp, zone, want);
+            let offers = listing::offers(Backend::Gcp, &region, Some(zone), &machine, &markets, want);
+            listing.offers.extend(offers);
         }
     }
     let wants_roce = |offer: &Offer| {

@@ -42,14 +42,12 @@ pub fn query(offer: &Offer) -> Option<PriceQuery> {
                 && known.memory_gb == gpu.memory_gb
                 && known.sku.contains("mega") == (family == "a3plus")
         };
-        parts.push((catalogue::gpus().iter().find(is_this)?.sku.clone(), f64::from(gpu.count)));
+        parts.push((catalogue::GPUS.iter().find(is_this)?.sku.clone(), f64::from(gpu.count)));
     }
     // A slice of an A4 comes with its share of everything else.
     if family != "a4" {
-        parts.extend([
-            (format!("{family} core"), f64::from(machine.cpus)),
-            (format!("{family} ram"), machine.memory_gb),
-        ]);
+        parts.push((format!("{family} core"), f64::from(machine.cpus)));
+        parts.push((format!("{family} ram"), machine.memory_gb));
     }
     let item = |market: Market, part: &str| format!("{} {market} {part}", offer.region);
     let market = if offer.market == Market::Reserved { Market::OnDemand } else { offer.market };
