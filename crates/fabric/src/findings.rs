@@ -23,19 +23,14 @@ pub struct Host<'a> {
     pub offer: Option<&'a Offer>,
 }
 
-fn finding(rule: &'static str, severity: Severity, message: String, fix: &str) -> Finding {
-    Finding {
-        rule: fabrun_protocol::FindingCode::new(rule),
-        severity,
-        message,
-        fix: fix.into(),
-        subject: String::new(),
-    }
+fn finding(rule: &'static str, severity: Severity, message: impl Into<String>, fix: &str) -> Finding {
+    let rule = fabrun_protocol::FindingCode::new(rule);
+    Finding { rule, severity, message: message.into(), fix: fix.into(), subject: String::new() }
 }
 
 /// Adds the subject to an error, so that accepting one fault does not accept others of the same rule.
-fn about(subject: String, finding: Finding) -> Finding {
-    Finding { subject, ..finding }
+fn about(subject: impl ToString, finding: Finding) -> Finding {
+    Finding { subject: subject.to_string(), ..finding }
 }
 
 /// The findings for each host.
@@ -69,13 +64,9 @@ impl Peers {
     /// Errors first.
     pub fn findings(&self, host: &Host<'_>) -> Vec<Finding> {
         let inventory = host.inventory;
-        let alone;
         let usual = match self.usual.get(kind(host)) {
             Some(usual) => usual,
-            None => {
-                alone = Usual::among(&[inventory]);
-                &alone
-            }
+            None => &Usual::among(&[inventory]),
         };
         let mut findings = Vec::from_iter(of_driver(inventory, self.have_gpus || !inventory.gpus.is_empty()));
         findings.extend(of_gpus(&inventory.hardware));
@@ -86,12 +77,8 @@ impl Peers {
         if let (Some(version), Some(usual)) = (&inventory.hardware.driver, &usual.driver)
             && version != usual
         {
-            findings.push(finding(
-                "driver",
-                Warning,
-                format!("has driver {version}, and its peers have {usual}"),
-                "install one driver everywhere",
-            ));
+            let message = format!("has driver {version}, and its peers have {usual}");
+            findings.push(finding("driver", Warning, message, "install one driver everywhere"));
         }
         findings.sort_by_key(|finding| finding.severity);
         findings
@@ -138,7 +125,7 @@ impl Usual {
 fn of_driver(inventory: &Inventory, fleet_has_gpus: bool) -> Option<Finding> {
     let problem = inventory.gpu_problem.as_ref()?;
     let severity = if problem.contains("no answer") || fleet_has_gpus { Error } else { Warning };
-    Some(finding("nvidia-smi", severity, problem.clone(), LOOK_FOR_XIDS))
+    Some(finding("nvidia-smi", severity, problem, LOOK_FOR_XIDS))
 }
 
 /// What the driver itself reports. Rules that are also causes of failure have the cause's name.
@@ -150,42 +137,32 @@ pub fn of_gpus(hardware: &Hardware) -> Vec<Finding> {
                 hardware.gpus.iter().filter_map(|gpu| Some((gpu.index.to_string(), fault(gpu)?))).collect();
             if let Some((_, what)) = faulty.first() {
                 let gpus = Vec::from_iter(faulty.iter().map(|(index, _)| index.as_str()));
-                findings.push(about(
-                    format!("{kind} {}", gpus.join(",")),
-                    finding(rule, severity, format!("GPU {}: {what}", some_of(&gpus)), fix),
-                ));
+                let found = finding(rule, severity, format!("GPU {}: {what}", some_of(&gpus)), fix);
+                findings.push(about(format!("{kind} {}", gpus.join(",")), found));
             }
         };
-    let reset = "reset the GPU, or replace the node";
-    report(("gpu-hardware", "remap-failed"), Error, "replace the node", &|gpu| {
+    let (reset, replace) = ("reset the GPU, or replace the node", "replace the node");
+    report(("gpu-hardware", "remap-failed"), Error, replace, &|gpu| {
         gpu.has_remap_failed.then(|| "a row of its memory could not be remapped".into())
     });
     report(("gpu-hardware", "remap-pending"), Error, reset, &|gpu| {
         gpu.is_remap_pending.then(|| "a failed row of its memory waits to be remapped".into())
     });
-    for (is_pending, fix) in [(true, reset), (false, "replace the node")] {
-        report(
-            ("gpu-hardware", if is_pending { "repair-pending" } else { "unrepairable" }),
-            Error,
-            fix,
-            &|gpu| {
-                let flag = gpu.ecc_flags.iter().find(|flag| flag.ends_with("_pending") == is_pending)?;
-                Some(format!("the driver reports `{flag}`"))
-            },
-        );
+    for (kind, is_pending, fix) in [("repair-pending", true, reset), ("unrepairable", false, replace)] {
+        report(("gpu-hardware", kind), Error, fix, &|gpu| {
+            let flag = gpu.ecc_flags.iter().find(|flag| flag.ends_with("_pending") == is_pending)?;
+            Some(format!("the driver reports `{flag}`"))
+        });
     }
     report(("gpu-hardware", "recovery-action"), Error, reset, &|gpu| {
-        gpu.recovery_action
-            .as_ref()
-            .filter(|action| *action != "None")
-            .map(|action| format!("the driver asks for the action `{action}`"))
+        let action = gpu.recovery_action.as_ref().filter(|_| !is_recovered(gpu))?;
+        Some(format!("the driver asks for the action `{action}`"))
     });
     let ecc_errors =
         format!("ecc-{}", hardware.gpus.iter().filter_map(|gpu| gpu.uncorrected_ecc_errors).sum::<u64>());
     report(("gpu-hardware", &ecc_errors), Error, reset, &|gpu| {
-        gpu.uncorrected_ecc_errors
-            .filter(|count| *count > 0 && !is_recovered(gpu))
-            .map(|count| format!("{count} uncorrectable ECC errors"))
+        let count = gpu.uncorrected_ecc_errors.filter(|count| *count > 0 && !is_recovered(gpu))?;
+        Some(format!("{count} uncorrectable ECC errors"))
     });
     let restart = "restart Fabric Manager (`systemctl restart nvidia-fabricmanager`), and reset the GPUs";
     report(("nvls-fabric-manager", "unregistered"), Error, restart, &|gpu| {
@@ -203,43 +180,28 @@ pub fn of_gpus(hardware: &Hardware) -> Vec<Finding> {
         });
     }
     report(("gpu-throttled", ""), Warning, "check the node's cooling and power", &|gpu| {
-        gpu.throttling
-            .iter()
-            .find(|reason| reason.starts_with("hw_"))
-            .map(|reason| format!("slowed by {reason}"))
+        let reason = gpu.throttling.iter().find(|reason| reason.starts_with("hw_"))?;
+        Some(format!("slowed by {reason}"))
     });
     // Some machines wire every GPU with fewer lanes than it has.
     let widest = hardware.gpus.iter().filter_map(|gpu| gpu.pcie_width).map(|(now, _)| now).max();
     report(("pcie-width", ""), Warning, "reseat the GPU, or replace the node", &|gpu| {
-        gpu.pcie_width
-            .filter(|(now, most)| now < most && Some(*now) < widest)
-            .map(|(now, most)| format!("its PCIe link has {now} of {most} lanes"))
+        let (now, most) = gpu.pcie_width.filter(|(now, most)| now < most && Some(*now) < widest)?;
+        Some(format!("its PCIe link has {now} of {most} lanes"))
     });
     if hardware.has_query_hung {
-        findings.push(finding(
-            "nvidia-smi",
-            Error,
-            "nvidia-smi lists the GPUs, but gives no answer about their health".into(),
-            LOOK_FOR_XIDS,
-        ));
+        let message = "nvidia-smi lists the GPUs, but gives no answer about their health";
+        findings.push(finding("nvidia-smi", Error, message, LOOK_FOR_XIDS));
     }
     if hardware.fabric_manager == Some(false) && hardware.gpus.iter().all(|gpu| gpu.fabric_state.is_none()) {
-        findings.push(finding(
-            "nvls-fabric-manager",
-            Warning,
-            "has NVSwitches, and no Fabric Manager is seen running".into(),
-            restart,
-        ));
+        let message = "has NVSwitches, and no Fabric Manager is seen running";
+        findings.push(finding("nvls-fabric-manager", Warning, message, restart));
     }
-    for (error, remedy) in
-        hardware.xids.iter().flatten().filter_map(|error| Some((error, xid::remedy(error)?)))
-    {
-        let is_over = xid::is_over(error, &hardware.gpus);
+    for error in hardware.xids.iter().flatten() {
+        let Some(remedy) = xid::remedy(error) else { continue };
+        let severity = if xid::is_over(error, &hardware.gpus) { Warning } else { Error };
         let message = format!("Xid {} on the GPU at {}: {}", error.code, error.bus_id, error.line);
-        findings.push(about(
-            error.line.clone(),
-            finding("gpu-hardware", if is_over { Warning } else { Error }, message, remedy),
-        ));
+        findings.push(about(&error.line, finding("gpu-hardware", severity, message, remedy)));
     }
     findings
 }
@@ -256,12 +218,8 @@ fn of_gpu_count(host: &Host<'_>, usual: &Usual) -> Option<Finding> {
         // A host may be built with fewer GPUs, but a count such as 7 means that one has failed.
         None => (usual.gpus, if found.is_power_of_two() { Warning } else { Error }, "its peers have".into()),
     };
-    (found < expected).then(|| {
-        about(
-            found.to_string(),
-            finding("gpu-count", severity, format!("shows {found} GPUs, and {by} {expected}"), REPLACE),
-        )
-    })
+    let message = format!("shows {found} GPUs, and {by} {expected}");
+    (found < expected).then(|| about(found, finding("gpu-count", severity, message, REPLACE)))
 }
 
 struct Expected<'a> {
@@ -310,26 +268,18 @@ fn of_nvlinks(hardware: &Hardware, usual: &Usual) -> Option<Finding> {
         };
     let (severity, message) = hardware.gpus.iter().find_map(short)?;
     // Cards that are bridged in pairs may differ by design.
-    let is_switched = usual.nvlink_peers > Some(1);
+    let severity = if usual.nvlink_peers > Some(1) { severity } else { Warning };
     let links = hardware.gpus.iter().filter_map(|gpu| gpu.nvlinks).sum::<u32>();
-    Some(about(
-        links.to_string(),
-        finding(
-            "nvlink",
-            if is_switched { severity } else { Warning },
-            message,
-            "reset the GPUs, or replace the node",
-        ),
-    ))
+    Some(about(links, finding("nvlink", severity, message, "reset the GPUs, or replace the node")))
 }
 
 fn of_nics(host: &Host<'_>, usual: &Usual) -> Option<Finding> {
-    let (hardware, expected) =
-        (&host.inventory.hardware, expected(host).filter(|expected| expected.nics > 0));
+    let hardware = &host.inventory.hardware;
+    let expected = expected(host).filter(|expected| expected.nics > 0);
     let (all, used) = (&hardware.rdma_ports, ports::on_fabric(&hardware.rdma_ports));
     if all.is_empty() && hardware.rdma_device_nodes > 0 {
         let message = "has RDMA devices that /sys/class/infiniband does not show, so their state and traffic are unknown";
-        return Some(finding("nic-unreadable", Warning, message.into(), "mount sysfs where the agent runs"));
+        return Some(finding("nic-unreadable", Warning, message, "mount sysfs where the agent runs"));
     }
     let fix = "check the cable and the switch port, or replace the node";
     if let down @ [first, ..] = &ports::down(all)[..] {
@@ -339,10 +289,8 @@ fn of_nics(host: &Host<'_>, usual: &Usual) -> Option<Finding> {
         let up =
             some_of(all.iter().filter(|port| port.is_active && !port.is_management).map(|port| &port.device));
         let message = format!("has its {} down ({states}), so NCCL would use {up} in its place", first.kind);
-        return Some(about(
-            down.len().to_string(),
-            finding("nic-down", severity, message, "check the switches, their cables and the subnet manager"),
-        ));
+        let fix = "check the switches, their cables and the subnet manager";
+        return Some(about(down.len(), finding("nic-down", severity, message, fix)));
     }
     let (count, gbps, by) = match &expected {
         Some(expected) => (expected.nics, expected.gbps, format!("{} has", expected.name)),
@@ -368,21 +316,15 @@ fn of_nics(host: &Host<'_>, usual: &Usual) -> Option<Finding> {
         return Some(if is_by_design {
             finding("nic-count", Warning, message, "launch the instance with all its RDMA interfaces")
         } else {
-            about(used.len().to_string(), finding("nic-count", Error, message, fix))
+            about(used.len(), finding("nic-count", Error, message, fix))
         });
     }
     match (used.first(), gbps) {
-        (Some(port), Some(gbps)) => port.gbps.filter(|rate| rate.floor() < gbps).map(|rate| {
-            about(
-                rate.to_string(),
-                finding(
-                    "nic-rate",
-                    Error,
-                    format!("has its RDMA ports at {rate} Gb/s, and {by} {gbps}"),
-                    fix,
-                ),
-            )
-        }),
+        (Some(port), Some(gbps)) => {
+            let rate = port.gbps.filter(|rate| rate.floor() < gbps)?;
+            let message = format!("has its RDMA ports at {rate} Gb/s, and {by} {gbps}");
+            Some(about(rate, finding("nic-rate", Error, message, fix)))
+        }
         (None, _) if !left_out.is_empty() => {
             Some(finding("nic-down", Warning, format!("has no RDMA port up ({})", some_of(left_out)), fix))
         }
@@ -396,22 +338,14 @@ fn of_rdma_setup(inventory: &Inventory) -> Vec<Finding> {
         return Vec::new();
     };
     let no_nodes = (hardware.rdma_device_nodes == 0).then(|| {
-        finding(
-            "rdma-devices",
-            Warning,
-            "has no /dev/infiniband/uverbs*, so programs cannot use its RDMA ports".into(),
-            "run `modprobe ib_uverbs`",
-        )
+        let message = "has no /dev/infiniband/uverbs*, so programs cannot use its RDMA ports";
+        finding("rdma-devices", Warning, message, "run `modprobe ib_uverbs`")
     });
     // EFA's driver does GPUDirect itself.
     let no_gpudirect = (hardware.gpudirect == Some(GpuDirect::Missing) && kind != Fabric::Efa).then(|| {
         let message = "has neither nvidia_peermem nor DMA-BUF, so RDMA goes through host memory";
-        finding(
-            "gdr-disabled",
-            Warning,
-            message.into(),
-            "run `modprobe nvidia_peermem`, or install NVIDIA's open driver",
-        )
+        let fix = "run `modprobe nvidia_peermem`, or install NVIDIA's open driver";
+        finding("gdr-disabled", Warning, message, fix)
     });
     // Containers get a limit of their own.
     let limit = hardware.memlock_bytes.filter(|bytes| {

@@ -52,14 +52,20 @@ fn pattern(text: &str) -> regex::bytes::Regex {
 fn position(line: &[u8], word: &[u8]) -> Option<usize> {
     // Spaces are too common to look for.
     let skipped = word.iter().position(|byte| *byte != b' ')?;
-    let starts = memchr::memchr_iter(word[skipped], line).filter_map(|at| at.checked_sub(skipped));
-    starts.into_iter().find(|start| line[*start..].starts_with(word))
+    let mut starts = memchr::memchr_iter(word[skipped], line).filter_map(|at| at.checked_sub(skipped));
+    starts.find(|start| line[*start..].starts_with(word))
 }
 
 /// The number at the very start of `text`.
 fn leading_number<T: std::str::FromStr>(text: &[u8]) -> Option<T> {
     let digits = text.iter().take_while(|byte| byte.is_ascii_digit()).count();
     std::str::from_utf8(&text[..digits]).ok()?.parse().ok()
+}
+
+/// The digits and dots at the very start of `text`, up to `most` of them.
+fn leading_version(text: &[u8], most: usize) -> String {
+    let bytes = text.iter().take(most).take_while(|byte| byte.is_ascii_digit() || **byte == b'.');
+    bytes.map(|byte| char::from(*byte)).collect()
 }
 
 /// An amount of US dollars, with more digits for a small one.

@@ -86,16 +86,12 @@ impl PairTests {
             result.pair.into_iter().for_each(|node| results[node] = NodeResult::Good);
         }
         let mut failures = vec![0; self.nodes];
-        for [node, partner] in
-            self.results.iter().flat_map(|result| [result.pair, [result.pair[1], result.pair[0]]])
-        {
+        let pairs = self.results.iter().map(|result| result.pair);
+        for [node, partner] in pairs.flat_map(|[one, other]| [[one, other], [other, one]]) {
             if results[node] != NodeResult::Good {
                 failures[node] += usize::from(results[partner] == NodeResult::Good);
-                results[node] = if failures[node] >= FAILURES_TO_BLAME {
-                    NodeResult::SingledOut
-                } else {
-                    NodeResult::Suspect
-                };
+                let is_to_blame = failures[node] >= FAILURES_TO_BLAME;
+                results[node] = if is_to_blame { NodeResult::SingledOut } else { NodeResult::Suspect };
             }
         }
         results
@@ -109,7 +105,7 @@ impl PairTests {
             // Two nodes have had only one try.
             return Vec::from_iter((self.nodes == 2 && self.rounds == 1).then_some([0, 1]));
         }
-        let tested_pairs = self.tested_pairs();
+        let tested_pairs: HashSet<_> = self.results.iter().map(|result| ordered(result.pair)).collect();
         // Nodes that were singled out are retested too, since these rounds have less other traffic.
         let suspects = with(NodeResult::Suspect).into_iter().chain(with(NodeResult::SingledOut));
         let partnered = |suspect: usize| {
@@ -117,10 +113,6 @@ impl PairTests {
             (!good.is_empty()).then(|| ordered([suspect, good.swap_remove(new_partner.unwrap_or(0))]))
         };
         suspects.map_while(partnered).collect()
-    }
-
-    fn tested_pairs(&self) -> HashSet<Pair> {
-        self.results.iter().map(|result| ordered(result.pair)).collect()
     }
 }
 

@@ -52,11 +52,8 @@ pub fn down(ports: &[RdmaPort]) -> Vec<&RdmaPort> {
         _ if up_kind == Fabric::Roce => idle.len() > up.len() || up.len() == 1,
         _ => idle.len() >= 4.max(2 * up.len()),
     };
-    [Fabric::Efa, Fabric::Infiniband, Fabric::Roce]
-        .map(of_kind)
-        .into_iter()
-        .find(outweighs)
-        .unwrap_or_default()
+    let kinds = [Fabric::Efa, Fabric::Infiniband, Fabric::Roce];
+    kinds.into_iter().map(of_kind).find(outweighs).unwrap_or_default()
 }
 
 /// Most Ethernet cards from NVIDIA show as RoCE, whether or not the network was built for it.

@@ -16,6 +16,8 @@ pub const ENOUGH_PACKETS: u64 = 256;
 const LARGEST_PACKET_BYTES: u64 = 4096;
 /// A job sends this much over TCP just to start, and to pass its output on.
 const CONTROL_BYTES: u64 = 8 << 20;
+const NOTHING_SEEN: &str =
+    "NCCL has reported no communicator over several nodes, and no queue pair of the job was seen in use";
 
 /// One node of a gang.
 #[derive(Clone, Copy)]
@@ -98,22 +100,19 @@ pub fn judge(fabric: Option<Fabric>, nodes: &[Node<'_>]) -> (Verdict, Vec<String
     let rdma = all().find_map(|evidence| evidence.rdma.as_ref());
     let programs: BTreeSet<_> =
         nodes.iter().filter_map(Node::queue_pairs).flat_map(|pairs| &pairs.programs).collect();
+    let unproven = |why: &str| (Verdict::Unproven, vec![why.to_owned()]);
     let claim = match rdma {
-        _ if nodes.len() == 1 => Err("a run on one node does not use the fabric".into()),
-        Some(rdma) => Ok(match all().filter_map(|evidence| evidence.gpudirect).min() {
+        _ if nodes.len() == 1 => return unproven("a run on one node does not use the fabric"),
+        Some(rdma) => match all().filter_map(|evidence| evidence.gpudirect).min() {
             Some(true) => format!("NCCL uses {} with GPUDirect", rdma.network),
             Some(false) => format!("NCCL uses {} without GPUDirect", rdma.network),
             None => format!("NCCL uses {}", rdma.network),
-        }),
-        None if !programs.is_empty() => Ok(format!("the job uses queue pairs in {}", some_of(programs))),
+        },
+        None if !programs.is_empty() => format!("the job uses queue pairs in {}", some_of(programs)),
         None if all().all(|evidence| evidence.is_on_nvlink) => {
-            Err(format!("NCCL joins the nodes over NVLink, and has no need of {fabric}"))
+            return unproven(&format!("NCCL joins the nodes over NVLink, and has no need of {fabric}"));
         }
-        None => Err("NCCL has reported no communicator over several nodes, and no queue pair of the job was seen in use".into()),
-    };
-    let claim = match claim {
-        Ok(claim) => claim,
-        Err(why) => return (Verdict::Unproven, vec![why]),
+        None => return unproven(NOTHING_SEEN),
     };
     let stray = nodes.iter().find_map(|node| Some((node, node.strays()?)));
     let excess = nodes.iter().find_map(|node| Some((node.name, node.tcp_excess()?)));
@@ -134,19 +133,14 @@ pub fn judge(fabric: Option<Fabric>, nodes: &[Node<'_>]) -> (Verdict, Vec<String
     let (verdict, summary) = match gaps.into_iter().flatten().next() {
         Some(gap) => (Verdict::Unproven, format!("{claim}, but {gap}")),
         None => {
-            let packets = all()
-                .filter_map(|evidence| evidence.rdma_packets)
-                .min()
-                .map(|count| format!("{count} packets"));
-            let least = packets
-                .unwrap_or_else(|| size(all().filter_map(|evidence| evidence.rdma_bytes).min().unwrap_or(0)));
+            let least = match all().filter_map(|evidence| evidence.rdma_packets).min() {
+                Some(count) => format!("{count} packets"),
+                None => size(all().filter_map(|evidence| evidence.rdma_bytes).min().unwrap_or(0)),
+            };
             let ports: BTreeSet<_> = nodes.iter().map(Node::ports).collect();
             let more = if ports.len() > 1 { format!(" on {}", nodes[0].name) } else { String::new() };
-            let ports = nodes[0].ports();
-            (
-                Verdict::Proven,
-                format!("{claim}, and each node's {fabric} ports moved {least} or more ({ports}{more})"),
-            )
+            let moved = format!("{least} or more ({}{more})", nodes[0].ports());
+            (Verdict::Proven, format!("{claim}, and each node's {fabric} ports moved {moved}"))
         }
     };
     (verdict, [summary].into_iter().chain(rdma.into_iter().flat_map(|rdma| rdma.lines.clone())).collect())

@@ -17,12 +17,8 @@ pub fn from_json(text: &[u8]) -> Option<Vec<BenchResult>> {
     let words = |value: &Value| value.as_str().unwrap_or_default().trim().to_owned();
     let small = |value: &Value| value.as_u64().unwrap_or(0) as u32;
     for device in document["config"]["devices"].as_array().into_iter().flatten() {
-        sweep.add_device(
-            small(&device["rank"]),
-            small(&device["group"]),
-            &words(&device["hostname"]),
-            &words(&device["device_info"]),
-        );
+        let (host, gpu) = (words(&device["hostname"]), words(&device["device_info"]));
+        sweep.add_device(small(&device["rank"]), small(&device["group"]), &host, &gpu);
     }
     for result in results {
         let (outside, inside) = (&result["out_of_place"], &result["in_place"]);

@@ -100,16 +100,13 @@ pub fn compare(old: &BenchResult, new: &BenchResult, threshold_percent: f64) -> 
     let rows: Vec<_> = shared.iter().map(row).collect();
     let peak = |busbw: fn(&ComparedRow) -> f64| rows.iter().map(busbw).fold(0.0, f64::max);
     let (old_peak_busbw, new_peak_busbw) = (peak(|row| row.old_busbw), peak(|row| row.new_busbw));
+    let peak_ratio = if old_peak_busbw > 0.0 { new_peak_busbw / old_peak_busbw } else { 1.0 };
     Some(Comparison {
         collective: new.collective.clone(),
         ranks: new.ranks.or(old.ranks),
         old_peak_busbw,
         new_peak_busbw,
-        change_percent: if old_peak_busbw > 0.0 {
-            (new_peak_busbw / old_peak_busbw - 1.0) * 100.0
-        } else {
-            0.0
-        },
+        change_percent: (peak_ratio - 1.0) * 100.0,
         is_regression: new.wrong > Some(0) || rows.iter().any(|row| row.is_regression),
         wrong: new.wrong,
         rows,

@@ -49,8 +49,8 @@ impl Sweep {
     }
 
     pub fn add_device(&mut self, rank: u32, group: u32, host: &str, gpu: &str) {
-        (self.devices, self.is_split) =
-            (self.devices.max(rank.saturating_add(1)), self.is_split || group > 0);
+        self.devices = self.devices.max(rank.saturating_add(1));
+        self.is_split |= group > 0;
         let hosts = &mut self.result.hosts;
         if hosts.len() < MAX_HOSTS && hosts.iter().rev().all(|known| known != host) {
             hosts.push(host.to_owned());
@@ -97,11 +97,8 @@ impl Sweep {
         let implied =
             parts.or_else(|| ratio.filter(|_| result.collective == "all_reduce").and_then(by_ratio));
         // People shorten the list of devices when they paste it.
-        result.ranks = if listed.zip(implied).is_some_and(|(listed, implied)| listed <= implied / 2) {
-            implied
-        } else {
-            listed.or(implied)
-        };
+        let is_shortened = listed.zip(implied).is_some_and(|(listed, implied)| listed <= implied / 2);
+        result.ranks = if is_shortened { implied } else { listed.or(implied) };
         result.nodes = Some(result.hosts.len() as u32)
             .filter(|hosts| *hosts > 0 && (result.ranks == listed || self.is_split));
         Some(self.result)

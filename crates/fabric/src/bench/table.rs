@@ -70,9 +70,8 @@ impl TableReader {
     fn close(&mut self) {
         if !self.sweep.result.rows.is_empty() {
             self.layout = None;
-            self.results.extend(
-                std::mem::take(&mut self.sweep).finish().filter(|_| self.results.len() < MAX_RESULTS),
-            );
+            let result = std::mem::take(&mut self.sweep).finish();
+            self.results.extend(result.filter(|_| self.results.len() < MAX_RESULTS));
         }
     }
 
@@ -93,14 +92,13 @@ impl TableReader {
 
     /// nccl-tests prints a row in three parts, and NCCL may log between them.
     fn rejoin_row(&mut self, words: &[&str]) -> bool {
-        let is_figure = |word: &&&str| **word == "N/A" || word.parse::<f64>().is_ok();
         if let Some(start) = row_start(words) {
-            let figures = words[start + 4..].iter().take_while(is_figure).count();
+            let figures = leading_figures(&words[start + 4..]).len();
             self.partial_row = words[start..start + 4 + figures].join(" ");
             return false;
         }
         let label = usize::from(words.first().is_some_and(|word| word.ends_with(':')));
-        let figures: Vec<_> = words[label..].iter().take_while(is_figure).copied().collect();
+        let figures = leading_figures(&words[label..]);
         if self.partial_row.is_empty() || figures.len() < 4 {
             return false;
         }
@@ -115,11 +113,7 @@ impl TableReader {
 
 impl Layout {
     fn of(header: &[&str]) -> Option<Self> {
-        let mut times = header
-            .iter()
-            .enumerate()
-            .filter(|(_, title)| matches!(**title, "time" | "cputime"))
-            .map(|(at, _)| at);
+        let mut times = (0..header.len()).filter(|at| matches!(header[*at], "time" | "cputime"));
         let (first, second) = (times.next()?, times.next()?);
         Some(Self {
             has_reduction: header.contains(&"redop"),
@@ -128,6 +122,10 @@ impl Layout {
             counts_wrong: !header.contains(&"error"),
         })
     }
+}
+
+fn leading_figures<'a>(words: &'a [&'a str]) -> &'a [&'a str] {
+    &words[..words.iter().take_while(|word| **word == "N/A" || word.parse::<f64>().is_ok()).count()]
 }
 
 /// Where `SIZE COUNT TYPE` stands, after any label.
@@ -144,7 +142,7 @@ fn parse_row(words: &[&str], layout: Option<&Layout>) -> Option<(BenchRow, Opera
     let (&[size, count, data_type], mut rest) = words.split_first_chunk()?;
     let named = rest.first().filter(|word| word.starts_with(char::is_alphabetic));
     rest = &rest[usize::from(named.is_some())..];
-    let figures = rest.iter().take_while(|word| **word == "N/A" || word.parse::<f64>().is_ok()).count();
+    let figures = leading_figures(rest).len();
     let has_root = layout.map_or(figures % 4 == 1, |layout| layout.has_root);
     let root = if has_root { Some(rest.split_off_first()?.parse().ok()?) } else { None };
     let half = layout.map_or(if figures >= 16 { 8 } else { 4 }, |layout| layout.half);
@@ -159,13 +157,11 @@ fn parse_row(words: &[&str], layout: Option<&Layout>) -> Option<(BenchRow, Opera
         busbw: figure(outside[2])?,
         in_place_busbw: Some(figure(inside[2])?),
     };
+    let has_reduction = layout.is_some_and(|layout| layout.has_reduction);
     let operation = Operation {
         count: count.parse().ok()?,
         data_type: data_type.to_owned(),
-        reduction: named
-            .copied()
-            .or(layout.filter(|layout| layout.has_reduction).map(|_| ""))
-            .map(str::to_owned),
+        reduction: named.copied().or(has_reduction.then_some("")).map(str::to_owned),
         root,
         wrong: [outside[3], inside[3]]
             .map(|word| figure(word).filter(|_| counts_wrong).map(|wrong| wrong as u64)),

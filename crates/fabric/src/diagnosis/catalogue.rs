@@ -61,7 +61,7 @@ pub struct Sign {
     pub cleared_by: Vec<String>,
     pub or: Vec<String>,
     pub is_late: bool,
-    pub is_raised: bool,
+    is_raised: bool,
     example: Option<String>,
 }
 
@@ -70,7 +70,7 @@ pub struct Rule {
     pattern: &'static str,
     pub role: Role,
     regex: OnceLock<Regex>,
-    except: OnceLock<Option<Regex>>,
+    except: OnceLock<Regex>,
 }
 
 #[derive(Clone, Copy)]
@@ -87,14 +87,10 @@ static FILE: LazyLock<File> = LazyLock::new(|| {
 /// The signs' rules come first, in the file's order, and then the marks'.
 pub static RULES: LazyLock<Vec<Rule>> = LazyLock::new(|| {
     let of_signs = signs().filter_map(|(_, sign)| Some((sign.pattern.as_deref()?, Role::Sign(sign))));
-    let of_marks = FILE
-        .marks
-        .iter()
-        .map(|(name, mark)| (mark.pattern.as_str(), Role::Mark(name, mark.clears_after.unwrap_or(1))));
-    of_signs
-        .chain(of_marks)
-        .map(|(pattern, role)| Rule { pattern, role, regex: OnceLock::new(), except: OnceLock::new() })
-        .collect()
+    let role = |name, mark: &Mark| Role::Mark(name, mark.clears_after.unwrap_or(1));
+    let of_marks = FILE.marks.iter().map(|(name, mark)| (mark.pattern.as_str(), role(name, mark)));
+    let rule = |(pattern, role)| Rule { pattern, role, regex: OnceLock::new(), except: OnceLock::new() };
+    of_signs.chain(of_marks).map(rule).collect()
 });
 
 /// All the rules at once.
@@ -134,14 +130,11 @@ impl Rule {
     }
 
     pub fn is_excepted(&self, line: &[u8]) -> bool {
-        let except = || match self.role {
+        let except = match self.role {
             Role::Sign(sign) => sign.except.as_deref(),
             Role::Mark(name, _) => FILE.marks[name].except.as_deref(),
         };
-        self.except
-            .get_or_init(|| except().map(crate::pattern))
-            .as_ref()
-            .is_some_and(|except| except.is_match(line))
+        except.is_some_and(|except| self.except.get_or_init(|| crate::pattern(except)).is_match(line))
     }
 }
 

@@ -1,8 +1,6 @@
 //! Ranks the signs that were found, and names one cause.
 
-use std::cmp::Ordering;
-
-use fabrun_protocol::evidence::{Diagnosis, Verdict};
+use fabrun_protocol::evidence::{Culprit, Diagnosis, Verdict};
 
 use super::catalogue::{self, Cause, RULES, Role, Sign, Weight};
 use super::quote::Quote;
@@ -31,22 +29,20 @@ impl Candidate<'_> {
             (outer.sign.weight, inner.sign.weight) == (Weight::Exception, Weight::Fault)
                 && first.log == second.log
                 && second.line <= first.line + WRAPPING_LINES
-                && first
-                    .labelled_rank()
-                    .zip(second.labelled_rank())
-                    .is_none_or(|(outer, inner)| outer == inner)
+                && first.labelled_rank().zip(second.labelled_rank()).is_none_or(|(one, other)| one == other)
         };
         let trails = |late: &Self, other: &Self| {
             late.sign.is_late && (other.sign.weight == Weight::Fault || other.quotes[0].is_uncaught())
         };
-        let by_time = match (ours.log, ours.line) == (theirs.log, theirs.line) && ours.text == theirs.text {
-            _ if wraps(self, other) || wraps(other, self) => None,
-            _ if trails(self, other) || trails(other, self) => ours.order_in_time(theirs),
-            true => None,
-            false => ours.order(theirs),
+        let is_same_line = (ours.log, ours.line) == (theirs.log, theirs.line) && ours.text == theirs.text;
+        let by_time = if wraps(self, other) || wraps(other, self) {
+            None
+        } else if trails(self, other) || trails(other, self) {
+            ours.order_in_time(theirs)
+        } else {
+            ours.order(theirs).filter(|_| !is_same_line)
         };
-        by_time.unwrap_or(self.sign.weight.cmp(&other.sign.weight)).then(ours.log.cmp(&theirs.log))
-            == Ordering::Less
+        by_time.unwrap_or(self.sign.weight.cmp(&other.sign.weight)).then(ours.log.cmp(&theirs.log)).is_lt()
     }
 }
 
@@ -97,27 +93,22 @@ impl Scanner {
             UNKNOWN if self.readings.is_empty() => &["failed", "cut-short"],
             _ => &["tcp-between-nodes", "consequence"],
         };
-        quotes.extend(
-            shown
-                .iter()
-                .filter(|other| {
-                    is_named && other.cause.name == cause.name && other.sign.weight != Weight::Hint
-                })
-                .flat_map(|other| other.quotes),
-        );
+        let is_strong = |other: &&Candidate<'_>| other.sign.weight != Weight::Hint;
+        let agreeing =
+            shown.iter().filter(is_strong).filter(|other| is_named && other.cause.name == cause.name);
+        quotes.extend(agreeing.flat_map(|other| other.quotes));
         quotes.extend(needs.chain(context.iter().copied()).filter_map(|mark| self.marks.get(mark)).flatten());
         quotes.extend(self.readings.iter().filter(|_| !is_named));
 
-        let others = shown
-            .iter()
-            .chain(half_shown.iter().filter(|_| cause.name == UNKNOWN))
-            .filter(|other| other.sign.weight != Weight::Hint);
+        let others =
+            shown.iter().chain(half_shown.iter().filter(|_| cause.name == UNKNOWN)).filter(is_strong);
         let alternatives =
             chosen.iter().flat_map(|chosen| &chosen.sign.or).chain(others.map(|other| &other.cause.name));
         let alternatives =
             alternatives.filter(|name| **name != cause.name && !catalogue::cause(name).tell.is_empty());
         let alternatives = distinct(alternatives.cloned(), MAX_ALTERNATIVES);
         let (host, rank) = chosen.filter(|_| is_named).map(|chosen| self.culprit(chosen)).unwrap_or_default();
+        let with_tell = |name: &String| (name.clone(), catalogue::cause(name).tell.clone());
         Diagnosis {
             cause: fabrun_protocol::Cause::new(&cause.name),
             summary: cause.summary.clone(),
@@ -126,10 +117,7 @@ impl Scanner {
             rank,
             evidence: distinct(quotes.into_iter().map(|quote| self.cite(quote)), MAX_EVIDENCE),
             fix: cause.fix.clone(),
-            to_tell_apart: alternatives
-                .iter()
-                .map(|name| (name.clone(), catalogue::cause(name).tell.clone()))
-                .collect(),
+            to_tell_apart: alternatives.iter().map(with_tell).collect(),
             alternatives,
             fabric,
             nodes: Vec::new(),
@@ -174,8 +162,7 @@ impl Scanner {
         let process =
             nccl::Line::parse(quote.text.as_bytes()).and_then(|line| self.transports.process_of(&line));
         let exited: Vec<_> = failures.iter().filter(|failure| failure.has_exited).collect();
-        let is_jobs_own = chosen.cause.blames == Some(fabrun_protocol::evidence::Culprit::Job)
-            && chosen.sign.weight != Weight::Certain;
+        let is_jobs_own = chosen.cause.blames == Some(Culprit::Job) && chosen.sign.weight != Weight::Certain;
         let of_torchrun =
             exited.first().filter(|_| exited.len() == 1 && is_jobs_own).and_then(|only| only.rank);
         let rank = quote

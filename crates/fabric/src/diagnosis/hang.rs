@@ -167,25 +167,20 @@ pub fn outlier(nodes: &[InspectedNode], addresses: &[String]) -> Option<Outlier>
 /// The ranks in groups that are doing the same, the smallest first, and what could not be collected.
 pub fn summary(nodes: &[InspectedNode]) -> Vec<String> {
     let (mut groups, mut gaps) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, Vec<_>>::new());
-    ranks(nodes)
-        .iter()
-        .for_each(|rank| groups.entry(rank.describe()).or_default().push(rank.number.to_string()));
+    for rank in ranks(nodes) {
+        groups.entry(rank.describe()).or_default().push(rank.number.to_string());
+    }
     let mut groups = Vec::from_iter(groups);
     groups.sort_by_key(|(_, numbers)| numbers.len());
     for node in nodes {
-        node.error
-            .iter()
-            .chain(&node.inspection.notes)
-            .for_each(|note| gaps.entry(note).or_default().push(&node.node));
+        for note in node.error.iter().chain(&node.inspection.notes) {
+            gaps.entry(note).or_default().push(&node.node);
+        }
     }
     let of_group = |(doing, numbers): (_, Vec<_>)| {
         format!("rank{} {}: {doing}", if numbers.len() > 1 { "s" } else { "" }, some_of(numbers))
     };
     let of_gap = |(note, names)| format!("{}: {note}", some_of(names));
-    groups
-        .into_iter()
-        .take(SHOWN_GROUPS)
-        .map(of_group)
-        .chain(gaps.into_iter().take(SHOWN_GROUPS).map(of_gap))
-        .collect()
+    let groups = groups.into_iter().take(SHOWN_GROUPS).map(of_group);
+    groups.chain(gaps.into_iter().take(SHOWN_GROUPS).map(of_gap)).collect()
 }

@@ -7,7 +7,7 @@ use fabrun_protocol::evidence::Verdict;
 
 use super::quote::Quote;
 use super::scanner::Scanner;
-use crate::nccl::{Carrier, Link, Process};
+use crate::nccl::Carrier;
 
 /// The marks that are computed, not matched by a pattern. The caller supplies those from `exited` on.
 #[cfg(test)]
@@ -55,50 +55,32 @@ fn looks_like_a_network(result: &BenchResult) -> bool {
 }
 
 impl Scanner {
-    fn links(&self) -> impl Iterator<Item = (&Process<Quote>, &Link<Quote>)> {
-        self.transports
-            .processes
-            .iter()
-            .flat_map(|process| process.links.iter().map(move |link| (process, link)))
-    }
-
     pub(super) fn world_size(&self) -> Option<u32> {
-        self.transports
-            .processes
-            .iter()
-            .filter_map(|process| Some(process.rank?.1))
-            .max()
-            .max(self.world_size)
+        let sizes = self.transports.processes.iter().filter_map(|process| Some(process.rank?.1));
+        sizes.chain(self.world_size).max()
     }
 
     /// Adds the marks, and gives what NCCL's lines say of the fabric.
     pub(super) fn work_out_marks(&mut self) -> Verdict {
         let mut found = self.transport_marks();
-        found.extend(
-            self.versions
-                .values()
-                .nth(1)
-                .map(|_| ("versions-differ", self.versions.values().cloned().collect())),
-        );
+        if self.versions.len() > 1 {
+            found.insert("versions-differ", self.versions.values().cloned().collect());
+        }
         found.extend(self.watchdog.disagreement.clone().map(|lines| ("collectives-differ", lines.into())));
         if let Some((rank, first)) =
             self.watchdog.silent_rank(self.world_size()).zip(self.watchdog.first.clone())
         {
-            let remark = self.remark(first.log, &format!("every rank but rank {rank} reports this timeout"));
+            let remark =
+                Quote::remark(first.log, &format!("every rank but rank {rank} reports this timeout"));
             found.insert("one-rank-silent", vec![first, remark]);
         }
         for (result, row) in &self.results {
-            let mark = match result.wrong.filter(|wrong| *wrong > 0) {
-                Some(wrong) => (
-                    "wrong-sums",
-                    vec![self.remark(
-                        row.log,
-                        &format!("{wrong} values of the {} came out wrong", result.collective),
-                    )],
-                ),
-                None => ("measured", vec![row.clone()]),
-            };
-            found.extend([mark]);
+            if let Some(wrong @ 1..) = result.wrong {
+                let text = format!("{wrong} values of the {} came out wrong", result.collective);
+                found.insert("wrong-sums", vec![Quote::remark(row.log, &text)]);
+            } else {
+                found.insert("measured", vec![row.clone()]);
+            }
         }
         for (whole, parts) in [
             ("failed", &["consequence", "ended", "exited", "sigkill"][..]),
@@ -127,11 +109,9 @@ impl Scanner {
             processes.iter().map(|process| &process.host).filter(|host| !host.is_empty()).collect();
         let result_nodes = self.results.iter().filter_map(|(result, _)| result.nodes).max();
         let nodes = processes.iter().filter_map(|process| process.nodes).max().or(result_nodes);
-        let own_ranks =
-            processes.iter().filter_map(|process| Some(process.rank?.0)).collect::<BTreeSet<_>>().len()
-                as u32;
-        let has_every_rank = self.world_size().is_some_and(|world| own_ranks >= world);
-        let is_single_node = self.links().all(|(_, link)| link.used_in.is_none())
+        let own_ranks: BTreeSet<_> = processes.iter().filter_map(|process| Some(process.rank?.0)).collect();
+        let has_every_rank = self.world_size().is_some_and(|world| own_ranks.len() as u32 >= world);
+        let is_single_node = self.transports.links().all(|(_, link)| link.used_in.is_none())
             && nodes.map_or(hosts.len() == 1 && has_every_rank, |nodes| nodes == 1);
         // Fragments and old releases do not count a communicator's nodes.
         let slow_table =
@@ -143,7 +123,7 @@ impl Scanner {
                 || self.world_size() > Some(GPUS_IN_A_NODE));
 
         let mut found = BTreeMap::new();
-        for (process, link) in self.links() {
+        for (process, link) in self.transports.links() {
             let (_, lines) = process.describe(link);
             let (chosen, between_nodes) = match process.carrier(link) {
                 Carrier::Rdma => ("rdma-chosen", "rdma-between-nodes"),

@@ -29,7 +29,7 @@ impl Origin {
     }
 }
 
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, Default, PartialEq)]
 pub struct Quote {
     pub text: String,
     pub log: usize,
@@ -74,17 +74,19 @@ pub fn excerpt(line: &[u8], at: usize) -> String {
 }
 
 impl Quote {
+    /// Text about a log that is not one of its lines.
+    pub fn remark(log: usize, text: &str) -> Self {
+        Self { text: printable(text.as_bytes()), log, ..Self::default() }
+    }
+
     /// In milliseconds from a start that has no meaning, since one form has no year.
     fn time(&self) -> Option<i64> {
         self.millis.or_else(|| {
             let found = TIME.captures(self.text.as_bytes())?;
             let mut parts =
                 found.iter().skip(1).flatten().filter_map(|part| leading_number::<i64>(part.as_bytes()));
-            Some(
-                [0, 31, 24, 60, 60, 1000]
-                    .into_iter()
-                    .fold(0, |time, unit| time * unit + parts.next().unwrap_or(0)),
-            )
+            let units = [0, 31, 24, 60, 60, 1000];
+            Some(units.into_iter().fold(0, |time, unit| time * unit + parts.next().unwrap_or(0)))
         })
     }
 

@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use fabrun_protocol::FindingCode;
 use fabrun_protocol::bench::BenchResult;
+use fabrun_protocol::evidence::Severity;
 use memchr::{memchr, memchr_iter, memmem, memrchr};
 
 use super::catalogue::{KEYWORDS, PATTERNS, RAISED, RULES, Role, Weight};
@@ -11,7 +13,7 @@ use super::summary::Summaries;
 use super::traceback::{Part, Tracebacks};
 use super::watchdog::Watchdog;
 use crate::bench::TableReader;
-use crate::lines::{Splitter, printable};
+use crate::lines::Splitter;
 use crate::nccl::{self, TransportLog};
 use crate::tools::{self, xid};
 
@@ -71,25 +73,17 @@ struct LogState {
 
 impl LogState {
     fn quote(&self, text: &[u8], at: usize, column: usize) -> Quote {
-        Quote {
-            text: excerpt(text, at),
-            log: self.index,
-            line: self.line,
-            column: column + at,
-            millis: self.millis,
-        }
+        let text = excerpt(text, at);
+        Quote { text, log: self.index, line: self.line, column: column + at, millis: self.millis }
     }
 }
 
 impl Scanner {
     pub fn open(&mut self, origin: Origin) -> Log {
-        let (index, whole) = (self.origins.len(), origin.is_file.then(Vec::new));
+        let state = LogState { index: self.origins.len(), line: 1, ..LogState::default() };
+        let whole = origin.is_file.then(Vec::new);
         self.origins.push(origin);
-        Log {
-            splitter: Splitter::default(),
-            state: LogState { index, line: 1, ..LogState::default() },
-            whole,
-        }
+        Log { splitter: Splitter::default(), state, whole }
     }
 
     /// Takes the log's next bytes, with the time at which they were written if that is known.
@@ -104,7 +98,7 @@ impl Scanner {
 
     pub fn close(&mut self, Log { mut splitter, mut state, whole }: Log) {
         if splitter.finish(|block| self.scan(&mut state, block)) {
-            self.mark("cut-short", self.remark(state.index, "it ends in the middle of a line"));
+            self.mark("cut-short", Quote::remark(state.index, "it ends in the middle of a line"));
         }
         for (rule, (quote, _)) in state.hits {
             if self.hits.get(&rule).is_none_or(|first| quote.order(first).is_some_and(|order| order.is_lt()))
@@ -126,7 +120,7 @@ impl Scanner {
     /// Adds what the caller knows and no log says: one of the marks that the causes' file leaves to it.
     pub fn note(&mut self, mark: &str, origin: Origin, text: &str) {
         self.origins.push(origin);
-        self.mark(mark, self.remark(self.origins.len() - 1, text));
+        self.mark(mark, Quote::remark(self.origins.len() - 1, text));
     }
 
     /// For a job whose number of ranks is known.
@@ -134,28 +128,17 @@ impl Scanner {
         self.world_size = Some(count);
     }
 
-    pub(super) fn remark(&self, log: usize, text: &str) -> Quote {
-        Quote { text: printable(text.as_bytes()), log, line: 0, column: 0, millis: None }
-    }
-
-    pub(super) fn mark(&mut self, name: &str, quote: Quote) {
+    fn mark(&mut self, name: &str, quote: Quote) {
         self.marks.entry(name.into()).or_insert_with(|| vec![quote]);
     }
 
     fn take_reading(&mut self, log: usize, reading: tools::Reading) {
-        for finding in reading
-            .findings
-            .iter()
-            .filter(|finding| finding.severity == fabrun_protocol::evidence::Severity::Error)
-        {
-            let mark = if finding.rule == fabrun_protocol::FindingCode::GPU_HARDWARE {
-                "faulty-gpu"
-            } else {
-                "unregistered-gpu"
-            };
-            self.mark(mark, self.remark(log, &finding.message));
+        for finding in reading.findings.iter().filter(|finding| finding.severity == Severity::Error) {
+            let mark =
+                if finding.rule == FindingCode::GPU_HARDWARE { "faulty-gpu" } else { "unregistered-gpu" };
+            self.mark(mark, Quote::remark(log, &finding.message));
         }
-        let facts: Vec<_> = reading.facts.iter().map(|fact| self.remark(log, fact)).collect();
+        let facts: Vec<_> = reading.facts.iter().map(|fact| Quote::remark(log, fact)).collect();
         if reading.has_dead_port {
             self.marks.entry("dead-port".into()).or_insert_with(|| facts.clone());
         }
@@ -272,8 +255,7 @@ impl Scanner {
                 .map(|_| self.mark("faulty-gpu", quote())),
             "version" if self.versions.len() < MAX_VERSIONS => {
                 let rest = &text[memmem::rfind(text, b"NCCL version ")? + "NCCL version ".len()..];
-                let version = rest.iter().take(12).take_while(|byte| byte.is_ascii_digit() || **byte == b'.');
-                self.versions.entry(version.map(|byte| char::from(*byte)).collect()).or_insert_with(quote);
+                self.versions.entry(crate::leading_version(rest, 12)).or_insert_with(quote);
                 Some(())
             }
             _ => None,

@@ -51,12 +51,8 @@ impl Tracebacks {
             self.lines_left = MAX_OPEN_LINES;
             return if is_ignored { Part::Ignored } else { Part::Other };
         }
-        let matching = self
-            .open
-            .iter()
-            .enumerate()
-            .filter(|(_, open)| self.lines_left > 0 && line.starts_with(&open.label));
-        let matching = matching.max_by_key(|(_, open)| open.label.len());
+        let is_its = |(_, open): &(usize, &Open)| self.lines_left > 0 && line.starts_with(&open.label);
+        let matching = self.open.iter().enumerate().filter(is_its).max_by_key(|(_, open)| open.label.len());
         self.lines_left = self.lines_left.saturating_sub(1);
         match matching.map(|(index, open)| (index, &line[open.label.len()..])) {
             Some((_, rest)) if rest.starts_with(b"  ") => Part::Frame,

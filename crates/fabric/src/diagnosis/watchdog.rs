@@ -41,10 +41,8 @@ impl Watchdog {
         self.first.get_or_insert_with(&quote);
         let (number, kind) = (leading_number(group(3)?)?, group(4)?);
         // These take a different size on each rank, or only two ranks.
-        if kind.starts_with(b"ALLTOALL")
-            || [&b"SEND"[..], b"RECV", b"COALESCED"].contains(&kind)
-            || self.has_subgroups
-        {
+        let may_differ = kind.starts_with(b"ALLTOALL") || matches!(kind, b"SEND" | b"RECV" | b"COALESCED");
+        if may_differ || self.has_subgroups {
             return None;
         }
         let shape = [kind, group(5).unwrap_or_default()].concat();
@@ -53,7 +51,7 @@ impl Watchdog {
                 self.disagreement.get_or_insert_with(|| [line.clone(), quote()]);
             }
             None if self.collectives.len() < MAX_COLLECTIVES => {
-                drop(self.collectives.insert(number, (rank, shape, quote())))
+                self.collectives.insert(number, (rank, shape, quote()));
             }
             _ => {}
         }

@@ -39,12 +39,8 @@ impl<'a> Line<'a> {
         let origin = memrchr_iter(b'[', &line[from..marker])
             .find_map(|bracket| process_before(&line[..from + bracket]));
         let (start, end) = origin.unwrap_or((marker, marker));
-        Some(Self {
-            level,
-            process: &line[start..end],
-            text: line[marker + 10..].trim_ascii_end(),
-            span: (start, marker + 10),
-        })
+        let text = line[marker + 10..].trim_ascii_end();
+        Some(Self { level, process: &line[start..end], text, span: (start, marker + 10) })
     }
 
     pub fn host(&self) -> &'a [u8] {

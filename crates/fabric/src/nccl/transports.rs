@@ -7,8 +7,8 @@ use foldhash::HashMap;
 
 use super::line::Line;
 use super::settings;
-use crate::leading_number;
 use crate::lines::printable;
+use crate::{leading_number, leading_version};
 
 /// These bound the memory that a log of any size takes.
 const MAX_PROCESSES: usize = 20_000;
@@ -41,6 +41,7 @@ pub struct Link<Q> {
     is_on_standby: bool,
 }
 
+#[derive(Default)]
 pub struct Process<Q> {
     pub host: String,
     /// In the largest communicator, with that communicator's size.
@@ -85,10 +86,8 @@ impl<Q> Process<Q> {
     pub fn describe<'a>(&'a self, link: &'a Link<Q>) -> (String, Vec<&'a Q>) {
         let provider = self.provider.as_ref().filter(|_| is_libfabric(&link.network.to_lowercase()));
         let name = provider.map_or(link.network.clone(), |(name, _)| format!("{} ({name})", link.network));
-        (
-            name,
-            provider.map(|(_, line)| line).into_iter().chain([&link.named_in]).chain(&link.used_in).collect(),
-        )
+        let lines = provider.map(|(_, line)| line).into_iter().chain([&link.named_in]).chain(&link.used_in);
+        (name, lines.collect())
     }
 
     /// The link for this network. The most recently named network is last in the list.
@@ -97,16 +96,38 @@ impl<Q> Process<Q> {
         match self.links.iter().position(|link| link.network.as_bytes() == network) {
             Some(index) => self.links[index..].rotate_left(1),
             None if self.links.len() < MAX_LINKS && (1..MAX_NAME_BYTES).contains(&network.len()) => {
-                self.links.push(Link {
-                    network: printable(network),
-                    named_in: quote(),
-                    used_in: None,
-                    is_on_standby: false,
-                })
+                let (network, named_in) = (printable(network), quote());
+                self.links.push(Link { network, named_in, used_in: None, is_on_standby: false })
             }
             None => return None,
         }
         self.links.last_mut()
+    }
+
+    fn observe_communicator(&mut self, text: &[u8], rank: u32, quote: impl Fn() -> Q) {
+        let Some(size) = number_after(text, " nRanks ").or_else(|| number_after(text, " nranks ")) else {
+            return;
+        };
+        if self.rank.is_none_or(|(_, largest)| size > largest) {
+            self.rank = Some((rank, size));
+        }
+        let bus = after(text, " busId ").and_then(|rest| rest.split(|byte| *byte == b' ').next());
+        let bus = bus.and_then(|bus| u64::from_str_radix(std::str::from_utf8(bus).ok()?, 16).ok());
+        if let Some(bus) = bus.filter(|_| self.devices.len() < MAX_DEVICES) {
+            self.devices.insert(bus);
+        }
+        let (Some(nodes), Some(local_ranks)) =
+            (number_after(text, " nNodes "), number_after(text, " localRanks "))
+        else {
+            return;
+        };
+        (self.nodes, self.local_ranks) = (self.nodes.max(Some(nodes)), self.local_ranks.max(local_ranks));
+        if let Some(link) = self.links.last_mut().filter(|_| nodes > 1) {
+            link.is_on_standby = true;
+            if number_after(text, " MNNVL ") != Some(1) {
+                link.used_in.get_or_insert_with(quote);
+            }
+        }
     }
 }
 
@@ -114,6 +135,7 @@ fn is_libfabric(lowercase_name: &str) -> bool {
     lowercase_name.contains("libfabric") || lowercase_name == "ofi"
 }
 
+#[derive(Default)]
 pub struct TransportLog<Q> {
     indexes: HashMap<Box<[u8]>, usize>,
     /// In the order of their first log line.
@@ -124,19 +146,6 @@ pub struct TransportLog<Q> {
     is_on_nvlink: bool,
 }
 
-impl<Q> Default for TransportLog<Q> {
-    fn default() -> Self {
-        Self {
-            indexes: HashMap::default(),
-            processes: Vec::new(),
-            gpudirect: None,
-            nics: None,
-            nvls_channels: None,
-            is_on_nvlink: false,
-        }
-    }
-}
-
 fn after<'a>(text: &'a [u8], word: &str) -> Option<&'a [u8]> {
     Some(&text[crate::position(text, word.as_bytes())? + word.len()..])
 }
@@ -145,7 +154,11 @@ fn number_after(text: &[u8], word: &str) -> Option<u32> {
     leading_number(after(text, word)?)
 }
 
-impl<Q> TransportLog<Q> {
+impl<Q: Default> TransportLog<Q> {
+    pub fn links(&self) -> impl Iterator<Item = (&Process<Q>, &Link<Q>)> {
+        self.processes.iter().flat_map(|process| process.links.iter().map(move |link| (process, link)))
+    }
+
     pub fn process_of(&self, line: &Line<'_>) -> Option<&Process<Q>> {
         self.indexes.get(line.process).map(|index| &self.processes[*index])
     }
@@ -161,18 +174,7 @@ impl<Q> TransportLog<Q> {
         }
         (self.processes.len() < MAX_PROCESSES).then(|| {
             self.indexes.insert(line.process.into(), self.processes.len());
-            self.processes.push(Process {
-                host: printable(line.host()),
-                rank: None,
-                links: Vec::new(),
-                provider: None,
-                plugin: None,
-                nodes: None,
-                local_ranks: 0,
-                settings: BTreeMap::new(),
-                nics: Vec::new(),
-                devices: BTreeSet::new(),
-            });
+            self.processes.push(Process { host: printable(line.host()), ..Process::default() });
             self.processes.len() - 1
         })
     }
@@ -214,11 +216,7 @@ impl<Q> TransportLog<Q> {
             process.nics = listed_nics(list);
             self.nics = self.nics.max(Some(process.nics.len() as u32));
         } else if let Some(version) = after(text, "ing aws-ofi-nccl ") {
-            let number = version
-                .iter()
-                .take(MAX_NAME_BYTES)
-                .take_while(|byte| byte.is_ascii_digit() || **byte == b'.');
-            process.plugin = Some((Some(number.map(|byte| char::from(*byte)).collect()), quote()));
+            process.plugin = Some((Some(leading_version(version, MAX_NAME_BYTES)), quote()));
         } else if text.starts_with(b"Plugin Path") || text.starts_with(b"NET/Plugin: Loaded net plugin") {
             process.plugin.take_if(|(version, _)| version.is_none());
             process.plugin.get_or_insert_with(|| (Some(String::new()), quote()));
@@ -250,8 +248,8 @@ impl<Q> TransportLog<Q> {
         let used = |carriers: &[Carrier]| {
             let chosen = |process: &Process<Q>| settings::turning_rdma_off(|name| process.setting(name));
             // One process that asked for TCP does not excuse another that fell back.
-            let (process, link) = all()
-                .flat_map(|process| process.links.iter().map(move |link| (process, link)))
+            let (process, link) = self
+                .links()
                 .filter(|(process, link)| link.used_in.is_some() && carriers.contains(&process.carrier(link)))
                 .min_by_key(|(process, _)| chosen(process).len())?;
             let (network, lines) = process.describe(link);
@@ -294,34 +292,6 @@ fn listed_nics(text: &[u8]) -> Vec<String> {
     let devices = ports.filter_map(|port| Some(port.split_once(':')?.0.trim_end_matches("_dma")));
     let devices = devices.filter(|device| (1..MAX_NAME_BYTES).contains(&device.len()));
     devices.take(MAX_DEVICES).map(str::to_owned).collect()
-}
-
-impl<Q> Process<Q> {
-    fn observe_communicator(&mut self, text: &[u8], rank: u32, quote: impl Fn() -> Q) {
-        let Some(size) = number_after(text, " nRanks ").or_else(|| number_after(text, " nranks ")) else {
-            return;
-        };
-        if self.rank.is_none_or(|(_, largest)| size > largest) {
-            self.rank = Some((rank, size));
-        }
-        let bus = after(text, " busId ").and_then(|rest| rest.split(|byte| *byte == b' ').next());
-        let bus = bus.and_then(|bus| u64::from_str_radix(std::str::from_utf8(bus).ok()?, 16).ok());
-        if let Some(bus) = bus.filter(|_| self.devices.len() < MAX_DEVICES) {
-            self.devices.insert(bus);
-        }
-        let (Some(nodes), Some(local_ranks)) =
-            (number_after(text, " nNodes "), number_after(text, " localRanks "))
-        else {
-            return;
-        };
-        (self.nodes, self.local_ranks) = (self.nodes.max(Some(nodes)), self.local_ranks.max(local_ranks));
-        if let Some(link) = self.links.last_mut().filter(|_| nodes > 1) {
-            link.is_on_standby = true;
-            if number_after(text, " MNNVL ") != Some(1) {
-                link.used_in.get_or_insert_with(quote);
-            }
-        }
-    }
 }
 
 #[cfg(test)]

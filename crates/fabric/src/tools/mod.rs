@@ -22,31 +22,20 @@ pub struct Reading {
 
 /// `None` if `text` is from none of these tools.
 pub fn read(text: &str) -> Option<Reading> {
-    let fact = |fact: String| Reading { facts: vec![fact], ..Reading::default() };
-    let counts = |counts: Vec<u32>| some_of(counts.chunk_by(|a, b| a == b).map(|same| same[0].to_string()));
-    let links = || {
-        let links = nvidia_smi::nvlinks(text)?;
-        Some(fact(format!(
-            "nvidia-smi: {}, with {} NVLinks up on each",
-            count(links.len(), "GPU"),
-            counts(links)
-        )))
+    let counts = |counts: &[u32]| some_of(counts.chunk_by(|a, b| a == b).map(|same| same[0].to_string()));
+    let fact = if let Some(hardware) = nvidia_smi::from_xml(text).or_else(|| nvidia_smi::from_csv(text)) {
+        return Some(of_gpus(hardware));
+    } else if let Some(ports) = rdma::from_listing(text).or_else(|| rdma::from_ibstat(text)) {
+        return Some(of_ports(ports, text));
+    } else if let Some(links) = nvidia_smi::nvlinks(text) {
+        format!("nvidia-smi: {}, with {} NVLinks up on each", count(links.len(), "GPU"), counts(&links))
+    } else if let Some(peers) = nvidia_smi::nvlink_peers(text) {
+        let gpus = count(peers.len(), "GPU");
+        format!("nvidia-smi: {gpus}, each reaching {} others over NVLink", counts(&peers))
+    } else {
+        format!("fi_info: EFA NICs on each host: {}", counts(&fi_info::efa_nics(text)?))
     };
-    let topology = || {
-        let peers = nvidia_smi::nvlink_peers(text)?;
-        Some(fact(format!(
-            "nvidia-smi: {}, each reaching {} others over NVLink",
-            count(peers.len(), "GPU"),
-            counts(peers)
-        )))
-    };
-    let providers = || {
-        let nics = fi_info::efa_nics(text)?;
-        Some(fact(format!("fi_info: EFA NICs on each host: {}", counts(nics))))
-    };
-    let gpus = nvidia_smi::from_xml(text).or_else(|| nvidia_smi::from_csv(text)).map(of_gpus);
-    let ports = || Some(of_ports(rdma::from_listing(text).or_else(|| rdma::from_ibstat(text))?, text));
-    gpus.or_else(ports).or_else(links).or_else(topology).or_else(providers)
+    Some(Reading { facts: vec![fact], ..Reading::default() })
 }
 
 fn of_gpus(hardware: Hardware) -> Reading {
@@ -59,20 +48,13 @@ fn of_gpus(hardware: Hardware) -> Reading {
 
 fn of_ports(all: Vec<RdmaPort>, text: &str) -> Reading {
     let kind = ports::kind(&all);
-    let mut facts = vec![format!(
-        "{} RDMA ports; the fabric is {}",
-        all.len(),
-        ports::describe(&all).unwrap_or("down".into())
-    )];
+    let fabric = ports::describe(&all).unwrap_or("down".into());
+    let mut facts = vec![format!("{} RDMA ports; the fabric is {fabric}", all.len())];
     let (dead, unused): (Vec<_>, Vec<_>) =
         all.iter().filter(|port| !port.is_active).partition(|port| kind.is_none_or(|kind| kind == port.kind));
     for (down, remark) in [(&dead, "down"), (&unused, "down, and of another kind than the fabric")] {
-        facts.extend((!down.is_empty()).then(|| {
-            format!(
-                "{remark}: {}",
-                some_of(down.iter().map(|port| format!("{} ({})", port.device, port.state)))
-            )
-        }));
+        let states = some_of(down.iter().map(|port| format!("{} ({})", port.device, port.state)));
+        facts.extend((!down.is_empty()).then(|| format!("{remark}: {states}")));
     }
     let panic = text.lines().find(|line| line.starts_with("ibpanic:"));
     facts.extend(panic.map(str::to_owned));

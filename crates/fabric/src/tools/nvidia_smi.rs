@@ -1,7 +1,7 @@
 //! `nvidia-smi` as `-q -x`, `--query-gpu`, `nvlink -s` and `topo -m`.
 
 use fabrun_protocol::hardware::{GpuHealth, GpuUse, Hardware};
-use roxmltree::{Document, Node, ParsingOptions};
+use roxmltree::{Document, Node};
 
 use crate::leading_number;
 use crate::lines::without_colour;
@@ -51,7 +51,7 @@ fn is_shallow(xml: &str) -> bool {
 pub fn from_xml(text: &str) -> Option<Hardware> {
     let xml = Some(&text[text.find("<nvidia_smi_log>")?..]).filter(|xml| is_shallow(xml))?;
     let end = xml.find("</nvidia_smi_log>")? + "</nvidia_smi_log>".len();
-    let document = Document::parse_with_options(&xml[..end], ParsingOptions::default()).ok()?;
+    let document = Document::parse(&xml[..end]).ok()?;
     let root = document.root_element();
     let health = |(index, gpu): (u32, Node<'_, '_>)| {
         let value = |path: &str| known(child(gpu, path)?.text()?);
@@ -65,6 +65,10 @@ pub fn from_xml(text: &str) -> Option<Hardware> {
                     == Some("Active")
             })
         };
+        let throttles = THROTTLES.into_iter().map(|(_, name)| name).filter(is_active);
+        let is_set = |flag: &&str| {
+            gpu.descendants().any(|node| node.has_tag_name(*flag) && node.text() == Some("Yes"))
+        };
         GpuHealth {
             index,
             name: value("product_name").unwrap_or_default(),
@@ -75,23 +79,12 @@ pub fn from_xml(text: &str) -> Option<Hardware> {
                 .reduce(u64::saturating_add),
             is_remap_pending: value("remapped_rows/remapped_row_pending").as_deref() == Some("Yes"),
             has_remap_failed: value("remapped_rows/remapped_row_failure").as_deref() == Some("Yes"),
-            ecc_flags: ECC_FLAGS
-                .into_iter()
-                .filter(|flag| {
-                    gpu.descendants().any(|node| node.has_tag_name(*flag) && node.text() == Some("Yes"))
-                })
-                .map(str::to_owned)
-                .collect(),
+            ecc_flags: ECC_FLAGS.into_iter().filter(is_set).map(str::to_owned).collect(),
             recovery_action: value("gpu_recovery_action"),
             fabric_health: value("fabric/health/summary"),
             fabric_state: value("fabric/state"),
             fabric_status: value("fabric/status"),
-            throttling: THROTTLES
-                .iter()
-                .map(|(_, name)| *name)
-                .filter(is_active)
-                .map(str::to_owned)
-                .collect(),
+            throttling: throttles.map(str::to_owned).collect(),
             ..GpuHealth::default()
         }
     };
