@@ -67,6 +67,7 @@ struct Settings {
     login_slots: HashMap<Option<String>, Arc<Semaphore>>,
 }
 
+#[derive(Default)]
 pub struct Dialer {
     local_agent_dir: PathBuf,
     known_hosts: PathBuf,
@@ -78,14 +79,7 @@ pub struct Dialer {
 
 impl Dialer {
     pub fn new(local_agent_dir: PathBuf, known_hosts: PathBuf) -> Self {
-        Self {
-            local_agent_dir,
-            known_hosts,
-            settings: Mutex::default(),
-            binaries: tokio::sync::Mutex::default(),
-            small_agent: tokio::sync::OnceCell::new(),
-            clients: Clients::default(),
-        }
+        Self { local_agent_dir, known_hosts, ..Self::default() }
     }
 
     fn settings(&self) -> std::sync::MutexGuard<'_, Settings> {
@@ -111,7 +105,7 @@ impl Dialer {
         role: &str,
         arguments: &[String],
     ) -> Result<AgentProcess, ConnectError> {
-        let config = self.settings().config.clone();
+        let config = self.config();
         let remote_root = || config.agent_dir.clone().unwrap_or_else(|| DEFAULT_AGENT_DIR.into());
         let local_root = || self.local_agent_dir.to_string_lossy().into_owned();
         let ((mut process, system, arch), root) = match route {
@@ -140,18 +134,16 @@ impl Dialer {
         }
         let path = if *route == Route::Local { own_binary_for(&arch) } else { agent_path(&config, &arch) }?;
         let binary = self.binary(path.clone()).await.map_err(|error| {
-            ConnectError::lasting(format!(
-                "cannot read the agent binary {}: {error}; {BINARY_SETTING}",
-                path.display()
-            ))
+            let path = path.display();
+            ConnectError::lasting(format!("cannot read the agent binary {path}: {error}; {BINARY_SETTING}"))
         })?;
-        let twin = match route {
+        let small_agent = match route {
             Route::Pod { .. } | Route::Ssh(_) | Route::Rented(_) if path == AgentBinary::own_path() => {
                 self.small_agent.get_or_init(AgentBinary::small_agent).await.as_ref()
             }
             _ => None,
         };
-        process.install(twin.unwrap_or(&binary), &root).await?;
+        process.install(small_agent.unwrap_or(&binary), &root).await?;
         if let Route::Slurm { .. } | Route::Pod { .. } = route {
             let mut libraries = Vec::new();
             for library in libraries_of(&path) {
@@ -173,20 +165,12 @@ impl Dialer {
     }
 
     async fn log_in(&self, login: &Login) -> Result<(AgentProcess, String, String), ConnectError> {
-        let (ssh, slots) = {
-            let mut settings = self.settings();
-            let jump_host = login.jump.as_ref().map(|jump| jump.hostname.clone());
-            let limit = if jump_host.is_some() { LOGINS_AT_ONCE_PER_JUMP_HOST } else { LOGINS_AT_ONCE };
-            let slots = settings
-                .login_slots
-                .entry(jump_host)
-                .or_insert_with(|| Arc::new(Semaphore::new(limit)))
-                .clone();
-            (
-                OpenSsh { known_hosts: self.known_hosts.clone(), agent_socket: settings.ssh_agent.clone() },
-                slots,
-            )
-        };
+        let jump_host = login.jump.as_ref().map(|jump| jump.hostname.clone());
+        let limit = if jump_host.is_some() { LOGINS_AT_ONCE_PER_JUMP_HOST } else { LOGINS_AT_ONCE };
+        let new_slots = || Arc::new(Semaphore::new(limit));
+        let slots = self.settings().login_slots.entry(jump_host).or_insert_with(new_slots).clone();
+        let agent_socket = self.settings().ssh_agent.clone();
+        let ssh = OpenSsh { known_hosts: self.known_hosts.clone(), agent_socket };
         let _slot = slots.acquire().await;
         let mut command =
             ssh.command(login, "sh").await.map_err(|error| ConnectError::lasting(format!("{error:#}")))?;

@@ -65,35 +65,20 @@ impl Exit {
     pub(crate) fn has_exited(&mut self) -> bool {
         // `ssh` has this code for its own failures.
         const SSH_FAILED: i32 = 255;
-        match &mut self.carrier {
-            Carrier::Child(Some(child)) => child
-                .try_wait()
-                .ok()
-                .flatten()
-                .and_then(|status| status.code())
-                .is_some_and(|code| code != SSH_FAILED),
-            _ => true,
-        }
+        let Carrier::Child(Some(child)) = &mut self.carrier else { return true };
+        matches!(child.try_wait(), Ok(Some(status)) if status.code().is_some_and(|code| code != SSH_FAILED))
     }
 
     /// Waits briefly for the process to end, and gives its last errors.
     pub async fn final_errors(&mut self) -> String {
         // A pod's shell is given the same time to take in its last orders, while its errors are awaited.
-        if let Carrier::Child(Some(child)) = &mut self.carrier {
-            let exited = async {
-                while matches!(child.try_wait(), Ok(None)) {
-                    tokio::time::sleep(EXIT_POLL).await;
-                }
-            };
-            if tokio::time::timeout(EXIT_TIMEOUT, exited).await.is_err() {
-                let _ = child.kill();
-            }
+        if let Carrier::Child(Some(child)) = &mut self.carrier
+            && tokio::time::timeout(EXIT_TIMEOUT, wait(child, EXIT_POLL)).await.is_err()
+        {
+            let _ = child.kill();
         }
-        tokio::time::timeout(EXIT_TIMEOUT, &mut self.stderr)
-            .await
-            .ok()
-            .and_then(Result::ok)
-            .unwrap_or_default()
+        let errors = tokio::time::timeout(EXIT_TIMEOUT, &mut self.stderr).await;
+        errors.ok().and_then(Result::ok).unwrap_or_default()
     }
 }
 
@@ -103,12 +88,14 @@ impl Drop for Carrier {
         let Some(mut child) = child.take() else { return };
         let _ = child.kill();
         if let (Ok(None), Ok(runtime)) = (child.try_wait(), tokio::runtime::Handle::try_current()) {
-            runtime.spawn(async move {
-                while matches!(child.try_wait(), Ok(None)) {
-                    tokio::time::sleep(EXIT_POLL * 10).await;
-                }
-            });
+            runtime.spawn(async move { wait(&mut child, EXIT_POLL * 10).await });
         }
+    }
+}
+
+async fn wait(child: &mut Child, poll: Duration) {
+    while matches!(child.try_wait(), Ok(None)) {
+        tokio::time::sleep(poll).await;
     }
 }
 

@@ -7,7 +7,6 @@ mod bootstrap;
 mod dialer;
 mod exit;
 pub mod kubernetes;
-
 pub mod ssh;
 
 pub use bootstrap::{AgentProcess, Input, quote};

@@ -8,7 +8,7 @@ use fabrun_protocol::hardware::{GpuDirect, GpuUse, Hardware};
 use fabrun_protocol::inventory::GpuInfo;
 use fabrun_protocol::node::COS_DRIVER;
 
-use super::tool::{self, Refusal, TIMEOUT};
+use super::tool::{self, TIMEOUT, ToolError};
 
 const FIELDS: &str = "index,uuid,name,memory.total";
 
@@ -21,20 +21,20 @@ fn nvidia_smi() -> String {
     if has_cos_driver() { format!("{COS_DRIVER}/bin/nvidia-smi") } else { "nvidia-smi".into() }
 }
 
-async fn query(fields: &str) -> Result<String, Refusal> {
+async fn query(fields: &str) -> Result<String, ToolError> {
     tool::output(&nvidia_smi(), &[&format!("--query-gpu={fields}"), "--format=csv,noheader,nounits"]).await
 }
 
 /// A host with no `nvidia-smi` has no GPUs; one whose `nvidia-smi` fails has a problem.
-fn rows<T>(answer: Result<String, Refusal>, parse: fn(&str) -> Vec<T>) -> Result<Vec<T>, String> {
+fn rows<T>(answer: Result<String, ToolError>, parse: fn(&str) -> Vec<T>) -> Result<Vec<T>, String> {
     let said = match answer {
         Ok(text) => match parse(&text) {
             rows if rows.is_empty() => text,
             rows => return Ok(rows),
         },
-        Err(Refusal::Absent) => return Ok(Vec::new()),
-        Err(Refusal::Hung) => return Err(format!("nvidia-smi gave no answer in {} s", TIMEOUT.as_secs())),
-        Err(Refusal::Failed(said)) => said,
+        Err(ToolError::Absent) => return Ok(Vec::new()),
+        Err(ToolError::Hung) => return Err(format!("nvidia-smi gave no answer in {} s", TIMEOUT.as_secs())),
+        Err(ToolError::Failed(said)) => said,
     };
     let complaint = said.lines().find(|line| !line.trim().is_empty() && parse(line).is_empty());
     Err(format!("nvidia-smi says: {}", complaint.unwrap_or("nothing").trim()))
@@ -43,7 +43,7 @@ fn rows<T>(answer: Result<String, Refusal>, parse: fn(&str) -> Vec<T>) -> Result
 pub async fn list() -> Result<Vec<GpuInfo>, String> {
     let answer = match query(&format!("{FIELDS},compute_cap")).await {
         // Drivers before 510 do not know the last field.
-        Err(Refusal::Failed(_)) => query(FIELDS).await,
+        Err(ToolError::Failed(_)) => query(FIELDS).await,
         answer => answer,
     };
     rows(answer, |text| text.lines().filter_map(parse_row).collect())
@@ -58,7 +58,7 @@ pub async fn health() -> Hardware {
     let ask = async |arguments: [&str; 2]| tool::output(&nvidia_smi(), &arguments).await;
     let (details, links, topology) =
         tokio::join!(ask(["-q", "-x"]), ask(["nvlink", "-s"]), ask(["topo", "-m"]));
-    let has_query_hung = matches!(details, Err(Refusal::Hung));
+    let has_query_hung = matches!(details, Err(ToolError::Hung));
     let mut hardware = details.ok().and_then(|xml| nvidia_smi::from_xml(&xml)).unwrap_or_default();
     let links = links.ok().and_then(|text| nvidia_smi::nvlinks(&text)).unwrap_or_default();
     let peers = topology.ok().and_then(|text| nvidia_smi::nvlink_peers(&text)).unwrap_or_default();

@@ -9,10 +9,8 @@ use super::tool;
 
 /// The number after `name` in a file such as `/proc/meminfo`.
 pub(super) fn figure(file: &str, name: &str) -> Option<u64> {
-    fs::read_to_string(file)
-        .ok()?
-        .lines()
-        .find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok())
+    let text = fs::read_to_string(file).ok()?;
+    text.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok())
 }
 
 pub fn memory_bytes() -> Option<u64> {
@@ -29,14 +27,11 @@ pub fn uptime_seconds() -> Option<f64> {
 
 /// Those of this boot. Many hosts keep `dmesg` from ordinary users, and some let them read the journal.
 pub async fn xids() -> Option<Vec<Xid>> {
-    let log = match tool::output("dmesg", &[]).await {
-        Ok(log) => log,
-        Err(_) => tool::output("journalctl", &["-kq", "-o", "short-monotonic"])
-            .await
-            .ok()
-            .filter(|log| !log.is_empty())?,
-    };
-    Some(xid::in_log(&log))
+    if let Ok(log) = tool::output("dmesg", &[]).await {
+        return Some(xid::in_log(&log));
+    }
+    let log = tool::output("journalctl", &["-kq", "-o", "short-monotonic"]).await.ok()?;
+    (!log.is_empty()).then(|| xid::in_log(&log))
 }
 
 /// Those that are stamped with a later uptime than `seconds`.

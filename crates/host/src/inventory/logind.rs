@@ -3,7 +3,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::tool::{self, Refusal};
+use super::tool::{self, ToolError};
 
 /// Without these, one worker that is killed for memory would end the whole scope, and threads would be few.
 /// Scopes have an `OOMPolicy` from systemd 253.
@@ -21,8 +21,8 @@ pub fn session() -> Option<String> {
 
 async fn ask(program: &str, arguments: &[&str]) -> String {
     match tool::output(program, arguments).await {
-        Ok(said) | Err(Refusal::Failed(said)) => said.trim().to_owned(),
-        Err(Refusal::Absent | Refusal::Hung) => String::new(),
+        Ok(said) | Err(ToolError::Failed(said)) => said.trim().to_owned(),
+        Err(ToolError::Absent | ToolError::Hung) => String::new(),
     }
 }
 
@@ -38,7 +38,7 @@ fn kills(settings: &str, user: &str) -> bool {
 }
 
 /// This process's session and user, if it is to be killed at logout.
-async fn doomed_session() -> Option<(String, String)> {
+async fn session_killed_at_logout() -> Option<(String, String)> {
     let session = session()?;
     let whose = ["show-session", &session, "--property=Name", "--value"];
     let (settings, user) = tokio::join!(ask("loginctl", &["show-session"]), ask("loginctl", &whose));
@@ -48,7 +48,7 @@ async fn doomed_session() -> Option<(String, String)> {
 /// A command prefix that makes a command outlive this login, empty if it would anyway. Enables lingering if
 /// needed, and gives `None` if the account may not linger.
 pub async fn outliving_logout() -> Option<Vec<String>> {
-    let Some((_, user)) = doomed_session().await else { return Some(Vec::new()) };
+    let Some((_, user)) = session_killed_at_logout().await else { return Some(Vec::new()) };
     let linger = ["-n", "loginctl", "--no-ask-password", "enable-linger", &user];
     // polkit lets an account do this for itself, but a minimal server has no polkit.
     let lingers = ask("loginctl", &["show-user", &user, "--property=Linger", "--value"]).await == "yes"
@@ -66,7 +66,7 @@ pub async fn outliving_logout() -> Option<Vec<String>> {
 
 /// Whether this process is being ended because its login has, and not because the host shuts down.
 pub async fn is_ending_with_login() -> bool {
-    let Some((session, _)) = doomed_session().await else { return false };
+    let Some((session, _)) = session_killed_at_logout().await else { return false };
     ask("loginctl", &["show-session", &session, "--property=State", "--value"]).await == "closing"
         && ask("systemctl", &["is-system-running"]).await != "stopping"
 }

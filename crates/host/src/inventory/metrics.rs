@@ -64,38 +64,25 @@ pub async fn measure() -> Metrics {
         (before, read())
     });
     let gpus = gpus::current_use().await;
-    let mut metrics = Metrics {
-        gpu_problem: gpus.as_ref().err().cloned(),
-        gpus: gpus.unwrap_or_default(),
-        ..Metrics::default()
-    };
+    let gpu_problem = gpus.as_ref().err().cloned();
+    let mut metrics = Metrics { gpu_problem, gpus: gpus.unwrap_or_default(), ..Metrics::default() };
     let Ok((before, after)) = twice.await else { return metrics };
     let seconds = (after.at - before.at).as_secs_f64();
     for Counters { name, kind, counts, are_packets } in after.nics {
         let Some(earlier) = before.nics.iter().find(|nic| nic.name == name) else { continue };
-        let [sent, received] =
+        let [sent_per_second, received_per_second] =
             [0, 1].map(|way| counts[way].saturating_sub(earlier.counts[way]) as f64 / seconds);
-        match kind.filter(|_| are_packets) {
-            Some(kind) => metrics.packet_rates.push(PacketRate {
-                name,
-                kind,
-                sent_per_second: sent,
-                received_per_second: received,
-            }),
-            None => metrics.nics.push(NicRate {
-                name,
-                kind,
-                sent_gbps: sent * 8e-9,
-                received_gbps: received * 8e-9,
-            }),
+        if let Some(kind) = kind.filter(|_| are_packets) {
+            metrics.packet_rates.push(PacketRate { name, kind, sent_per_second, received_per_second });
+        } else {
+            let (sent_gbps, received_gbps) = (sent_per_second * 8e-9, received_per_second * 8e-9);
+            metrics.nics.push(NicRate { name, kind, sent_gbps, received_gbps });
         }
     }
-    let ticks = before
-        .cpu
-        .zip(after.cpu)
-        .map(|(before, after)| (after.0.saturating_sub(before.0), after.1.saturating_sub(before.1)));
-    metrics.cpu_percent =
-        ticks.filter(|(_, all)| *all > 0).map(|(idle, all)| 100.0 - 100.0 * idle as f64 / all as f64);
+    if let (Some(before), Some(after)) = (before.cpu, after.cpu) {
+        let (idle, all) = (after.0.saturating_sub(before.0), after.1.saturating_sub(before.1));
+        metrics.cpu_percent = (all > 0).then(|| 100.0 - 100.0 * idle as f64 / all as f64);
+    }
     let [total, available] = ["MemTotal:", "MemAvailable:"].map(|name| kernel::figure("/proc/meminfo", name));
     metrics.memory_used_bytes =
         total.zip(available).map(|(total, available)| total.saturating_sub(available) * 1024);

@@ -65,25 +65,17 @@ async fn hardware() -> (Result<Vec<GpuInfo>, String>, Hardware) {
     let ports = tokio::task::spawn_blocking(rdma::ports);
     let gpus = gpus::list().await;
     // More questions to a driver that hangs would only leave more processes stuck in it.
-    let health = async {
-        if gpus.as_ref().is_ok_and(|gpus| !gpus.is_empty()) {
-            gpus::health().await
-        } else {
-            Hardware::default()
-        }
-    };
+    let has_gpus = gpus.as_ref().is_ok_and(|gpus| !gpus.is_empty());
+    let health = async { if has_gpus { gpus::health().await } else { Hardware::default() } };
     let xids = async { if gpus.as_ref().is_ok_and(Vec::is_empty) { None } else { kernel::xids().await } };
     let (health, xids) = tokio::join!(health, xids);
+    let product = std::fs::read_to_string("/sys/class/dmi/id/product_name").ok();
+    let memlock = getrlimit(Resource::RLIMIT_MEMLOCK).ok();
     let hardware = Hardware {
-        product: std::fs::read_to_string("/sys/class/dmi/id/product_name")
-            .ok()
-            .map(|name| name.trim().to_owned()),
+        product: product.map(|name| name.trim().to_owned()),
         rdma_ports: ports.await.unwrap_or_default(),
         rdma_device_nodes: rdma::device_node_count(),
-        memlock_bytes: getrlimit(Resource::RLIMIT_MEMLOCK)
-            .ok()
-            .map(|(_, hard)| hard)
-            .filter(|hard| *hard != RLIM_INFINITY),
+        memlock_bytes: memlock.map(|(_, hard)| hard).filter(|hard| *hard != RLIM_INFINITY),
         xids,
         ..health
     };
@@ -92,7 +84,7 @@ async fn hardware() -> (Result<Vec<GpuInfo>, String>, Hardware) {
 
 /// Connects to a port that a job might use. A refusal also proves that the peer is reachable.
 async fn unreachable(peers: &[IpAddr]) -> Vec<IpAddr> {
-    let knock = async |peer: IpAddr| {
+    let probe = async |peer: IpAddr| {
         let answer =
             tokio::time::timeout(PEER_TIMEOUT, tokio::net::TcpStream::connect((peer, PORTS.end - 1))).await;
         let has_answered = answer.is_ok_and(|answer| {
@@ -100,7 +92,7 @@ async fn unreachable(peers: &[IpAddr]) -> Vec<IpAddr> {
         });
         (!has_answered).then_some(peer)
     };
-    futures_util::future::join_all(peers.iter().copied().map(knock)).await.into_iter().flatten().collect()
+    futures_util::future::join_all(peers.iter().copied().map(probe)).await.into_iter().flatten().collect()
 }
 
 /// Connecting a UDP socket only looks the route up, and sends nothing.
@@ -118,10 +110,8 @@ fn machine_id() -> Option<String> {
 
 fn addresses() -> Vec<InterfaceAddress> {
     let ip = |address: SockaddrStorage| -> Option<IpAddr> {
-        address
-            .as_sockaddr_in()
-            .map(|v4| v4.ip().into())
-            .or_else(|| address.as_sockaddr_in6().map(|v6| v6.ip().into()))
+        let v4 = address.as_sockaddr_in().map(|v4| v4.ip().into());
+        v4.or_else(|| address.as_sockaddr_in6().map(|v6| v6.ip().into()))
     };
     let interfaces = nix::ifaddrs::getifaddrs().into_iter().flatten();
     interfaces

@@ -56,12 +56,8 @@ fn dump(protocol: SockProtocol, kind: u16, request: &[u8]) -> Vec<Vec<u8>> {
     let ask = || {
         let socket = socket(AddressFamily::Netlink, SockType::Raw, SockFlag::SOCK_CLOEXEC, protocol).ok()?;
         let length = (HEADER_BYTES + request.len()) as u32;
-        let header = [
-            &length.to_ne_bytes()[..],
-            &kind.to_ne_bytes(),
-            &(NLM_F_REQUEST | NLM_F_DUMP).to_ne_bytes(),
-            &[0; 8],
-        ];
+        let flags = NLM_F_REQUEST | NLM_F_DUMP;
+        let header = [&length.to_ne_bytes()[..], &kind.to_ne_bytes(), &flags.to_ne_bytes(), &[0; 8]];
         send(socket.as_raw_fd(), &[&header.concat(), request].concat(), MsgFlags::empty()).ok()?;
         let (mut payloads, mut reply) = (Vec::new(), vec![0; REPLY_BYTES]);
         loop {

@@ -35,15 +35,14 @@ fn read(device: &str, path: &str) -> Option<String> {
 }
 
 fn read_ports(is_wanted: fn(&str) -> bool) -> Vec<RdmaPort> {
-    let of_device = |device: String| {
+    let mut ports = Vec::new();
+    for device in names_in(Path::new(TREE)) {
         let read = |path: &str| is_wanted(path).then(|| read(&device, path))?;
         let numbers = names_in(&Path::new(TREE).join(&device).join("ports"));
-        numbers
-            .iter()
-            .filter_map(|number| rdma::from_sysfs(&device, number.parse().ok()?, read))
-            .collect::<Vec<_>>()
-    };
-    names_in(Path::new(TREE)).into_iter().flat_map(of_device).chain(super::gpudirect::ports()).collect()
+        ports.extend(numbers.iter().filter_map(|port| rdma::from_sysfs(&device, port.parse().ok()?, read)));
+    }
+    ports.extend(super::gpudirect::ports());
+    ports
 }
 
 pub(super) fn device_node_count() -> u32 {

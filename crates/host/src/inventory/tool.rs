@@ -7,26 +7,26 @@ use std::time::Duration;
 /// Without persistence mode, eight GPUs take several seconds to answer.
 pub const TIMEOUT: Duration = Duration::from_secs(20);
 
-pub enum Refusal {
+pub enum ToolError {
     Absent,
     Hung,
     /// It failed, with this output.
     Failed(String),
 }
 
-pub async fn output(program: &str, arguments: &[&str]) -> Result<String, Refusal> {
+pub async fn output(program: &str, arguments: &[&str]) -> Result<String, ToolError> {
     let mut command = tokio::process::Command::new(program);
     command.args(arguments).stdin(Stdio::null()).kill_on_drop(true);
     let output = match tokio::time::timeout(TIMEOUT, command.output()).await {
         Ok(Ok(output)) => output,
-        Ok(Err(error)) if error.kind() == ErrorKind::NotFound => return Err(Refusal::Absent),
-        Ok(Err(error)) => return Err(Refusal::Failed(format!("it cannot be run: {error}"))),
-        Err(_) => return Err(Refusal::Hung),
+        Ok(Err(error)) if error.kind() == ErrorKind::NotFound => return Err(ToolError::Absent),
+        Ok(Err(error)) => return Err(ToolError::Failed(format!("it cannot be run: {error}"))),
+        Err(_) => return Err(ToolError::Hung),
     };
     let text = String::from_utf8_lossy(&output.stdout).into_owned();
     if output.status.success() {
         Ok(text)
     } else {
-        Err(Refusal::Failed(format!("{text}\n{}", String::from_utf8_lossy(&output.stderr))))
+        Err(ToolError::Failed(format!("{text}\n{}", String::from_utf8_lossy(&output.stderr))))
     }
 }

@@ -3,7 +3,6 @@
 mod pinned;
 
 use std::collections::HashMap;
-
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -81,7 +80,7 @@ async fn connect(cluster: &Cluster) -> Result<kube::Client, String> {
     let client = build(kube::Client::try_from).await?;
     match answered(client.apiserver_version()).await {
         Ok(_) | Err(kube::Error::Api(_)) => Ok(client),
-        Err(error) if describe(&error).contains(pinned::SIGN) && config.proxy_url.is_none() => {
+        Err(error) if describe(&error).contains(pinned::ERROR_TEXT) && config.proxy_url.is_none() => {
             build(pinned::client).await
         }
         Err(error) => Err(describe(&error)),
@@ -93,11 +92,8 @@ pub fn describe(error: &kube::Error) -> String {
     if let kube::Error::Api(status) = error {
         return status.message.clone();
     }
-    let mut cause: &dyn std::error::Error = error;
-    while let Some(deeper) = cause.source() {
-        cause = deeper;
-    }
-    cause.to_string()
+    let causes = std::iter::successors(Some(error as &dyn std::error::Error), |cause| cause.source());
+    causes.last().unwrap_or(error).to_string()
 }
 
 /// The client has no limit of its own on the wait for an answer.

@@ -12,7 +12,7 @@ use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::{CertificateError, DigitallySignedStruct, Error, SignatureScheme};
 
 /// The text of rustls's error for such a server.
-pub const SIGN: &str = "CaUsedAsEndEntity";
+pub const ERROR_TEXT: &str = "CaUsedAsEndEntity";
 
 #[derive(Debug)]
 struct Pinned {
@@ -59,10 +59,8 @@ impl ServerCertVerifier for Pinned {
 pub fn client(config: Config) -> kube::Result<kube::Client> {
     let mut tls = config.rustls_client_config()?;
     let algorithms = tls.crypto_provider().signature_verification_algorithms;
-    tls.dangerous().set_certificate_verifier(Arc::new(Pinned {
-        certificates: config.root_cert.clone().unwrap_or_default(),
-        algorithms,
-    }));
+    let certificates = config.root_cert.clone().unwrap_or_default();
+    tls.dangerous().set_certificate_verifier(Arc::new(Pinned { certificates, algorithms }));
     let mut tcp = hyper_util::client::legacy::connect::HttpConnector::new();
     tcp.enforce_http(false);
     tcp.set_nodelay(true);
