@@ -66,13 +66,8 @@ impl Store {
         for row in rows("SELECT * FROM allocations").await? {
             let (owner, request) = self.unseal(&row, ("allocation", "id"), "sealed_request")?;
             let (grant, eviction) = self.unseal(&row, ("allocation", "id"), "sealed_progress")?;
-            stored.allocations.push(AllocationRecord {
-                id: text(&row, "id")?.parse()?,
-                owner,
-                request,
-                grant,
-                eviction,
-            });
+            let id = text(&row, "id")?.parse()?;
+            stored.allocations.push(AllocationRecord { id, owner, request, grant, eviction });
         }
         for row in rows("SELECT * FROM secrets").await? {
             // A secret that cannot be decrypted fails only the runs that use it.
@@ -91,10 +86,8 @@ impl Store {
 
     async fn fleet(&self, row: &AnyRow) -> Result<FleetRecord> {
         let name = text(row, "name")?;
-        let hosts = sqlx::query("SELECT * FROM hosts WHERE fleet = $1 ORDER BY number")
-            .bind(&name)
-            .fetch_all(&self.pool)
-            .await?;
+        let select = sqlx::query("SELECT * FROM hosts WHERE fleet = $1 ORDER BY number");
+        let hosts = select.bind(&name).fetch_all(&self.pool).await?;
         let host = |row: &AnyRow| {
             Ok(HostRecord {
                 id: text(row, "id")?.parse()?,
@@ -136,9 +129,8 @@ impl Store {
         let mut jobs = vec![JobState::default(); placement.nodes.len()];
         let select = sqlx::query("SELECT node_rank, state FROM jobs WHERE run_id = $1 AND attempt = $2");
         for job in select.bind(id.to_string()).bind(number).fetch_all(&self.pool).await? {
-            *jobs
-                .get_mut(job.try_get::<i64, _>("node_rank")? as usize)
-                .context("a stored job has no node")? = from_json(&job, "state")?;
+            let (state, node) = (from_json(&job, "state")?, job.try_get::<i64, _>("node_rank")?);
+            *jobs.get_mut(node as usize).context("a stored job has no node")? = state;
         }
         let attempt = AttemptRecord {
             number: number.try_into()?,
@@ -153,17 +145,6 @@ impl Store {
     pub async fn check_report(&self, fleet: &str) -> Result<Option<CheckReport>> {
         let select = sqlx::query("SELECT report FROM check_reports WHERE fleet = $1").bind(fleet);
         let row = select.fetch_optional(&self.pool).await?;
-        row.map(|row| from_json(&row, "report").map(with_numbered_pairs)).transpose()
+        row.map(|row| from_json(&row, "report")).transpose()
     }
-}
-
-/// A stored pair may give only its hosts' names.
-fn with_numbered_pairs(mut report: CheckReport) -> CheckReport {
-    let number = |name: &String| Some(report.nodes.iter().find(|node| node.hostname == *name)?.instance);
-    for pair in report.pairs.iter_mut().filter(|pair| pair.instances[0] == pair.instances[1]) {
-        if let [Some(one), Some(other)] = pair.hosts.each_ref().map(number) {
-            pair.instances = [one, other];
-        }
-    }
-    report
 }
