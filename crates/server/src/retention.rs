@@ -6,13 +6,13 @@ use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
 use fabrun_engines::LogFolder;
-use fabrun_protocol::Millis;
-use fabrun_protocol::RunId;
 use fabrun_protocol::api::RunView;
+use fabrun_protocol::{Millis, RunId};
 use fabrun_spec::{Gigabytes, Retention};
 
 use crate::control::Control;
 use crate::home::Home;
+use crate::store::{Reserve, audit_event};
 
 const INTERVAL: Duration = Duration::from_secs(3);
 /// A finished run's log grows only if a lost host comes back, so it is seldom measured again.
@@ -28,17 +28,17 @@ pub async fn keep(control: Control, home: Home) {
     let (mut finished, mut measured_at, mut last_error) = (Sizes::new(), None::<Instant>, None);
     loop {
         let store = control.store.clone();
-        let refill = move || store.reserve.as_ref().map(crate::store::Reserve::refill);
+        let refill = move || store.reserve.as_ref().map(Reserve::refill);
         let _ = tokio::task::spawn_blocking(refill).await;
         tokio::time::sleep(INTERVAL).await;
-        control.store.reserve.iter().for_each(crate::store::Reserve::make_room);
+        control.store.make_room();
         if measured_at.is_none_or(|time| time.elapsed() > REMEASURE) {
             (finished, measured_at) = (Sizes::new(), Some(Instant::now()));
             if control.store.lease.is_held() {
                 crate::uploads::prune(&home.uploads(), control.snapshot().uploads_in_use().into_iter());
             }
             // If the database is away, the next turn will do.
-            let _ = remove_latecomers(&control).await;
+            let _ = remove_late_logs(&control).await;
         }
         let error = sweep(&control, &home, &mut finished).await.err().map(|error| format!("{error:#}"));
         if let Some(error) = error.as_ref().filter(|_| error != last_error) {
@@ -115,16 +115,19 @@ fn total_of(sizes: &Sizes) -> u64 {
     sizes.values().sum()
 }
 
-fn size_of(logs: &LogFolder, run: RunId) -> u64 {
+fn files_of(logs: &LogFolder, run: RunId) -> impl Iterator<Item = std::fs::Metadata> {
     let files = std::fs::read_dir(logs.folder_of(run)).into_iter().flatten().flatten();
-    files.filter_map(|file| file.metadata().ok()).map(|file| file.blocks() * 512).sum()
+    files.filter_map(|file| file.metadata().ok())
+}
+
+fn size_of(logs: &LogFolder, run: RunId) -> u64 {
+    files_of(logs, run).map(|file| file.blocks() * 512).sum()
 }
 
 fn is_arriving(logs: &LogFolder, run: RunId) -> bool {
-    let files = std::fs::read_dir(logs.folder_of(run)).into_iter().flatten().flatten();
     // A file server's clock may be ahead of this one.
     let is_recent = |time: SystemTime| time.elapsed().unwrap_or_default() < ARRIVAL;
-    files.filter_map(|file| file.metadata().ok()?.modified().ok()).any(is_recent)
+    files_of(logs, run).filter_map(|file| file.modified().ok()).any(is_recent)
 }
 
 fn runs_in(logs: &LogFolder) -> impl Iterator<Item = RunId> {
@@ -149,13 +152,12 @@ fn shorten(logs: &LogFolder, sizes: &mut Sizes, limit: u64, share: u64) -> Resul
 }
 
 /// A lost host may bring its output after the run's logs were removed, and no other step would take that.
-async fn remove_latecomers(control: &Control) -> Result<()> {
+async fn remove_late_logs(control: &Control) -> Result<()> {
     let (logs, removed) = (control.logs.clone(), control.store.runs_without_logs().await?);
     if !removed.is_empty() {
         let remove = move || {
-            runs_in(&logs)
-                .filter(|run| removed.contains(run) && !is_arriving(&logs, *run))
-                .for_each(|run| logs.remove(run))
+            let late = runs_in(&logs).filter(|run| removed.contains(run) && !is_arriving(&logs, *run));
+            late.for_each(|run| logs.remove(run))
         };
         tokio::task::spawn_blocking(remove).await?;
     }
@@ -167,11 +169,6 @@ async fn remove(control: &Control, run: &mut RunView, why: &str) -> Result<()> {
     let (logs, id) = (control.logs.clone(), run.id);
     tokio::task::spawn_blocking(move || logs.remove(id)).await?;
     run.warnings.push(format!("its logs have been removed, because {why}"));
-    control
-        .store
-        .note_logs_removed(
-            run,
-            crate::store::audit_event(None, "run.logs_removed", &run.name, why).once_per_attempt(run),
-        )
-        .await
+    let event = audit_event(None, "run.logs_removed", &run.name, why).once_per_attempt(run);
+    control.store.note_logs_removed(run, event).await
 }

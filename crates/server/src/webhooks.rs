@@ -1,5 +1,5 @@
 //! Posts events to the URLs in `config.yml`: to each in order, and at least once. Each has its own
-//! place in the event log, so a receiver that is down delays no other and misses nothing.
+//! position in the event log, so a receiver that is down delays no other and misses nothing.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -35,7 +35,7 @@ struct Senders {
 pub async fn dispatch(store: Arc<Store>, home: Home, mut last_event: i64) {
     let (mut changes, mut senders) = (store.subscribe(), Senders::default());
     loop {
-        // Read first, so that an event that follows an edit is never behind the new webhook's place.
+        // Read first, so that an event that follows an edit is never behind the new webhook's position.
         if let Ok(latest) = store.last_event().await
             && reconcile(&store, &home, &mut senders, last_event).await.is_ok()
         {
@@ -49,36 +49,35 @@ async fn reconcile(store: &Arc<Store>, home: &Home, senders: &mut Senders, last_
     let hooks = home.config()?.webhooks.into_iter();
     let mut hooks: HashMap<_, _> =
         hooks.map(|hook| (digest::of_bytes(hook.url.0.as_bytes()), hook)).collect();
-    senders
-        .tasks
-        .extract_if(|id, (hook, _)| hooks.get(id) != Some(hook))
-        .for_each(|(_, (_, task))| task.abort());
-    let places: HashMap<_, _> = store.webhook_places().await?.into_iter().collect();
+    for (_, (_, task)) in senders.tasks.extract_if(|id, (hook, _)| hooks.get(id) != Some(hook)) {
+        task.abort();
+    }
+    let positions: HashMap<_, _> = store.webhook_positions().await?.into_iter().collect();
     // Not at once, since an editor may have emptied the file only to write it.
-    let gone = places.keys().filter(|id| !hooks.contains_key(*id)).cloned().collect();
+    let gone = positions.keys().filter(|id| !hooks.contains_key(*id)).cloned().collect();
     for id in std::mem::replace(&mut senders.gone, gone).intersection(&senders.gone) {
-        store.set_webhook_place(id, None).await?;
+        store.set_webhook_position(id, None).await?;
     }
     hooks.retain(|id, _| !senders.tasks.contains_key(id));
     for (id, hook) in hooks {
-        let place = places.get(&id).copied().unwrap_or(last_event);
-        store.set_webhook_place(&id, Some(place)).await?;
-        let task = tokio::spawn(send_events(store.clone(), hook.clone(), id.clone(), place));
+        let position = positions.get(&id).copied().unwrap_or(last_event);
+        store.set_webhook_position(&id, Some(position)).await?;
+        let task = tokio::spawn(send_events(store.clone(), hook.clone(), id.clone(), position));
         senders.tasks.insert(id, (hook, task));
     }
     Ok(())
 }
 
-async fn send_events(store: Arc<Store>, hook: Webhook, id: String, mut place: i64) {
+async fn send_events(store: Arc<Store>, hook: Webhook, id: String, mut position: i64) {
     let mut changes = store.subscribe();
     loop {
-        let events = store.events_after(place).await.unwrap_or_default();
+        let events = store.events_after(position).await.unwrap_or_default();
         for event in &events {
-            place = event.id;
+            position = event.id;
             if let Some(verb) = verb_for(&hook, event) {
                 store.lease.while_held(deliver(&hook, event, verb)).await;
                 // If this fails, the next server only posts the event again.
-                let _ = store.set_webhook_place(&id, Some(place)).await;
+                let _ = store.set_webhook_position(&id, Some(position)).await;
             }
         }
         if events.is_empty() {

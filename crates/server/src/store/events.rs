@@ -71,18 +71,18 @@ impl Store {
         Ok(sqlx::query_scalar("SELECT COALESCE(MAX(id), 0) FROM events").fetch_one(&self.pool).await?)
     }
 
-    pub async fn webhook_places(&self) -> Result<Vec<(String, i64)>> {
+    pub async fn webhook_positions(&self) -> Result<Vec<(String, i64)>> {
         Ok(sqlx::query_as("SELECT digest, last_event FROM webhooks").fetch_all(&self.pool).await?)
     }
 
     /// `None` forgets the webhook.
-    pub async fn set_webhook_place(&self, digest: &str, last_event: Option<i64>) -> Result<()> {
+    pub async fn set_webhook_position(&self, digest: &str, last_event: Option<i64>) -> Result<()> {
         let upsert = "INSERT INTO webhooks (digest, last_event) VALUES ($1, $2) \
                       ON CONFLICT (digest) DO UPDATE SET last_event = excluded.last_event";
         let statement = match last_event {
             Some(id) => sqlx::query(upsert).bind(digest).bind(id),
             None => sqlx::query("DELETE FROM webhooks WHERE digest = $1").bind(digest),
         };
-        self.write([statement]).await.map(drop)
+        self.write(vec![statement]).await
     }
 }

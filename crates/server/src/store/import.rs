@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use anyhow::Result;
-use sqlx::any::AnyRow;
-use sqlx::{AssertSqlSafe, Column, Row};
+use sqlx::any::{AnyArguments, AnyRow};
+use sqlx::{Arguments, AssertSqlSafe, Column, Row};
 
 use super::{Statement, Store};
 
@@ -28,28 +28,21 @@ pub const TABLES: [&str; 15] = [
 ];
 
 fn insert(table: &str, row: &AnyRow) -> Result<Statement<'static>> {
-    enum Value {
-        Number(i64),
-        Text(String),
-    }
-    let (mut names, mut values) = (Vec::new(), Vec::new());
+    let (mut names, mut arguments) = (Vec::new(), AnyArguments::default());
     for (index, column) in row.columns().iter().enumerate() {
-        let value = match row.try_get::<Option<String>, _>(index) {
-            Ok(text) => text.map(Value::Text),
-            Err(_) => row.try_get::<Option<i64>, _>(index)?.map(Value::Number),
+        let added = match row.try_get::<Option<String>, _>(index) {
+            Ok(text) => text.map(|text| arguments.add(text)),
+            Err(_) => row.try_get::<Option<i64>, _>(index)?.map(|number| arguments.add(number)),
         };
-        names.extend(value.is_some().then(|| column.name()));
-        values.extend(value);
+        if let Some(added) = added {
+            added.map_err(anyhow::Error::from_boxed)?;
+            names.push(column.name());
+        }
     }
-    let places: Vec<_> = (1..=names.len()).map(|number| format!("${number}")).collect();
-    let (names, places) = (names.join(", "), places.join(", "));
+    let places = Vec::from_iter((1..=names.len()).map(|number| format!("${number}"))).join(", ");
     // The names are the migrations' own.
-    let sql =
-        AssertSqlSafe(format!("INSERT INTO {table} ({names}) VALUES ({places}) ON CONFLICT DO NOTHING"));
-    Ok(values.into_iter().fold(sqlx::query(sql), |statement, value| match value {
-        Value::Number(number) => statement.bind(number),
-        Value::Text(text) => statement.bind(text),
-    }))
+    let sql = format!("INSERT INTO {table} ({}) VALUES ({places}) ON CONFLICT DO NOTHING", names.join(", "));
+    Ok(sqlx::query_with(AssertSqlSafe(sql), arguments))
 }
 
 impl Store {
@@ -61,9 +54,8 @@ impl Store {
         }
         let (earlier, mut statements) = (Self::open_sqlite(path, self.keyring.clone()).await?, Vec::new());
         for table in TABLES {
-            for row in
-                sqlx::query(AssertSqlSafe(format!("SELECT * FROM {table}"))).fetch_all(&earlier.pool).await?
-            {
+            let select = sqlx::query(AssertSqlSafe(format!("SELECT * FROM {table}")));
+            for row in select.fetch_all(&earlier.pool).await? {
                 statements.push(insert(table, &row)?);
             }
         }
@@ -77,11 +69,8 @@ impl Store {
         transaction.commit().await?;
         let moved = path.with_extension("db.moved");
         std::fs::rename(path, &moved)?;
-        tracing::info!(
-            "moved the records of {} into the database; {} is a copy",
-            path.display(),
-            moved.display()
-        );
+        let (path, moved) = (path.display(), moved.display());
+        tracing::info!("moved the records of {path} into the database; {moved} is a copy");
         Ok(())
     }
 }

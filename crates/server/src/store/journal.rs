@@ -54,7 +54,7 @@ pub struct Journal {
     /// In the folder that is backed up, for where only that outlasts the server's container.
     copy: PathBuf,
     /// Of this journal, and of those that standbys keep.
-    births: Vec<CreationTimes>,
+    creations: Vec<CreationTimes>,
     /// Entries that could not be written yet, because the disk is full.
     unwritten: Mutex<Vec<u8>>,
 }
@@ -67,8 +67,12 @@ struct CreationTimes {
     folder: Option<SystemTime>,
 }
 
-fn birth(path: &Path) -> Option<SystemTime> {
+fn created_at(path: &Path) -> Option<SystemTime> {
     path.metadata().ok()?.created().ok()
+}
+
+fn open_or_create(path: &Path) -> io::Result<File> {
+    File::options().create(true).append(true).open(path)
 }
 
 impl Journal {
@@ -77,11 +81,7 @@ impl Journal {
         unwritten.extend(lines);
         let mut file = File::options().append(true).open(&self.path)?;
         file.write_all(&unwritten)?;
-        let _ = File::options()
-            .create(true)
-            .append(true)
-            .open(&self.copy)
-            .and_then(|mut copy| copy.write_all(&unwritten));
+        let _ = open_or_create(&self.copy).and_then(|mut copy| copy.write_all(&unwritten));
         unwritten.clear();
         if is_synced { file.sync_data() } else { Ok(()) }
     }
@@ -104,30 +104,31 @@ impl Store {
         let path = folder.join(format!("{}.jsonl", self.server_id().await?));
         let known: Option<String> =
             sqlx::query_scalar("SELECT journal FROM identity").fetch_one(&self.pool).await?;
-        let mut births: Vec<CreationTimes> =
+        let mut creations: Vec<CreationTimes> =
             known.map(|json| serde_json::from_str(&json)).transpose()?.unwrap_or_default();
         let differs = |old: Option<SystemTime>, new: Option<SystemTime>| {
             old.zip(new).is_some_and(|(old, new)| old != new)
         };
         let is_original = |known: &CreationTimes| match path.exists() {
-            true => !differs(known.file, birth(&path)),
+            true => !differs(known.file, created_at(&path)),
             // In the original folder, the copy is whole.
-            false => known.folder.is_some() && known.folder == birth(backed_up),
+            false => known.folder.is_some() && known.folder == created_at(backed_up),
         };
-        let is_incomplete = !births.is_empty() && !births.iter().any(is_original);
+        let is_incomplete = !creations.is_empty() && !creations.iter().any(is_original);
         let copy = backed_up.join("journal.jsonl");
-        let (entries, is_all) = fabrun_host::private::create_folder(folder)
-            .and_then(
-                |()| if !path.exists() && copy.exists() { fs::copy(&copy, &path).map(drop) } else { Ok(()) },
-            )
-            .and_then(|()| fs::OpenOptions::new().create(true).append(true).open(&path))
-            .and_then(|_| read(&path))
-            .with_context(|| format!("cannot use {}", path.display()))?;
-        let (mut lost, mut has_met) = (Lost { is_incomplete, ..Lost::default() }, is_all);
+        let open = || {
+            fabrun_host::private::create_folder(folder)?;
+            if !path.exists() && copy.exists() {
+                fs::copy(&copy, &path)?;
+            }
+            open_or_create(&path).and_then(|_| read(&path))
+        };
+        let (entries, is_all) = open().with_context(|| format!("cannot use {}", path.display()))?;
+        let (mut lost, mut has_no_gap) = (Lost { is_incomplete, ..Lost::default() }, is_all);
         for entry in entries.into_iter().rev() {
             match entry {
                 Entry::Event(event) if self.has_event(&event).await? => {
-                    has_met = true;
+                    has_no_gap = true;
                     break;
                 }
                 Entry::Event(event) => lost.events.push(*event),
@@ -135,21 +136,21 @@ impl Store {
             }
         }
         lost.events.reverse();
-        lost.is_incomplete |= !has_met;
-        let own = CreationTimes { file: birth(&path), folder: birth(backed_up) };
-        births.retain(|known| !is_incomplete && *known != own);
-        births.push(own);
-        let _ = self.journal.set(Journal { path, copy, births, unwritten: Mutex::default() }.into());
+        lost.is_incomplete |= !has_no_gap;
+        let own = CreationTimes { file: created_at(&path), folder: created_at(backed_up) };
+        creations.retain(|known| !is_incomplete && *known != own);
+        creations.push(own);
+        let _ = self.journal.set(Journal { path, copy, creations, unwritten: Mutex::default() }.into());
         Ok(lost)
     }
 
     /// Call once all that follows from `lost` is stored. The event log gets those events back.
     pub async fn caught_up(&self, lost: &Lost) -> Result<()> {
-        let births = self.journal.get().map(|journal| to_json(&journal.births)).transpose()?;
+        let creations = self.journal.get().map(|journal| to_json(&journal.creations)).transpose()?;
         let update =
-            sqlx::query("UPDATE identity SET journal = $1 WHERE COALESCE(journal, '') <> $1").bind(births);
+            sqlx::query("UPDATE identity SET journal = $1 WHERE COALESCE(journal, '') <> $1").bind(creations);
         let events = lost.events.iter().map(super::events::insert).collect::<Result<Vec<_>>>()?;
-        self.write([update].into_iter().chain(events)).await.map(drop)
+        self.write([update].into_iter().chain(events).collect()).await
     }
 
     /// For changes that have been committed, before anything is done about them.
@@ -161,9 +162,8 @@ impl Store {
         let lines: String =
             entries.filter_map(|entry| Some(format!("\n{}", to_json(&entry).ok()?))).collect();
         let Some(journal) = self.journal.get().filter(|_| !lines.is_empty()).cloned() else { return };
-        if let Ok(Err(error)) =
-            tokio::task::spawn_blocking(move || journal.append(lines.as_bytes(), is_synced)).await
-        {
+        let append = move || journal.append(lines.as_bytes(), is_synced);
+        if let Ok(Err(error)) = tokio::task::spawn_blocking(append).await {
             tracing::warn!("the journal will be written with its next entry: {error}");
         }
     }

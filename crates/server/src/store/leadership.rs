@@ -13,12 +13,12 @@ use sqlx::AnyConnection;
 use super::{Store, migrations, to_json, within};
 use fabrun_control::refusal::unavailable;
 
-const BEAT: Duration = Duration::from_secs(1);
+const HEARTBEAT: Duration = Duration::from_secs(1);
 /// How long a heartbeat extends the leader lease, counted from before it was sent.
-const TERM: Duration = Duration::from_secs(4);
+const LEASE: Duration = Duration::from_secs(4);
 /// For how long a standby must have seen no heartbeat, with the database answering throughout.
 const SILENCE: Duration = Duration::from_secs(5);
-const LOOK: Duration = Duration::from_millis(200);
+const POLL: Duration = Duration::from_millis(200);
 const PROBE: &str = "the active server's probe";
 
 pub struct Candidacy {
@@ -49,8 +49,14 @@ pub struct CurrentLeader<'a> {
     pub is_alive: bool,
 }
 
-/// The epoch, the heartbeat count, the holder unless it has resigned, and the holder even if it has.
-type Row = (i64, i64, Option<String>, Option<String>);
+#[derive(PartialEq)]
+struct Row {
+    epoch: i64,
+    beat: i64,
+    /// Unset if it has resigned.
+    holder: Option<String>,
+    last_holder: Option<String>,
+}
 
 impl Store {
     /// Waits until no other server is active, and becomes the active one. An error from `on_leader` ends the wait.
@@ -68,33 +74,32 @@ impl Store {
         let mut watched: Option<(Row, Instant)> = None;
         let mut was_read = true;
         let epoch = loop {
-            let select = sqlx::query_as::<_, Row>("SELECT epoch, beat, holder, last_holder FROM leadership");
-            let answer = within(BEAT * 2, select.fetch_one(&self.pool)).await;
+            let select = sqlx::query_as("SELECT epoch, beat, holder, last_holder FROM leadership");
+            let answer = within(HEARTBEAT * 2, select.fetch_one(&self.pool)).await;
+            let answer =
+                answer.map(|(epoch, beat, holder, last_holder)| Row { epoch, beat, holder, last_holder });
             if let (true, Err(error)) = (std::mem::replace(&mut was_read, answer.is_ok()), &answer) {
                 tracing::warn!("waiting for the database, which does not say who is active: {error:#}");
             }
             let Ok(row) = answer else {
                 // With the database down, the leader could not send heartbeats either, so restart the wait.
                 watched = None;
-                tokio::time::sleep(LOOK).await;
+                tokio::time::sleep(POLL).await;
                 continue;
             };
-            if let Some(last) = &row.3 {
-                self.check_twin(own, &serde_json::from_str(last)?)?;
+            if let Some(last) = &row.last_holder {
+                self.check_same_home(own, &serde_json::from_str(last)?)?;
             }
             let is_alive = watched.as_ref().is_some_and(|(known, _)| *known != row);
             let since = watched.filter(|_| !is_alive).map_or_else(Instant::now, |(_, since)| since);
-            let waited = since.elapsed().saturating_sub(if own.defers && row.0 > 0 {
-                LOOK * 5
-            } else {
-                Duration::ZERO
-            });
-            match row.2.as_deref().filter(|_| waited < SILENCE) {
+            let defers = own.defers && row.epoch > 0;
+            let waited = since.elapsed().saturating_sub(if defers { POLL * 5 } else { Duration::ZERO });
+            match row.holder.as_deref().filter(|_| waited < SILENCE) {
                 Some(leader) => {
                     let leader: Holder = serde_json::from_str(leader)?;
                     on_leader(CurrentLeader { name: &leader.name, is_alive })?;
                 }
-                None if own.defers && row.0 > 0 && waited.is_zero() => {}
+                None if defers && waited.is_zero() => {}
                 None => {
                     if let Some(epoch) = self.replace(&row, &holder).await {
                         break epoch;
@@ -102,7 +107,7 @@ impl Store {
                 }
             }
             watched = Some((row, since));
-            tokio::time::sleep(LOOK).await;
+            tokio::time::sleep(POLL).await;
         };
         // The lease starts lapsed, and is first extended by `hold_lease`.
         self.lease =
@@ -118,9 +123,7 @@ impl Store {
             own.known_server.is_none_or(|id| stored == Some(id)),
             "it is not the database that this home has used; {fix}"
         );
-        if let Some(path) =
-            own.earlier_database.as_ref().filter(|_| stored.is_some() && own.known_server.is_none())
-        {
+        if let (Some(path), Some(_), None) = (&own.earlier_database, stored, own.known_server) {
             let earlier = Self::open_sqlite(path, self.keyring.clone()).await?.server_id().await?;
             let fix = "use an empty one; or move that file away, if nothing in it is needed";
             ensure!(
@@ -132,7 +135,7 @@ impl Store {
         Ok(())
     }
 
-    fn check_twin(&self, own: &Candidacy, leader: &Holder) -> Result<()> {
+    fn check_same_home(&self, own: &Candidacy, leader: &Holder) -> Result<()> {
         let cannot =
             || format!("this server cannot take over from {}; give it the same FABRUN_HOME", leader.name);
         self.keyring.open::<()>(PROBE, &leader.sealed_probe).with_context(cannot)?;
@@ -146,7 +149,7 @@ impl Store {
     }
 
     /// The new epoch, unless the row has changed since it was read.
-    async fn replace(&self, (epoch, beat, ..): &Row, holder: &str) -> Option<i64> {
+    async fn replace(&self, Row { epoch, beat, .. }: &Row, holder: &str) -> Option<i64> {
         // At least the current time, so that agents accept a server whose database is an old backup.
         let next = fabrun_protocol::now().max(epoch + 1);
         let update = sqlx::query(
@@ -167,37 +170,37 @@ impl Store {
         };
         tokio::select! {
             claim = migrate => claim,
-            () = self.keep_beating(epoch, |_| ()) => Err(superseded()),
+            () = self.send_heartbeats(epoch, |_| ()) => Err(superseded()),
         }
     }
 
-    async fn keep_beating(&self, epoch: i64, extend: impl Fn(Deadline)) {
-        let mut was_heard = true;
+    async fn send_heartbeats(&self, epoch: i64, extend: impl Fn(Deadline)) {
+        let mut was_answered = true;
         loop {
-            let deadline = Deadline::after(TERM);
+            let deadline = Deadline::after(LEASE);
             let beat =
                 sqlx::query("UPDATE leadership SET beat = beat + 1 WHERE epoch = $1 AND holder IS NOT NULL");
-            let answer = within(TERM, beat.bind(epoch).execute(&self.pool)).await;
+            let answer = within(LEASE, beat.bind(epoch).execute(&self.pool)).await;
             match &answer {
                 Ok(changed) if changed.rows_affected() == 0 => return,
                 Ok(_) => extend(deadline),
-                Err(error) if was_heard => {
+                Err(error) if was_answered => {
                     tracing::error!("the database is out of reach; jobs go on: {error}")
                 }
                 Err(_) => {}
             }
-            if answer.is_ok() && !was_heard {
+            if answer.is_ok() && !was_answered {
                 tracing::info!("the database is back");
             }
-            was_heard = answer.is_ok();
-            tokio::time::sleep(if was_heard { BEAT } else { LOOK }).await;
+            was_answered = answer.is_ok();
+            tokio::time::sleep(if was_answered { HEARTBEAT } else { POLL }).await;
         }
     }
 
     /// Ends only when another server has taken over.
     pub async fn hold_lease(&self) -> anyhow::Error {
         match self.lease.claim {
-            Some(claim) => self.keep_beating(claim.epoch, |deadline| self.lease.extend(deadline)).await,
+            Some(claim) => self.send_heartbeats(claim.epoch, |deadline| self.lease.extend(deadline)).await,
             None => std::future::pending().await,
         }
         self.lease.extend(Deadline::after(Duration::ZERO));
@@ -205,12 +208,12 @@ impl Store {
     }
 
     /// Locks the row until the transaction ends, so a takeover comes wholly before it or wholly after.
-    pub(super) async fn stamp(&self, transaction: &mut AnyConnection, write: i64) -> Result<()> {
+    pub(super) async fn fence(&self, transaction: &mut AnyConnection, write: i64) -> Result<()> {
         let Some(claim) = self.lease.claim else { return Ok(()) };
-        let stamp =
+        let update =
             "UPDATE leadership SET beat = beat + 1, last_write = $2 WHERE epoch = $1 AND holder IS NOT NULL";
-        let stamped = sqlx::query(stamp).bind(claim.epoch).bind(write).execute(transaction).await?;
-        (stamped.rows_affected() == 1).then_some(()).ok_or_else(superseded)
+        let changed = sqlx::query(update).bind(claim.epoch).bind(write).execute(transaction).await?;
+        (changed.rows_affected() == 1).then_some(()).ok_or_else(superseded)
     }
 
     /// Whether a commit whose answer was lost took effect. It waits until the database is back: a wrong guess
@@ -219,12 +222,12 @@ impl Store {
         let Some(claim) = self.lease.claim else { return false };
         loop {
             // An update waits for a commit that is still under way, which a select would not.
-            let look =
+            let update =
                 "UPDATE leadership SET beat = beat + 1 WHERE epoch = $1 RETURNING COALESCE(last_write, 0)";
-            let look = sqlx::query_scalar::<_, i64>(look).bind(claim.epoch).fetch_optional(&self.pool);
-            match within(TERM, look).await {
+            let update = sqlx::query_scalar::<_, i64>(update).bind(claim.epoch).fetch_optional(&self.pool);
+            match within(LEASE, update).await {
                 Ok(last) => return last == Some(write),
-                Err(_) => tokio::time::sleep(LOOK).await,
+                Err(_) => tokio::time::sleep(POLL).await,
             }
         }
     }

@@ -11,7 +11,7 @@ pub const ALL: &[&str] = &[
 const FIRST: usize = 6;
 
 /// Not numbered, since only the active server may migrate, and these tables say which that is.
-const GROUNDWORK: &str = "
+const BOOTSTRAP: &str = "
     CREATE TABLE IF NOT EXISTS migrations (version BIGINT PRIMARY KEY, applied_at BIGINT NOT NULL);
     CREATE TABLE IF NOT EXISTS leadership (
         only_row BIGINT PRIMARY KEY, epoch BIGINT NOT NULL, beat BIGINT NOT NULL, holder TEXT, last_holder TEXT,
@@ -21,8 +21,8 @@ const GROUNDWORK: &str = "
 /// 0 for an empty database.
 pub async fn version(pool: &AnyPool) -> Result<usize> {
     // Of two servers that make the tables at once, PostgreSQL refuses one.
-    if sqlx::raw_sql(GROUNDWORK).execute(pool).await.is_err() {
-        sqlx::raw_sql(GROUNDWORK).execute(pool).await?;
+    if sqlx::raw_sql(BOOTSTRAP).execute(pool).await.is_err() {
+        sqlx::raw_sql(BOOTSTRAP).execute(pool).await?;
     }
     let current: i64 =
         sqlx::query_scalar("SELECT COALESCE(MAX(version), 0) FROM migrations").fetch_one(pool).await?;

@@ -55,10 +55,8 @@ pub struct Store {
 impl Store {
     /// The caller must be the only one to use it.
     pub async fn open_sqlite(path: &Path, keyring: Keyring) -> Result<Self> {
-        let url = format!(
-            "sqlite://{}?mode=rwc",
-            percent_encode(path.as_os_str().as_encoded_bytes(), NON_ALPHANUMERIC)
-        );
+        let encoded = percent_encode(path.as_os_str().as_encoded_bytes(), NON_ALPHANUMERIC);
+        let url = format!("sqlite://{encoded}?mode=rwc");
         let open = async {
             let reserve = Reserve(path.with_file_name("reserve"));
             reserve.make_room();
@@ -74,17 +72,16 @@ impl Store {
     /// It is ready for use only after [`Store::take_over`].
     pub async fn connect(url: &str, keyring: Keyring) -> Result<Self> {
         sqlx::any::install_default_drivers();
-        let options = match url.starts_with("sqlite:") {
-            true => AnyPoolOptions::new().max_connections(4).test_before_acquire(false),
+        let options = if url.starts_with("sqlite:") {
+            AnyPoolOptions::new().max_connections(4).test_before_acquire(false)
+        } else {
             // A server that freezes within a transaction must not keep its locks from the next.
-            false => AnyPoolOptions::new()
-                .max_connections(8)
-                .acquire_timeout(CONNECTION_TIMEOUT)
-                .after_connect(|connection, _| {
-                    let settings =
-                        "SET idle_in_transaction_session_timeout = '5s'; SET client_min_messages = warning";
-                    Box::pin(async move { sqlx::raw_sql(settings).execute(connection).await.map(drop) })
-                }),
+            let settings =
+                "SET idle_in_transaction_session_timeout = '5s'; SET client_min_messages = warning";
+            let options = AnyPoolOptions::new().max_connections(8).acquire_timeout(CONNECTION_TIMEOUT);
+            options.after_connect(move |connection, _| {
+                Box::pin(async move { sqlx::raw_sql(settings).execute(connection).await.map(drop) })
+            })
         };
         let (lease, last_write, changes, journal, reserve) = Default::default();
         Ok(Self { pool: options.connect(url).await?, keyring, lease, last_write, changes, journal, reserve })
@@ -96,28 +93,33 @@ impl Store {
         self.lease.is_held().then_some(()).ok_or_else(lapsed)
     }
 
-    /// Runs all the statements, or after an error none, and gives how many rows they changed.
-    async fn write<'a>(&self, statements: impl IntoIterator<Item = Statement<'a>>) -> Result<u64> {
-        let statements = Vec::from_iter(statements);
+    pub fn make_room(&self) {
+        if let Some(reserve) = &self.reserve {
+            reserve.make_room();
+        }
+    }
+
+    /// Runs all the statements, or after an error none.
+    async fn write(&self, statements: Vec<Statement<'_>>) -> Result<()> {
         if statements.is_empty() {
-            return Ok(0);
+            return Ok(());
         }
         self.check_lease()?;
         let mut number = self.last_write.lock().await;
         *number += 1;
-        self.reserve.iter().for_each(Reserve::make_room);
+        self.make_room();
         let prepare = async {
-            let (mut transaction, mut rows) = (self.pool.begin().await?, 0);
+            let mut transaction = self.pool.begin().await?;
             for statement in statements {
-                rows += statement.execute(&mut *transaction).await?.rows_affected();
+                statement.execute(&mut *transaction).await?;
             }
-            self.stamp(&mut transaction, *number).await?;
-            anyhow::Ok((transaction, rows))
+            self.fence(&mut transaction, *number).await?;
+            anyhow::Ok(transaction)
         };
-        let (transaction, rows) = within(WRITE_TIMEOUT, prepare).await?;
+        let transaction = within(WRITE_TIMEOUT, prepare).await?;
         match within(WRITE_TIMEOUT, transaction.commit()).await {
             Err(error) if !self.has_committed(*number).await => Err(error.into()),
-            _ => Ok(rows),
+            _ => Ok(()),
         }
     }
 

@@ -36,18 +36,14 @@ impl Store {
 
     pub async fn save_user(&self, name: &str, user: UserRecord, event: AuditEvent) -> Result<()> {
         let upsert = "INSERT INTO users (name, role, created_at) VALUES ($1, $2, $3) ON CONFLICT (name) DO UPDATE SET role = excluded.role";
-        self.write_with(
-            vec![sqlx::query(upsert).bind(name).bind(user.role.to_string()).bind(user.created_at)],
-            &[event],
-        )
-        .await
+        let upsert = sqlx::query(upsert).bind(name).bind(user.role.to_string()).bind(user.created_at);
+        self.write_with(vec![upsert], &[event]).await
     }
 
     pub async fn update_tokens(&self, tokens: &[TokenRecord], event: AuditEvent) -> Result<()> {
         let update = |token: &TokenRecord| {
-            Ok(sqlx::query("UPDATE tokens SET state = $1 WHERE id = $2")
-                .bind(to_json(token)?)
-                .bind(token.view.id.to_string()))
+            let update = sqlx::query("UPDATE tokens SET state = $1 WHERE id = $2");
+            Ok(update.bind(to_json(token)?).bind(token.view.id.to_string()))
         };
         self.write_with(tokens.iter().map(update).collect::<Result<_>>()?, &[event]).await
     }

@@ -169,9 +169,9 @@ async fn keeps_a_team(store: &Store) {
     let events = store.events_after(first).await.unwrap();
     assert_eq!(Vec::from_iter(events.iter().map(|event| event.id - first)), [1, 2, 3]);
     assert_eq!(store.events_before(first + 3, 1).await.unwrap(), events[1..2]);
-    for place in [Some(1), Some(2), None] {
-        store.set_webhook_place("hook", place).await.unwrap();
-        assert_eq!(store.webhook_places().await.unwrap().first().map(|(_, own)| *own), place);
+    for position in [Some(1), Some(2), None] {
+        store.set_webhook_position("hook", position).await.unwrap();
+        assert_eq!(store.webhook_positions().await.unwrap().first().map(|(_, own)| *own), position);
     }
 }
 
@@ -390,5 +390,5 @@ async fn a_released_team_still_opens() {
     assert_eq!(store.finished_run("hello").await.unwrap().unwrap().user, "ada");
     let events = store.events_after(0).await.unwrap();
     assert_eq!((events.len(), events[11].run.as_ref().unwrap().exit_code), (12, Some(0)));
-    assert_eq!(store.webhook_places().await.unwrap().len(), 1);
+    assert_eq!(store.webhook_positions().await.unwrap().len(), 1);
 }
