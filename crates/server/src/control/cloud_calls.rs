@@ -60,35 +60,27 @@ impl Handles {
                 }
                 CloudResult::Refreshed { ends, firewall_error }
             }
-            CloudCall::Buy(record) => match record
-                .purchase
-                .as_ref()
-                .map(|purchase| (&purchase.stage, &purchase.failed_offers))
-                .expect("the core buys only during a purchase")
-            {
-                (Stage::Choosing, failed) => {
-                    let (provisioner, mut failed) = (
-                        Provisioner { session: session.clone(), config, fleet: CloudFleet::clone(record) },
-                        failed.clone(),
-                    );
-                    CloudResult::Chosen(
-                        provisioner
-                            .first_order(&provisioner.survey().await?.offers, &mut failed)
-                            .await?
-                            .map(Box::new),
-                        failed,
-                    )
+            CloudCall::Buy(record) => {
+                let purchase = record.purchase.as_ref().expect("the core buys only during a purchase");
+                match &purchase.stage {
+                    Stage::Choosing => {
+                        let provisioner = Provisioner {
+                            session: session.clone(),
+                            config,
+                            fleet: CloudFleet::clone(record),
+                        };
+                        let offers = provisioner.survey().await?.offers;
+                        let mut failed = purchase.failed_offers.clone();
+                        let order = provisioner.first_order(&offers, &mut failed).await?;
+                        CloudResult::Chosen(order.map(Box::new), failed)
+                    }
+                    Stage::Ordered(order) => CloudResult::Launched(cloud(order)?.launch(order).await?),
+                    Stage::Starting(batch) | Stage::Booting(batch) => {
+                        let instances = Vec::from_iter(batch.nodes.iter().map(|node| node.instance.clone()));
+                        CloudResult::Reached(cloud(&batch.order)?.reach(&batch.order, &instances).await?)
+                    }
                 }
-                (Stage::Ordered(order), _) => CloudResult::Launched(cloud(order)?.launch(order).await?),
-                (Stage::Starting(batch) | Stage::Booting(batch), _) => CloudResult::Reached(
-                    cloud(&batch.order)?
-                        .reach(
-                            &batch.order,
-                            &Vec::from_iter(batch.nodes.iter().map(|node| node.instance.clone())),
-                        )
-                        .await?,
-                ),
-            },
+            }
         })
     }
 }

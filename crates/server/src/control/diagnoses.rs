@@ -9,7 +9,7 @@ use fabrun_protocol::api::{JobStatus, JobView, RunStatus, RunView};
 use fabrun_protocol::evidence::Diagnosis;
 use fabrun_protocol::watchdog::{InspectedNode, Inspection};
 use fabrun_protocol::{Cause, RunId};
-use futures_util::StreamExt;
+use futures_util::{StreamExt, stream};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt};
 
 use super::{Control, Handles};
@@ -39,22 +39,13 @@ impl Handles {
         if let Some(diagnosis) = run.diagnosis {
             return Ok(diagnosis);
         }
-        let inspections: Vec<_> = run
-            .jobs
-            .iter()
-            .filter(|_| run.status == RunStatus::Running)
-            .map(|job| self.inspect(run.id, job))
-            .collect();
-        let nodes: Vec<_> =
-            futures_util::stream::iter(inspections).buffered(INSPECTIONS_AT_ONCE).collect().await;
+        let jobs = if run.status == RunStatus::Running { &run.jobs[..] } else { &[] };
+        let inspections = Vec::from_iter(jobs.iter().map(|job| self.inspect(run.id, job)));
+        let nodes: Vec<_> = stream::iter(inspections).buffered(INSPECTIONS_AT_ONCE).collect().await;
         let state = self.snapshot();
         let known = state.run(run.id).map(|run| state.diagnosis_request(run)).unwrap_or_default();
-        self.read_logs(DiagnosisRequest {
-            run,
-            nodes: if nodes.is_empty() { known.nodes } else { nodes },
-            ..known
-        })
-        .await
+        let nodes = if nodes.is_empty() { known.nodes } else { nodes };
+        self.read_logs(DiagnosisRequest { run, nodes, ..known }).await
     }
 
     /// Looks at a job's processes, and changes nothing.
@@ -64,14 +55,13 @@ impl Handles {
             if job.status != JobStatus::Running {
                 return Ok(Inspection::default());
             }
-            let (mut process, mut json) =
-                (self.open_stream("inspect", run, job.rank as usize).await?, Vec::new());
+            let mut process = self.open_stream("inspect", run, job.rank as usize).await?;
+            let mut json = Vec::new();
             (&mut process.output).take(MAX_INSPECTION_BYTES).read_until(b'\n', &mut json).await?;
             serde_json::from_slice(&json).context("its job gave no answer")
         };
-        let result = tokio::time::timeout(INSPECTION_TIMEOUT, ask)
-            .await
-            .unwrap_or_else(|_| Err(anyhow!("it did not answer in time")));
+        let result = tokio::time::timeout(INSPECTION_TIMEOUT, ask).await;
+        let result = result.unwrap_or_else(|_| Err(anyhow!("it did not answer in time")));
         InspectedNode {
             node: job.node.clone().unwrap_or_default(),
             error: result.as_ref().err().map(|error| format!("it was not inspected: {error}")),

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use fabrun_control::Event;
 use fabrun_control::allocation::{
     AllocationRecord, AllocationRequest, KubernetesRequest, RetryContext, SlurmRequest,
@@ -11,10 +11,9 @@ use fabrun_control::allocation::{
 use fabrun_control::run::RunRecord;
 use fabrun_engines::schedulers::{kubernetes, slurm};
 use fabrun_host::job_shell::new_key_seed;
-use fabrun_protocol::AllocationId;
-
 use fabrun_plan::schedulers::kubernetes::{Needs, objects};
 use fabrun_plan::schedulers::{self as planned, job_name};
+use fabrun_protocol::AllocationId;
 use fabrun_protocol::api::{SchedulerPlan, Submission};
 use fabrun_protocol::job::JobId;
 use fabrun_protocol::placement::Scheduled;
@@ -47,9 +46,8 @@ pub enum Purpose {
 
 fn take_all_gpus(task: &mut Task, purpose: Purpose, most: Option<u32>) {
     if let Some(count) = most.filter(|count| *count > 0 && purpose == Purpose::Check) {
-        task.resources
-            .gpu
-            .get_or_insert(Gpu { count: Range { min: Some(count), max: Some(count) }, ..Gpu::ANY });
+        let count = Range { min: Some(count), max: Some(count) };
+        task.resources.gpu.get_or_insert(Gpu { count, ..Gpu::ANY });
     }
 }
 
@@ -59,10 +57,8 @@ fn choose<T>(task: &Task, known: Vec<T>, name: impl Fn(&T) -> &str, kind: &str) 
     let is_allowed = |own: &T| {
         task.profile.regions.as_ref().is_none_or(|regions| regions.iter().any(|region| region == name(own)))
     };
-    let unknown = || {
-        Problem::new(format!("`regions` names no {kind} that is configured"), format!("use one of: {names}"))
-            .at("regions")
-    };
+    let message = format!("`regions` names no {kind} that is configured");
+    let unknown = || Problem::new(message, format!("use one of: {names}")).at("regions");
     known.into_iter().find(is_allowed).ok_or_else(unknown)
 }
 
@@ -78,8 +74,8 @@ fn kubernetes_cluster(config: &ServerConfig, submission: &Submission) -> Result<
     let configured = config.backends().find_map(|backend| {
         if let BackendConfig::Kubernetes(config) = backend { Some((**config).clone()) } else { None }
     });
-    let (KubernetesConfig { kubeconfig, contexts, namespace, .. }, task) =
-        (configured.unwrap_or_default(), &submission.task);
+    let KubernetesConfig { kubeconfig, contexts, namespace, .. } = configured.unwrap_or_default();
+    let task = &submission.task;
     let context = match contexts.filter(|contexts| !contexts.is_empty()) {
         Some(contexts) => choose(task, contexts, |context| &context.0.name, "context")?.0.name,
         None => task.profile.regions.iter().flatten().next().cloned().unwrap_or_default(),
@@ -91,30 +87,25 @@ fn kubernetes_cluster(config: &ServerConfig, submission: &Submission) -> Result<
     let namespace =
         task.kubernetes.as_ref().and_then(|own| own.namespace.clone()).or(namespace).unwrap_or_default();
     let cluster = Cluster { files, data: kubeconfig.data.map(|data| data.0), context, namespace };
-    fabrun_providers::kubernetes::completed(cluster).map_err(|why| {
-        Problem::new(
-            why,
-            "set KUBECONFIG as for kubectl, or `kubeconfig` and `contexts` in the server's config.yml",
-        )
-    })
+    let fix = "set KUBECONFIG as for kubectl, or `kubeconfig` and `contexts` in the server's config.yml";
+    fabrun_providers::kubernetes::completed(cluster).map_err(|why| Problem::new(why, fix))
 }
 
 impl Handles {
     pub(super) async fn draft_restart(self: Control, run: RunRecord, retry: RetryContext) {
-        let draft = async |retry: &RetryContext| {
-            self.draft(run.backend, &run.submission, (&run.name, &run.user), Purpose::Run, retry).await
-        };
-        let result = match draft(&retry).await {
+        let result = match self.draft_run(&run, Purpose::Run, &retry).await {
             // Slurm can exclude a node but not merely avoid it, so retry without excluding the suspects.
             Err(_) if !retry.suspect_nodes.is_empty() => {
-                draft(&RetryContext { suspect_nodes: Vec::new(), ..retry }).await
+                self.draft_run(&run, Purpose::Run, &RetryContext { suspect_nodes: Vec::new(), ..retry }).await
             }
             result => result,
         };
-        self.send(Event::Drafted {
-            run: run.id,
-            result: result.map(|draft| draft.record).map_err(|error| format!("{error:#}")),
-        });
+        let result = result.map(|draft| draft.record).map_err(|error| format!("{error:#}"));
+        self.send(Event::Drafted { run: run.id, result });
+    }
+
+    pub async fn draft_run(&self, run: &RunRecord, purpose: Purpose, retry: &RetryContext) -> Result<Draft> {
+        self.draft(run.backend, &run.submission, (&run.name, &run.user), purpose, retry).await
     }
 
     pub async fn draft(
@@ -125,15 +116,13 @@ impl Handles {
         purpose: Purpose,
         retry: &RetryContext,
     ) -> Result<Draft> {
-        let (config, id, mut submission) =
-            (self.fresh_config().await?, AllocationId::random(), submission.clone());
-        let (request, plan, mut notes) = match backend {
-            Backend::Slurm => {
-                self.draft_for_slurm(&config, &mut submission, (name, user), id, purpose, retry).await?
-            }
-            _ => {
-                self.draft_for_kubernetes(&config, &mut submission, (name, user), id, purpose, retry).await?
-            }
+        let config = self.fresh_config().await?;
+        let id = AllocationId::random();
+        let mut submission = submission.clone();
+        let (request, plan, mut notes) = if backend == Backend::Slurm {
+            self.draft_for_slurm(&config, &mut submission, (name, user), id, purpose, retry).await?
+        } else {
+            self.draft_for_kubernetes(&config, &mut submission, (name, user), id, purpose, retry).await?
         };
         notes.splice(0..0, planned::notes(&submission.task, backend));
         let record = AllocationRecord {
@@ -157,9 +146,8 @@ impl Handles {
     ) -> Result<(AllocationRequest, SchedulerPlan, Vec<String>)> {
         let cluster = slurm_cluster(config, &submission.task)?;
         let key = cluster.private_key.as_ref();
-        let inline = key
-            .and_then(|key| key.content.clone())
-            .map(|content| SshKey { public: String::new(), private: Some(content.0) });
+        let private = key.and_then(|key| key.content.clone()).map(|content| content.0);
+        let inline = private.map(|private| SshKey { public: String::new(), private: Some(private) });
         let identity_file =
             ssh::key_file(&key.and_then(|key| key.path.clone()), &inline, &self.home.cluster_keys())?;
         let login = cluster.hostname.clone().map(|hostname| fabrun_host::openssh::Login {
@@ -245,7 +233,7 @@ impl Handles {
             login_agent.try_out(&request).await.map_err(unreachable)??
         };
         if let Some(doubt) = doubt.as_ref().filter(|_| !avoided.is_empty()) {
-            anyhow::bail!("it is to keep off {}, and {doubt}", avoided.join(", "));
+            bail!("it is to keep off {}, and {doubt}", avoided.join(", "));
         }
         Ok((AllocationRequest::Slurm(Box::new(request)), plan, doubt.into_iter().collect()))
     }
@@ -261,41 +249,29 @@ impl Handles {
     ) -> Result<(AllocationRequest, SchedulerPlan, Vec<String>)> {
         let cluster = Arc::new(kubernetes_cluster(config, submission)?);
         let unreachable = |failure: ConnectError| {
-            Problem::new(
-                format!("Kubernetes cannot be used in the context {}: {failure}", cluster.context),
-                "see whether `kubectl get pods` works there",
-            )
+            let message = format!("Kubernetes cannot be used in the context {}: {failure}", cluster.context);
+            Problem::new(message, "see whether `kubectl get pods` works there")
         };
         let client = self.dialer.kubernetes(&cluster).await.map_err(unreachable)?;
         let own = submission.task.kubernetes.clone().unwrap_or_default();
         let named = || own.secrets.iter().chain(&own.image_pull_secrets);
         let state = self.snapshot();
-        for (run, allocation) in
-            state.allocated_runs().map(|(run, id)| (&run.record, id)).filter(|(run, _)| run.user != user)
-        {
-            if let Some(secret) = named().find(|secret| secret.starts_with(&job_name(&run.name, allocation)))
-            {
-                let message =
-                    format!("the Secret {secret} holds the secrets of {}'s run {}", run.user, run.name);
-                return Err(Problem::new(message, "remove it").at("kubernetes.secrets").into());
+        for (run, allocation) in state.allocated_runs().filter(|(run, _)| run.record.user != user) {
+            let RunRecord { name, user: owner, .. } = &run.record;
+            if let Some(secret) = named().find(|secret| secret.starts_with(&job_name(name, allocation))) {
+                let message = format!("the Secret {secret} holds the secrets of {owner}'s run {name}");
+                bail!(Problem::new(message, "remove it").at("kubernetes.secrets"));
             }
         }
 
         let wants_ray = submission.task.launch == Some(Launch::Ray) && own.kuberay != Some(false);
         let survey = kubernetes::survey(&client, id, wants_ray).await.map_err(unreachable)?;
         if wants_ray && own.kuberay == Some(true) && !survey.has_kuberay {
-            return Err(Problem::new(
-                "this cluster has no KubeRay that you may use",
-                "remove it, and Ray is started in a Job",
-            )
-            .at("kubernetes.kuberay")
-            .into());
+            let fix = "remove it, and Ray is started in a Job";
+            bail!(Problem::new("this cluster has no KubeRay that you may use", fix).at("kubernetes.kuberay"));
         }
-        take_all_gpus(
-            &mut submission.task,
-            purpose,
-            survey.facts.nodes.iter().flatten().map(|node| node.gpus()).max(),
-        );
+        let most_gpus = survey.facts.nodes.iter().flatten().map(|node| node.gpus()).max();
+        take_all_gpus(&mut submission.task, purpose, most_gpus);
         let task = &submission.task;
         let mut needs = Needs::of(task, Some(&survey.facts))?;
         (needs.broken_nodes, needs.suspect_nodes) = (retry.unfit_nodes.clone(), retry.suspect_nodes.clone());
@@ -303,10 +279,8 @@ impl Handles {
         let wanted = needs.capabilities.clone();
         for capabilities in needs.capability_choices(task, &survey.facts) {
             let trial = Needs { capabilities, ..needs.clone() };
-            if kubernetes::takes_pod(&client, id, &objects(&launcher, &trial, id, false)?)
-                .await
-                .map_err(unreachable)?
-            {
+            let job = objects(&launcher, &trial, id, false)?;
+            if kubernetes::takes_pod(&client, id, &job).await.map_err(unreachable)? {
                 needs = trial;
                 break;
             }
@@ -321,15 +295,13 @@ impl Handles {
             words.any(|word| ["export", "source", "activate"].iter().any(|end| word.ends_with(end)));
         let mut has_kuberay =
             survey.has_kuberay && own.kuberay.unwrap_or(task.image.is_some() && !sets_variables);
-        if has_kuberay
-            && !kubernetes::keeps_ray_token(&client, id, &objects(&launcher, &needs, id, true)?)
-                .await
-                .map_err(unreachable)?
-        {
-            needs
-                .notes
-                .push("this KubeRay is too old to give Ray a token, so Ray is started in a Job".into());
-            has_kuberay = false;
+        if has_kuberay {
+            let ray_job = objects(&launcher, &needs, id, true)?;
+            has_kuberay = kubernetes::keeps_ray_token(&client, id, &ray_job).await.map_err(unreachable)?;
+            if !has_kuberay {
+                let note = "this KubeRay is too old to give Ray a token, so Ray is started in a Job";
+                needs.notes.push(note.into());
+            }
         }
         let request_for = |needs: &Needs| {
             Ok::<_, Problem>(KubernetesRequest {

@@ -33,18 +33,13 @@ impl Handles {
         is_new: bool,
     ) -> Result<FleetPlan> {
         self.fresh_config().await?;
-        let FleetPreview { mut plan, buyer } = self.dry_run().preview_fleet(
-            &fleet_name(&request.fleet, request.origin.as_deref()),
-            request,
-            caller,
-        )?;
+        let name = fleet_name(&request.fleet, request.origin.as_deref());
+        let FleetPreview { mut plan, buyer } = self.dry_run().preview_fleet(&name, request, caller)?;
         confinement::check_fleet(caller, &request.fleet)?;
         if let Some(fleet) = buyer {
-            plan.purchase = self
-                .provisioner(fleet, request.offline, is_new)
-                .plan(request.offline, plan.returns > 0)
-                .await
-                .map_err(Problem::from)?;
+            let provisioner = self.provisioner(fleet, request.offline, is_new);
+            plan.purchase =
+                provisioner.plan(request.offline, plan.returns > 0).await.map_err(Problem::from)?;
         }
         Ok(plan)
     }
@@ -91,20 +86,15 @@ impl Handles {
         for name in &request.fleets {
             let state = self.snapshot();
             let record = state.cloud_record(name)?.ok_or_else(|| {
-                Problem::new(
-                    format!("the fleet {name} has SSH hosts, and rents nothing"),
-                    "`fabrun fleet` shows them",
-                )
+                let message = format!("the fleet {name} has SSH hosts, and rents nothing");
+                Problem::new(message, "`fabrun fleet` shows them")
             })?;
             let selection = record.selection().and(&request.selection)?;
             wants.push(OfferQuery { selection, cluster: record.spec.is_cluster(), is_browsing: false });
         }
         if wants.is_empty() {
-            wants.push(OfferQuery {
-                selection: request.selection,
-                cluster: request.cluster,
-                is_browsing: true,
-            });
+            let OfferRequest { selection, cluster, .. } = request;
+            wants.push(OfferQuery { selection, cluster, is_browsing: true });
         }
         let mut list = OfferList { offers: Vec::new(), warnings: Vec::new() };
         for want in wants {
@@ -154,21 +144,15 @@ impl Handles {
         let scope = Scope { owner, backend: stray.backend, account: stray.account, region: stray.region };
         let name = &scope.owner.fleet;
         if self.snapshot().explains(&scope) {
-            return Err(conflict(
-                format!("this server has a record of the fleet {name}"),
-                "delete it with `fabrun fleet delete`",
-            ));
+            let message = format!("this server has a record of the fleet {name}");
+            return Err(conflict(message, "delete it with `fabrun fleet delete`"));
         }
         if scope.owner.server != self.sessions.server && !lost {
-            return Err(conflict(
-                format!("another server made the fleet {name}"),
-                "delete it there, or pass --lost",
-            ));
+            let message = format!("another server made the fleet {name}");
+            return Err(conflict(message, "delete it there, or pass --lost"));
         }
         let session = self.sessions.open(&*self.fresh_config().await?, false);
-        let collected = async {
-            session.cloud(scope.backend)?.garbage_collect(&scope, &DesiredResources::default()).await
-        };
-        Ok(collected.await.map_err(Problem::from)?.found)
+        let cloud = session.cloud(scope.backend).map_err(Problem::from)?;
+        Ok(cloud.garbage_collect(&scope, &DesiredResources::default()).await.map_err(Problem::from)?.found)
     }
 }

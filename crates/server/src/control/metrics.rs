@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use fabrun_control::refusal::conflict;
 use fabrun_protocol::api::{NodeMetrics, RunMetrics, RunView, UsageSample};
-use fabrun_protocol::hardware::Metrics;
+use fabrun_protocol::hardware::{Metrics, NicRate};
 use fabrun_protocol::placement::{PlacedNode, Placement};
 use fabrun_protocol::{HostId, RunId};
 use futures_util::future::join_all;
@@ -28,21 +28,14 @@ impl Handles {
         let id = run.id;
         // With no database, the nodes that are connected can still be measured.
         if run.scheduler.is_some() {
-            let _ = self
-                .request(move |step| {
-                    step.reach_nodes(id);
-                    Ok(())
-                })
-                .await;
+            let _ = self.update(move |step| step.reach_nodes(id)).await;
         }
     }
 
     async fn measure(&self, host: HostId) -> Result<Arc<Metrics>, String> {
         let why_not = |state: &fabrun_control::State| {
-            state
-                .host(host)
-                .map_or(Some("it is no longer in the fleet"), |host| host.failure())
-                .map(str::to_owned)
+            let Some(host) = state.host(host) else { return Some("it is no longer in the fleet".to_owned()) };
+            host.failure().map(str::to_owned)
         };
         tokio::select! {
             Some(metrics) = self.executor.measure(host) => Ok(metrics),
@@ -51,16 +44,11 @@ impl Handles {
     }
 
     pub async fn metrics(&self, run: &RunView) -> Result<RunMetrics> {
-        let placement = self
-            .snapshot()
-            .run(run.id)
-            .and_then(|run| run.attempt())
-            .map(|attempt| attempt.record.placement.clone());
+        let placement =
+            self.snapshot().run(run.id).and_then(|run| Some(run.attempt()?.record.placement.clone()));
         let placement = placement.ok_or_else(|| {
-            conflict(
-                format!("{} is {}, and has no hosts to measure", run.name, run.status),
-                "only a run that has been placed and has not finished has metrics",
-            )
+            let message = format!("{} is {}, and has no hosts to measure", run.name, run.status);
+            conflict(message, "only a run that has been placed and has not finished has metrics")
         })?;
         self.reach_nodes(run).await;
         let answers = join_all(placement.nodes.iter().map(|node| self.measure(node.host))).await;
@@ -71,10 +59,8 @@ impl Handles {
             metrics.nics.retain(|nic| nic.kind.is_some() || Some(&nic.name) == node.interface.as_ref());
             NodeMetrics { rank, node: node.name.clone(), error: answer.err(), metrics }
         };
-        Ok(RunMetrics {
-            name: run.name.clone(),
-            nodes: (0..).zip(&placement.nodes).zip(answers).map(of_node).collect(),
-        })
+        let nodes = (0..).zip(&placement.nodes).zip(answers).map(of_node).collect();
+        Ok(RunMetrics { name: run.name.clone(), nodes })
     }
 
     pub(super) async fn sample_usage(self: Control) {
@@ -84,17 +70,13 @@ impl Handles {
             sampled_at.retain(|_, time| time.elapsed() < SAMPLE_INTERVAL);
             let state = self.snapshot();
             for id in state.run_views().map(|run| run.id) {
-                if let Some(attempt) = state
-                    .run(id)
-                    .and_then(|run| run.attempt())
-                    .filter(|attempt| attempt.started_at().is_some() && !sampled_at.contains_key(&id))
+                if let Some(attempt) = state.run(id).and_then(|run| run.attempt())
+                    && attempt.started_at().is_some()
+                    && !sampled_at.contains_key(&id)
                 {
                     sampled_at.insert(id, Instant::now());
-                    tokio::spawn(self.clone().sample(
-                        id,
-                        attempt.record.number,
-                        attempt.record.placement.clone(),
-                    ));
+                    let record = &attempt.record;
+                    tokio::spawn(self.clone().sample(id, record.number, record.placement.clone()));
                 }
             }
         }
@@ -106,10 +88,8 @@ impl Handles {
         let chosen: Vec<_> = chosen
             .filter(|node| self.snapshot().host(node.host).is_some_and(|host| host.is_connected()))
             .collect();
-        let answers = join_all(
-            chosen.iter().map(|node| tokio::time::timeout(SAMPLE_INTERVAL, self.executor.measure(node.host))),
-        )
-        .await;
+        let measure = |host| tokio::time::timeout(SAMPLE_INTERVAL, self.executor.measure(host));
+        let answers = join_all(chosen.iter().map(|node| measure(node.host))).await;
         let answers: Vec<_> = chosen
             .into_iter()
             .zip(&answers)
@@ -128,12 +108,9 @@ fn summarise(attempt: u32, answers: &[(&PlacedNode, &Metrics)]) -> UsageSample {
         let is_own = |index| node.gpus.iter().any(|gpu| gpu.index == index);
         metrics.gpus.iter().filter(move |gpu| is_own(gpu.index)).filter_map(|gpu| gpu.percent)
     });
-    let sent = |is_rdma: bool| {
+    let sent = |is_counted: fn(&PlacedNode, &NicRate) -> bool| {
         mean(answers.iter().filter_map(|(node, metrics)| {
-            let nics = metrics.nics.iter().filter(|nic| match is_rdma {
-                true => nic.kind.is_some(),
-                false => Some(&nic.name) == node.interface.as_ref(),
-            });
+            let nics = metrics.nics.iter().filter(|nic| is_counted(node, nic));
             nics.map(|nic| nic.sent_gbps).reduce(|sum, gbps| sum + gbps)
         }))
     };
@@ -144,7 +121,7 @@ fn summarise(attempt: u32, answers: &[(&PlacedNode, &Metrics)]) -> UsageSample {
         gpu_percent: mean(gpus.clone()),
         lowest_gpu_percent: gpus.reduce(f64::min),
         cpu_percent: mean(answers.iter().filter_map(|(_, metrics)| metrics.cpu_percent)),
-        rdma_gbps: sent(true),
-        tcp_gbps: sent(false),
+        rdma_gbps: sent(|_, nic| nic.kind.is_some()),
+        tcp_gbps: sent(|node, nic| Some(&nic.name) == node.interface.as_ref()),
     }
 }

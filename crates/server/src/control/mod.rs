@@ -84,22 +84,11 @@ impl Handles {
             agent_dir: home.agent_dir_in_use().unwrap_or(config.agent_dir.clone()),
             ..config.clone()
         };
-        let control = Arc::new(Self {
-            store,
-            dialer,
-            logs,
-            executor,
-            home,
-            sessions,
-            inbox,
-            snapshots: watch::Sender::default(),
-        });
+        let snapshots = watch::Sender::default();
+        let control = Arc::new(Self { store, dialer, logs, executor, home, sessions, inbox, snapshots });
 
         let core = Core::load(stored, in_use.into(), &*control, fabrun_engines::now());
-        let first_turn = control.request(|step| {
-            step.set_config(config);
-            Ok(())
-        });
+        let first_turn = control.update(|step| step.set_config(config));
         spawn_vital(actor::run(control.clone(), core, messages));
         first_turn.await?;
         spawn_vital(control.clone().sample_usage());
@@ -130,18 +119,26 @@ impl Handles {
         async { answer.await.context("the server is stopping")? }
     }
 
+    /// As [`Self::request`], for a change that the core cannot refuse.
+    pub fn update<F: FnOnce(&mut Step<'_>) + Send + 'static>(
+        &self,
+        change: F,
+    ) -> impl Future<Output = Result<()>> + use<F> {
+        self.request(|step| {
+            change(step);
+            Ok(())
+        })
+    }
+
     /// As [`Self::request`], for work that has nobody to try again: it waits for a database that is away.
-    async fn insist<T: Send + 'static>(
+    async fn request_with_retry<T: Send + 'static>(
         &self,
         request: impl FnOnce(&mut Step<'_>) -> Result<T> + Clone + Send + 'static,
     ) -> Result<T> {
+        let is_unavailable = |refusal: &Refusal| refusal.kind == Kind::Unavailable;
         loop {
             match self.request(request.clone()).await {
-                Err(error)
-                    if error
-                        .downcast_ref::<Refusal>()
-                        .is_some_and(|refusal| refusal.kind == Kind::Unavailable) =>
-                {
+                Err(error) if error.downcast_ref().is_some_and(is_unavailable) => {
                     tokio::time::sleep(Duration::from_secs(1)).await
                 }
                 result => return result,
@@ -165,11 +162,7 @@ impl Handles {
     pub async fn fresh_config(&self) -> Result<Arc<ServerConfig>> {
         let config = self.home.config()?;
         if config != *self.snapshot().config {
-            self.request(|step| {
-                step.set_config(config);
-                Ok(())
-            })
-            .await?;
+            self.update(|step| step.set_config(config)).await?;
         }
         Ok(self.snapshot().config.clone())
     }

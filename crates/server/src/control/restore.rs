@@ -39,9 +39,8 @@ pub async fn catch_up(store: &Store, lost: &Lost) -> Result<()> {
                 ..RunView::default()
             };
             writes.push(Write::UnrecordedRunFinished(ended(view, facts, end).into()));
-            writes.push(Write::Audit(
-                audit_event(None, "server.restored", "", format!("again: {FINISHED} {}", facts.name)).into(),
-            ));
+            let event = audit_event(None, "server.restored", "", format!("again: {FINISHED} {}", facts.name));
+            writes.push(Write::Audit(event.into()));
         }
     }
     if is_restored {
@@ -57,7 +56,8 @@ pub async fn catch_up(store: &Store, lost: &Lost) -> Result<()> {
 fn ended(mut view: RunView, facts: &RunFacts, end: &EventView) -> RunView {
     (view.status, view.exit_code, view.finished_at) = (facts.status, facts.exit_code, Some(end.at));
     (view.fabric, view.cause) = (facts.fabric, facts.cause.clone());
-    view.reason = end.detail.split_once(": ").map(|(_, reason)| reason.to_owned());
+    // The journal's format has the reason only in the detail, after the status.
+    view.reason = end.detail.strip_prefix(&format!("{}: ", facts.status)).map(str::to_owned);
     view.warnings.push("its record is from a backup, which lacks its later output and attempts".into());
     view.history.iter_mut().for_each(|attempt| attempt.ended_at = attempt.ended_at.or(Some(end.at)));
     for job in &mut view.jobs {

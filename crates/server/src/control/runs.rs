@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail};
 use fabrun_clouds::ErrorKind;
 use fabrun_control::run::RunRecord;
 use fabrun_plan::MisfitKind;
@@ -13,7 +13,7 @@ use fabrun_providers::AgentProcess;
 use fabrun_spec::{Backend, Problem, Retry};
 
 use super::Handles;
-use super::drafts::{Draft, Purpose};
+use super::drafts::Purpose;
 use crate::access::{Caller, confinement};
 use crate::{names, uploads};
 
@@ -40,38 +40,20 @@ impl Handles {
         if record.backend == Backend::Local
             && self.snapshot().host(LOCAL_HOST).is_none_or(|host| !host.is_connected())
         {
-            self.request(|step| {
-                step.start_local_agent();
-                Ok(())
-            })
-            .await?;
+            self.update(|step| step.start_local_agent()).await?;
         }
         Ok(record)
-    }
-
-    async fn draft_first(&self, record: &RunRecord, purpose: Purpose) -> Result<Draft> {
-        self.draft(
-            record.backend,
-            &record.submission,
-            (&record.name, &record.user),
-            purpose,
-            &Default::default(),
-        )
-        .await
     }
 
     pub async fn plan_run(&self, submission: Submission, caller: &Caller) -> Result<RunPlan> {
         let record = self.admit(submission, caller).await?;
         let (task, is_offline) = (&record.submission.task, record.submission.offline);
         if record.backend.is_scheduler() {
-            ensure!(
-                !is_offline,
-                Problem::new(
-                    format!("--offline cannot plan on {}", record.backend),
-                    "remove it; `fabrun export` shows the job with no call to the cluster"
-                )
-            );
-            let draft = self.draft_first(&record, Purpose::Plan).await?;
+            if is_offline {
+                let fix = "remove it; `fabrun export` shows the job with no call to the cluster";
+                bail!(Problem::new(format!("--offline cannot plan on {}", record.backend), fix));
+            }
+            let draft = self.draft_run(&record, Purpose::Plan, &Default::default()).await?;
             return Ok(self.snapshot().plan_allocated_run(&record, &draft.record, draft.plan, draft.notes));
         }
         if record.backend == Backend::Local {
@@ -84,12 +66,7 @@ impl Handles {
             Ok(planned) => planned,
             Err(misfit) => {
                 if misfit.kind != MisfitKind::Lasting {
-                    let _ = self
-                        .request(move |step| {
-                            step.refresh_idle_hosts(&record);
-                            Ok(())
-                        })
-                        .await;
+                    let _ = self.update(move |step| step.refresh_idle_hosts(&record)).await;
                 }
                 return Err(misfit.problem.into());
             }
@@ -115,31 +92,19 @@ impl Handles {
             return Ok(id);
         }
         if submission.inputs.is_empty() && !(task.files.is_empty() && task.repos.is_empty()) {
-            return Err(Problem::new(
-                "the server cannot fetch `files` or `repos`",
-                "send each to /uploads and name it in `inputs`, or use `fabrun apply`",
-            )
-            .at("inputs")
-            .into());
+            let fix = "send each to /uploads and name it in `inputs`, or use `fabrun apply`";
+            bail!(Problem::new("the server cannot fetch `files` or `repos`", fix).at("inputs"));
         }
         let record = self.admit(submission, caller).await?;
         let allocation = if record.backend.is_scheduler() {
-            Some(self.draft_first(&record, Purpose::Run).await?.record)
+            Some(self.draft_run(&record, Purpose::Run, &Default::default()).await?.record)
         } else {
             None
         };
         // After the draft, which is slow: a run that shares an upload removes it as it finishes.
-        if let Some(missing) = record
-            .submission
-            .inputs
-            .iter()
-            .find(|input| !uploads::path(&self.home.uploads(), input.upload).exists())
-        {
-            return Err(Problem::new(
-                format!("there is no upload {}", missing.upload),
-                "apply the file again",
-            )
-            .into());
+        let mut needed = record.submission.inputs.iter().map(|input| input.upload);
+        if let Some(missing) = needed.find(|upload| !uploads::path(&self.home.uploads(), *upload).exists()) {
+            bail!(Problem::new(format!("there is no upload {missing}"), "apply the file again"));
         }
         match self.request(|step| step.submit(record, allocation)).await {
             // An earlier try may have created the run, and it may even have finished.

@@ -19,7 +19,7 @@ use super::inspection::Inspection;
 use super::programs;
 
 /// By node.
-pub struct Accounts {
+pub struct Observations {
     nccl: BTreeMap<usize, TransportLog<String>>,
     ports_before: Vec<Vec<RdmaPort>>,
     /// Of the first test that fell back to TCP.
@@ -27,10 +27,10 @@ pub struct Accounts {
 }
 
 fn ports_of(inspection: &Inspection, node: usize) -> &[RdmaPort] {
-    inspection.report.nodes[node].inventory.as_ref().map_or(&[], |inventory| &inventory.hardware.rdma_ports)
+    inspection.inventory(node).map_or(&[], |inventory| &inventory.hardware.rdma_ports)
 }
 
-impl Accounts {
+impl Observations {
     pub fn new(inspection: &Inspection) -> Self {
         let ports_before =
             (0..inspection.hosts.len()).map(|node| ports_of(inspection, node).to_vec()).collect();
@@ -38,7 +38,7 @@ impl Accounts {
     }
 
     /// Under mpirun one output holds both nodes' lines, so they go by the host that NCCL names.
-    pub fn hear(&mut self, gang: &Gang, nodes: &[usize], output: &str) {
+    pub fn read_nccl_log(&mut self, gang: &Gang, nodes: &[usize], output: &str) {
         for (line, message) in output.lines().filter_map(|line| Some((line, Line::parse(line.as_bytes())?))) {
             let is_its = |node: &&usize| {
                 gang.members[node].placed.hostname.split('.').next().map(str::as_bytes)
@@ -65,25 +65,18 @@ impl Inspection {
             return;
         };
         let script = &format!("{HELPER} probe verbs");
-        let look = |node: &usize| {
-            let (node, member) = (*node, &gang.members[node]);
-            async move {
-                let output = member.run(script, programs::TIMEOUT).await;
-                let missing = output.text.lines().find_map(|line| line.strip_prefix("missing "))?;
-                Some((
-                    node,
-                    format!(
-                        "a job does not find {missing}, so it cannot use {fabric}; install rdma-core where it runs, or check with a task that has `fabric: warn`"
-                    ),
-                ))
-            }
+        let probe = async |node: usize| {
+            let output = gang.members[&node].run(script, programs::TIMEOUT).await;
+            let missing = output.text.lines().find_map(|line| line.strip_prefix("missing "))?;
+            let fix = "install rdma-core where it runs, or check with a task that has `fabric: warn`";
+            Some((node, format!("a job does not find {missing}, so it cannot use {fabric}; {fix}")))
         };
-        let faults = join_all(self.remaining.iter().map(look)).await.into_iter().flatten().collect();
-        self.find_wanting(faults);
+        let faults = join_all(self.remaining.iter().copied().map(probe)).await;
+        self.blame_passed(faults.into_iter().flatten().collect());
     }
 
     /// Records faults of nodes that may have passed their all-reduce.
-    fn find_wanting(&mut self, faults: Vec<(usize, String)>) {
+    fn blame_passed(&mut self, faults: Vec<(usize, String)>) {
         for (node, _) in &faults {
             let status = &mut self.report.nodes[*node].status;
             if *status == NodeStatus::Ok {
@@ -93,32 +86,26 @@ impl Inspection {
         self.blame(faults);
     }
 
-    pub async fn weigh_accounts(&mut self, gang: &Gang, machine: Option<&Machine>, accounts: Accounts) {
-        if accounts.nccl.is_empty() {
+    pub async fn judge_transports(&mut self, gang: &Gang, machine: Option<&Machine>, observed: Observations) {
+        if observed.nccl.is_empty() {
             return;
         }
-        self.announce("the NICs' counters".into());
+        self.announce("the NICs' counters");
         let silent = self.refresh_inventories().await;
         let mut seen = BTreeMap::new();
         for node in self.remaining.clone() {
-            let (before, after, devices) = (
-                &accounts.ports_before[node],
-                ports_of(self, node),
-                &gang.members[&node].placed.rdma_devices,
-            );
-            let moved = match silent.iter().any(|(own, _)| *own == node) {
-                true => Traffic::default(),
-                false => Traffic::of(after, devices).since(Traffic::of(before, devices)),
+            let (before, after) = (&observed.ports_before[node], ports_of(self, node));
+            let devices = &gang.members[&node].placed.rdma_devices;
+            let moved = if silent.iter().any(|(own, _)| *own == node) {
+                Traffic::default()
+            } else {
+                Traffic::of(after, devices).since(Traffic::of(before, devices))
             };
-            let said = accounts
-                .nccl
-                .get(&node)
-                .map(|transports| transports.evidence(String::clone))
-                .unwrap_or_default();
+            let said = observed.nccl.get(&node).map(|log| log.evidence(String::clone)).unwrap_or_default();
             seen.insert(node, NodeEvidence { rdma_bytes: moved.bytes, rdma_packets: moved.packets, ..said });
             let errors = ports::new_errors(before, after);
             if !errors.is_empty() {
-                self.say(node, format!("error counters rose during the test: {}", some_of(errors)));
+                self.add_evidence(node, format!("error counters rose during the test: {}", some_of(errors)));
             }
         }
         let Some(fabric) = gang.placement.fabric.filter(|_| !seen.is_empty()) else { return };
@@ -127,7 +114,7 @@ impl Inspection {
             .map(|(node, evidence)| verdict::Node::of(&gang.members[node].placed, evidence))
             .collect();
         (self.report.fabric, self.report.evidence) = verdict::judge(Some(fabric), &named);
-        self.report.diagnosis = accounts.fallback.or(self.report.diagnosis.take());
+        self.report.diagnosis = observed.fallback.or(self.report.diagnosis.take());
 
         // What the machine table does not promise, a node is held to only if its peers have it.
         let needs_gpudirect =
@@ -136,12 +123,12 @@ impl Inspection {
             || seen.values().any(|evidence| evidence.nvls_channels > Some(0));
         let shortcoming = |(node, evidence): (&usize, &NodeEvidence)| {
             // What a site has turned off on purpose is no fault, and nor are devices that a pod was not given.
-            let setting = |name: &str| accounts.nccl.get(node)?.setting(name);
+            let setting = |name: &str| observed.nccl.get(node)?.setting(name);
             let placed = &gang.members[node].placed;
             let allowed = |device: &&String| {
                 setting(settings::HCA).is_none_or(|list| settings::hca_allows(list, device))
             };
-            let given = self.report.nodes[*node].inventory.as_ref().map(|own| own.hardware.rdma_device_nodes);
+            let given = self.inventory(*node).map(|own| own.hardware.rdma_device_nodes);
             let nics =
                 (placed.rdma_devices.iter().filter(allowed).count() as u32).min(given.unwrap_or(u32::MAX));
             let needs_gpudirect = needs_gpudirect && setting("NCCL_NET_GDR_LEVEL") != Some("LOC");
@@ -167,7 +154,7 @@ impl Inspection {
             Some((*node, fault))
         };
         let faults = seen.iter().filter_map(shortcoming).collect();
-        self.find_wanting(faults);
+        self.blame_passed(faults);
         let least = |figure: fn(&NodeEvidence) -> Option<u32>| seen.values().filter_map(figure).min();
         let figures = [
             least(|node| node.nics).map(|nics| format!("{nics} NICs")),
@@ -175,9 +162,8 @@ impl Inspection {
         ];
         let figures: Vec<_> = figures.into_iter().flatten().collect();
         if !figures.is_empty() {
-            self.report
-                .evidence
-                .insert(1, format!("on each node, NCCL has at least {}", figures.join(" and ")));
+            let line = format!("on each node, NCCL has at least {}", figures.join(" and "));
+            self.report.evidence.insert(1, line);
         }
     }
 }

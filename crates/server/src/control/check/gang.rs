@@ -7,8 +7,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use fabrun_control::State;
 use fabrun_control::check::CheckEvent;
-use fabrun_control::{Event, State};
 use fabrun_host::job_shell::{HELPER, JobShell};
 use fabrun_protocol::api::Submission;
 use fabrun_protocol::check::CheckRequest;
@@ -106,52 +106,40 @@ impl Inspection {
         let may_do_without = self.is_automatic || submission.task.image.is_none();
         let mut result = self.try_gang(&submission, None).await;
         let was_in_docker = self.report.image.is_some() || submission.task.image.is_some();
-        if let (Err(error), true) = (&result, may_do_without && was_in_docker) {
+        if let Err(error) = &result
+            && may_do_without
+            && was_in_docker
+        {
             let said = format!("the tests ran as plain processes, and not in an image: {error:#}");
             // Training would not start in this image either, but that is no reason to reject new nodes.
-            match self.is_automatic {
-                true => self.report.notes.push(said),
-                false => self
-                    .report
-                    .problems
-                    .push(format!("{said}; name training's image with --image, or its task with -f")),
+            if self.is_automatic {
+                self.note(said);
+            } else {
+                self.fail(format!("{said}; name training's image with --image, or its task with -f"));
             }
             self.end_gang().await;
             submission.task =
                 Task { env: submission.task.env, commands: submission.task.commands, ..Task::default() };
             result = self.try_gang(&submission, Some(Runtime::Process)).await;
         }
-        result
-            .inspect_err(|error| {
-                self.report.problems.push(format!("the tests could not be started: {error:#}"))
-            })
-            .ok()
+        result.inspect_err(|error| self.fail(format!("the tests could not be started: {error:#}"))).ok()
     }
 
     async fn try_gang(&mut self, submission: &Submission, runtime: Option<Runtime>) -> Result<Gang> {
         self.has_had_gang = true;
         self.report.image = None;
         self.keep_to_one_instance_type();
-        let (fleet, request, hosts) = (
-            self.report.fleet.clone(),
-            submission.clone(),
-            Vec::from_iter(self.remaining.iter().map(|node| self.hosts[*node])),
-        );
-        let (run, image) = self
-            .control
-            .insist(move |step| {
-                step.start_check_gang(&fleet, request, &hosts, runtime, programs::variables())
-            })
-            .await?;
+        let (fleet, request) = (self.report.fleet.clone(), submission.clone());
+        let hosts = Vec::from_iter(self.remaining.iter().map(|node| self.hosts[*node]));
+        let start = self.control.request_with_retry(move |step| {
+            step.start_check_gang(&fleet, request, &hosts, runtime, programs::variables())
+        });
+        let (run, image) = start.await?;
         self.gang = Some(run);
         self.report.image = image;
 
         let jobs = |state: &State| {
-            state
-                .run(run)
-                .and_then(|run| run.attempt())
-                .map(|attempt| attempt.jobs.clone())
-                .unwrap_or_default()
+            state.run(run).and_then(|run| Some(run.attempt()?.jobs.clone())).unwrap_or_default()
         };
         let have_started = |state: &State| jobs(state).iter().all(|job| job.phase >= Phase::Running);
         let wait = async {
@@ -163,23 +151,18 @@ impl Inspection {
                 self.announce(format!("that jobs start{}", detail.unwrap_or_default()));
             }
         };
-        self.announce("that jobs start".into());
+        self.announce("that jobs start");
         let _ = tokio::time::timeout(START_TIMEOUT, wait).await;
 
-        let attempt = self
-            .control
-            .snapshot()
-            .run(run)
-            .and_then(|run| run.attempt())
-            .cloned()
-            .context("its gang has ended")?;
+        let attempt = self.control.snapshot().run(run).and_then(|run| run.attempt()).cloned();
+        let attempt = attempt.context("its gang has ended")?;
+        let placement = attempt.record.placement.clone();
         // No job starts until all are ready, so the others are tried again without those that never were.
-        let nodes = attempt.record.placement.nodes.iter().zip(&attempt.jobs);
-        let stuck = nodes
-            .filter(|(_, job)| job.phase < Phase::Ready)
-            .filter_map(|(placed, _)| self.hosts.iter().position(|host| *host == placed.host));
-        let stuck: Vec<_> =
-            stuck.map(|node| (node, "a job cannot start: it did not get ready".to_owned())).collect();
+        let stuck = placement.nodes.iter().zip(&attempt.jobs).filter(|(_, job)| job.phase < Phase::Ready);
+        let stuck: Vec<_> = stuck
+            .filter_map(|(placed, _)| self.node_on(placed.host))
+            .map(|node| (node, "a job cannot start: it did not get ready".to_owned()))
+            .collect();
         if (1..attempt.jobs.len()).contains(&stuck.len()) {
             self.was_disturbed = true;
             self.blame(stuck);
@@ -187,33 +170,21 @@ impl Inspection {
             return Box::pin(self.try_gang(submission, runtime)).await;
         }
         let join = async |(rank, job): (usize, &JobState)| {
-            ensure!(
-                job.phase == Phase::Running,
-                job.exit
-                    .as_ref()
-                    .and_then(|exit| exit.error.clone())
-                    .unwrap_or("its job did not get ready".into())
-            );
+            let error = job.exit.as_ref().and_then(|exit| exit.error.clone());
+            ensure!(job.phase == Phase::Running, error.unwrap_or("its job did not get ready".into()));
             let AgentProcess { input, output, exit, .. } =
                 self.control.open_stream("relay", run, rank).await?;
             Ok((JobShell::connect(tokio::io::join(output, input), None).await?, exit))
         };
         let joined = join_all(attempt.jobs.iter().enumerate().map(join).collect::<Vec<_>>()).await;
-        let (placement, mut members, mut faults) =
-            (attempt.record.placement.clone(), BTreeMap::new(), Vec::new());
+        let (mut members, mut faults) = (BTreeMap::new(), Vec::new());
         for ((placed, job), joined) in placement.nodes.iter().cloned().zip(&attempt.jobs).zip(joined) {
-            let Some(node) = self.hosts.iter().position(|host| *host == placed.host) else { continue };
+            let Some(node) = self.node_on(placed.host) else { continue };
             match joined {
-                Ok((shell, connection)) => drop(members.insert(
-                    node,
-                    Member {
-                        placed,
-                        ports: job.ports.unwrap_or_default(),
-                        shell,
-                        _connection: connection,
-                        is_lost: AtomicBool::new(false),
-                    },
-                )),
+                Ok((shell, _connection)) => {
+                    let ports = job.ports.unwrap_or_default();
+                    members.insert(node, Member { placed, ports, shell, _connection, is_lost: false.into() });
+                }
                 Err(error) => faults.push((node, format!("{error:#}"))),
             }
         }
@@ -221,29 +192,24 @@ impl Inspection {
             return Err(anyhow!(faults.pop().map(|(_, fault)| fault).unwrap_or_default()));
         }
         self.was_disturbed |= !faults.is_empty();
-        self.blame(
-            faults.into_iter().map(|(node, fault)| (node, format!("a job cannot start: {fault}"))).collect(),
-        );
+        let faults = faults.into_iter().map(|(node, fault)| (node, format!("a job cannot start: {fault}")));
+        self.blame(faults.collect());
         Ok(Gang { members, placement })
     }
 
     /// Rented machines of two types are never in one gang. The newest are the least known, so they are tested.
     fn keep_to_one_instance_type(&mut self) {
-        let newest = self
-            .remaining
-            .iter()
-            .max_by_key(|node| self.is_new[**node])
-            .map(|node| &self.instance_types[*node]);
-        for node in self.remaining.extract_if(.., |node| Some(&self.instance_types[*node]) != newest) {
-            self.report.nodes[node]
-                .evidence
-                .push("it is another kind of machine than those that were tested".into());
+        let newest = self.remaining.iter().max_by_key(|node| self.is_new[**node]);
+        let tested = newest.map(|node| &self.instance_types[*node]);
+        for node in self.remaining.extract_if(.., |node| Some(&self.instance_types[*node]) != tested) {
+            let why = "it is another kind of machine than those that were tested";
+            self.report.nodes[node].evidence.push(why.into());
         }
     }
 
     /// Waits for its jobs to end, so that the next run finds the GPUs free.
     pub async fn end_gang(&mut self) {
-        self.control.send(Event::Check { fleet: self.report.fleet.clone(), event: CheckEvent::GangDone });
+        self.send(CheckEvent::GangDone);
         if let Some(run) = self.gang.take() {
             self.control.wait_until(END_TIMEOUT, |state| state.run(run).is_none()).await;
             self.control.logs.remove(run);

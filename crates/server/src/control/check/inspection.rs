@@ -3,15 +3,14 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use fabrun_protocol::HostId;
-use fabrun_protocol::check::{CheckReport, CheckRequest, CheckedNode, NodeStatus};
-use fabrun_protocol::evidence::{Severity, Verdict};
-use fabrun_spec::Task;
-
 use fabrun_control::check::CheckEvent;
 use fabrun_control::{Event, State};
 use fabrun_plan::Reach;
-use fabrun_protocol::RunId;
+use fabrun_protocol::check::{CheckReport, CheckRequest, CheckedNode, NodeStatus};
+use fabrun_protocol::evidence::{Severity, Verdict};
+use fabrun_protocol::inventory::Inventory;
+use fabrun_protocol::{HostId, RunId};
+use fabrun_spec::Task;
 
 use super::super::Control;
 use super::gang::Member;
@@ -41,6 +40,8 @@ pub struct Inspection {
     pub was_disturbed: bool,
     /// Set if the check says nothing about any node, so that new nodes still wait for one.
     pub is_void: bool,
+    /// Set by a fault that is no single node's own.
+    pub has_fleet_fault: bool,
     is_cluster: bool,
 }
 
@@ -55,27 +56,22 @@ impl Inspection {
             evidence: node.left_out.iter().cloned().collect(),
             ..CheckedNode::default()
         });
+        let instance_types = nodes.iter().map(|node| Some(node.offer?.machine.instance_type.clone()));
         Some(Self {
             control,
             request: (*check.request).clone(),
             is_automatic: !check.newcomers.is_empty(),
             hosts: nodes.iter().map(|node| node.host).collect(),
-            instance_types: nodes
-                .iter()
-                .map(|node| Some(node.offer?.machine.instance_type.clone()))
-                .collect(),
+            instance_types: instance_types.collect(),
             is_new: nodes.iter().map(|node| node.is_new).collect(),
             remaining: (0..nodes.len()).filter(|index| nodes[*index].left_out.is_none()).collect(),
-            report: CheckReport {
-                fleet: fleet.to_owned(),
-                nodes: checked.collect(),
-                ..CheckReport::default()
-            },
+            report: CheckReport { fleet: fleet.into(), nodes: checked.collect(), ..CheckReport::default() },
             tested_pairs: HashSet::new(),
             gang: None,
             has_had_gang: false,
             was_disturbed: false,
             is_void: false,
+            has_fleet_fault: false,
             is_cluster,
         })
     }
@@ -89,11 +85,8 @@ impl Inspection {
         // A task may turn NVLS off, or have no use for the fabric. That is no reason to keep its nodes out.
         let task = &self.request.task;
         let is_tasks_own = task.image.is_some() || !task.env.0.is_empty() || task.fabric.is_some();
-        if let Some(problem) = self.report.problems.first()
-            && self.is_automatic
-            && is_tasks_own
-            && self.has_had_gang
-        {
+        if self.has_fleet_fault && self.is_automatic && is_tasks_own && self.has_had_gang {
+            let problem = &self.report.problems[0];
             let note = format!("this is with the defaults; with the task's image and `env`, {problem}");
             start.request.task = Task::default();
             self.run_again(&start, note).await;
@@ -103,22 +96,20 @@ impl Inspection {
     async fn run_again(&mut self, start: &Self, note: String) {
         self.end_gang().await;
         *self = Self { has_had_gang: self.has_had_gang, ..start.clone() };
-        self.report.notes.push(note);
+        self.note(note);
         self.run_stages().await;
     }
 
     async fn run_stages(&mut self) {
         if self.remaining.is_empty() {
-            return self.report.problems.push("no host is free to be checked".into());
+            return self.fail("no host is free to be checked");
         }
         self.inspect_inventories().await;
         let has_partners = self.is_cluster && self.remaining.len() > 1;
-        let has_gpus_to_join =
-            |node: &usize| self.report.nodes[*node].inventory.as_ref().is_some_and(|own| own.gpus.len() > 1);
+        let needs_partner = self.is_cluster && self.hosts.len() > 1;
+        let has_gpus_to_join = |node: &usize| self.inventory(*node).is_some_and(|own| own.gpus.len() > 1);
         if !self.is_cluster && self.hosts.len() > 1 {
-            self.report.notes.push(
-                "the fleet has no `placement: cluster`, so only each host's inventory was checked".into(),
-            );
+            self.note("the fleet has no `placement: cluster`, so only each host's inventory was checked");
         } else if (has_partners || self.remaining.iter().any(has_gpus_to_join))
             && let Some(gang) = self.start_gang().await
         {
@@ -126,26 +117,47 @@ impl Inspection {
             self.measure(&gang).await;
             self.was_disturbed |= gang.members.values().any(Member::is_lost);
         }
-        let needs_partner = self.is_cluster && self.hosts.len() > 1;
         for node in std::mem::take(&mut self.remaining).into_iter().filter(|_| !has_partners) {
-            match needs_partner {
-                true => self.say(node, "its inventory is sound, but no other node was there to pair it with"),
-                false if self.report.problems.is_empty() => self.report.nodes[node].status = NodeStatus::Ok,
-                false => {}
+            if needs_partner {
+                let why = "its inventory is sound, but no other node was there to pair it with";
+                self.add_evidence(node, why);
+            } else if !self.has_fleet_fault {
+                self.report.nodes[node].status = NodeStatus::Ok;
             }
         }
     }
 
-    pub fn announce(&self, activity: String) {
-        self.control
-            .send(Event::Check { fleet: self.report.fleet.clone(), event: CheckEvent::Testing(activity) });
+    pub fn send(&self, event: CheckEvent) {
+        self.control.send(Event::Check { fleet: self.report.fleet.clone(), event });
+    }
+
+    pub fn announce(&self, activity: impl Into<String>) {
+        self.send(CheckEvent::Testing(activity.into()));
+    }
+
+    pub fn node_on(&self, host: HostId) -> Option<usize> {
+        self.hosts.iter().position(|own| *own == host)
+    }
+
+    pub fn inventory(&self, node: usize) -> Option<&Inventory> {
+        self.report.nodes[node].inventory.as_ref()
+    }
+
+    pub fn note(&mut self, note: impl Into<String>) {
+        self.report.notes.push(note.into());
+    }
+
+    /// Fails the check for a fault that is no single node's own.
+    pub fn fail(&mut self, problem: impl Into<String>) {
+        self.has_fleet_fault = true;
+        self.report.problems.push(problem.into());
     }
 
     pub fn name(&self, node: usize) -> &str {
         &self.report.nodes[node].hostname
     }
 
-    pub fn say(&mut self, node: usize, evidence: impl Into<String>) {
+    pub fn add_evidence(&mut self, node: usize, evidence: impl Into<String>) {
         self.report.nodes[node].evidence.push(evidence.into());
     }
 
@@ -159,22 +171,19 @@ impl Inspection {
 
     /// Blames the faulty nodes, unless all are faulty: that is reported as a problem of the fleet.
     pub fn blame(&mut self, faults: Vec<(usize, String)>) {
-        match faults.first() {
-            Some((_, fault)) if faults.len() == self.remaining.len() => {
-                self.report.problems.push(format!("on every node, {fault}"));
-                faults.into_iter().for_each(|(node, fault)| self.say(node, fault));
-                self.remaining.clear();
-            }
-            _ => {
-                faults.into_iter().for_each(|(node, fault)| self.single_out(node, NodeStatus::Failed, fault))
-            }
+        if let Some((_, fault)) = faults.first().filter(|_| faults.len() == self.remaining.len()) {
+            self.fail(format!("on every node, {fault}"));
+            faults.into_iter().for_each(|(node, fault)| self.add_evidence(node, fault));
+            self.remaining.clear();
+        } else {
+            faults.into_iter().for_each(|(node, fault)| self.single_out(node, NodeStatus::Failed, fault));
         }
     }
 
     /// Asks the remaining nodes for new inventories, and gives the nodes that sent none, with why.
     pub async fn refresh_inventories(&mut self) -> Vec<(usize, String)> {
         let hosts: Vec<_> = self.remaining.iter().map(|node| self.hosts[*node]).collect();
-        let ask = self.control.insist(move |step| {
+        let ask = self.control.request_with_retry(move |step| {
             hosts.iter().for_each(|host| step.connect(*host));
             Ok(State::clone(step))
         });
@@ -182,25 +191,20 @@ impl Inspection {
             Ok(before) => before,
             Err(error) => return self.remaining.iter().map(|node| (*node, format!("{error:#}"))).collect(),
         };
-        let answer = |state: &State, node: usize| match state
-            .host(self.hosts[node])
-            .zip(before.host(self.hosts[node]))
-        {
-            Some((host, before))
-                if host.inventory_count > before.inventory_count
-                    && host.reach(state.now.steady) == Reach::Connected =>
+        let answer = |state: &State, node: usize| {
+            let id = self.hosts[node];
+            let Some((host, before)) = state.host(id).zip(before.host(id)) else {
+                return Some(Err("it has left the fleet".into()));
+            };
+            if host.inventory_count > before.inventory_count
+                && host.reach(state.now.steady) == Reach::Connected
             {
-                Some(Ok(host.inventory.clone()))
+                return Some(Ok(host.inventory.clone()));
             }
-            Some((host, _)) => host.failure().map(|why| Err(format!("the server cannot reach it: {why}"))),
-            None => Some(Err("it has left the fleet".into())),
+            host.failure().map(|why| Err(format!("the server cannot reach it: {why}")))
         };
-        let state = self
-            .control
-            .wait_until(INVENTORY_TIMEOUT, |state| {
-                self.remaining.iter().all(|node| answer(state, *node).is_some())
-            })
-            .await;
+        let all_answered = |state: &State| self.remaining.iter().all(|node| answer(state, *node).is_some());
+        let state = self.control.wait_until(INVENTORY_TIMEOUT, all_answered).await;
         let mut silent = Vec::new();
         for node in self.remaining.iter().copied() {
             match answer(&state, node).unwrap_or(Err("it does not answer the server".into())) {
@@ -219,14 +223,13 @@ impl Inspection {
         self.is_void = silent.len() == self.remaining.len();
         self.blame(silent);
         for found in self.control.snapshot().check_nodes(&self.report.fleet).0 {
-            if let Some(node) = self.hosts.iter().position(|host| *host == found.host) {
+            if let Some(node) = self.node_on(found.host) {
                 self.report.nodes[node].findings = found.findings;
             }
         }
         for node in self.remaining.clone() {
-            if let Some(error) =
-                self.report.nodes[node].findings.iter().find(|finding| finding.severity == Severity::Error)
-            {
+            let findings = &self.report.nodes[node].findings;
+            if let Some(error) = findings.iter().find(|finding| finding.severity == Severity::Error) {
                 self.single_out(node, NodeStatus::Failed, error.message.clone());
             }
         }
@@ -234,27 +237,27 @@ impl Inspection {
         let has_rdma = hardware()
             .any(|own| own.has_rdma || fabrun_fabric::ports::kind(&own.hardware.rdma_ports).is_some());
         let hides_xids = hardware().any(|own| !own.gpus.is_empty() && own.hardware.xids.is_none());
-        match has_rdma || hardware().next().is_none() {
-            true => self.report.evidence.push("no all-reduce with NCCL has run between nodes".into()),
-            false => (self.report.fabric, self.report.evidence) = fabrun_fabric::verdict::judge(None, &[]),
+        if has_rdma || hardware().next().is_none() {
+            self.report.evidence.push("no all-reduce with NCCL has run between nodes".into());
+        } else {
+            (self.report.fabric, self.report.evidence) = fabrun_fabric::verdict::judge(None, &[]);
         }
-        self.report.notes.extend(
-            hides_xids.then(|| {
-                "the kernel's log cannot be read on every node, so hardware Xids may go unseen".into()
-            }),
-        );
+        if hides_xids {
+            self.note("the kernel's log cannot be read on every node, so hardware Xids may go unseen");
+        }
     }
 
     /// Ends the check unfinished, so that nothing it saw counts for or against a node.
     pub fn abandon(&mut self, why: &str) {
-        self.report
-            .nodes
-            .iter_mut()
-            .for_each(|node| (node.status, node.is_singled_out) = (NodeStatus::Unknown, false));
-        self.report.problems = vec![why.to_owned()];
+        for node in &mut self.report.nodes {
+            (node.status, node.is_singled_out) = (NodeStatus::Unknown, false);
+        }
+        self.report.problems.clear();
+        self.fail(why);
     }
 
-    pub fn finish(mut self) -> (Vec<HostId>, CheckReport) {
+    /// Completes the report, and hands it to the core.
+    pub fn finish(mut self) {
         let count = self.hosts.len();
         let pairs = (0..count).flat_map(|first| (first + 1..count).map(move |second| [first, second]));
         let untested = pairs.filter(|pair| !self.tested_pairs.contains(pair)).take(LISTED_PAIRS);
@@ -263,10 +266,11 @@ impl Inspection {
         let report = &mut self.report;
         report.untested_pair_count = (count * count.saturating_sub(1) / 2 - self.tested_pairs.len()) as u64;
         let is_bad = |node: &CheckedNode| matches!(node.status, NodeStatus::Slow | NodeStatus::Failed);
-        report.passed = report.problems.is_empty()
-            && report.fabric != Verdict::Failed
-            && !report.nodes.iter().any(is_bad);
-
-        (self.hosts, self.report)
+        report.passed =
+            !self.has_fleet_fault && report.fabric != Verdict::Failed && !report.nodes.iter().any(is_bad);
+        let fleet = report.fleet.clone();
+        let event =
+            CheckEvent::Finished { hosts: self.hosts, report: self.report.into(), is_void: self.is_void };
+        self.control.send(Event::Check { fleet, event });
     }
 }

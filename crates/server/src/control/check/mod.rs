@@ -11,8 +11,7 @@ use std::panic::AssertUnwindSafe;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use fabrun_control::Event;
-use fabrun_control::check::{CheckEvent, NAME};
+use fabrun_control::check::NAME;
 use fabrun_control::refusal::conflict;
 use fabrun_protocol::api::Submission;
 use fabrun_protocol::check::{CheckProgress, CheckRequest};
@@ -62,11 +61,8 @@ impl Handles {
         );
         // What an earlier server asked for under this id is given back first.
         if state.has_allocation(request.id) && !state.has_check(request.id) {
-            return Ok(CheckProgress {
-                id: request.id,
-                activity: "giving back the nodes of an earlier try".into(),
-                report: None,
-            });
+            let activity = "giving back the nodes of an earlier try".into();
+            return Ok(CheckProgress { id: request.id, activity, report: None });
         }
         let (config, mut allocation) = (self.fresh_config().await?, None);
         if let Some(backend) = [Backend::Slurm, Backend::Kubernetes]
@@ -76,11 +72,9 @@ impl Handles {
             let submission = on_scheduler(&request);
             submission.task.check()?;
             confinement::check_backend(&caller, &config, backend, &submission.task)?;
-            allocation = Some(
-                self.draft(backend, &submission, (NAME, &caller.user), Purpose::Check, &Default::default())
-                    .await?
-                    .record,
-            );
+            let first_try = Default::default();
+            let draft = self.draft(backend, &submission, (NAME, &caller.user), Purpose::Check, &first_try);
+            allocation = Some(draft.await?.record);
         }
         let submission = gang::submission(&request);
         self.request(move |step| step.start_check(&name, request, &submission, allocation, &caller)).await
@@ -99,10 +93,6 @@ impl Handles {
             }
         }
         inspection.end_gang().await;
-        let (is_void, (hosts, report)) = (inspection.is_void, inspection.finish());
-        self.send(Event::Check {
-            fleet,
-            event: CheckEvent::Finished { hosts, report: report.into(), is_void },
-        });
+        inspection.finish();
     }
 }

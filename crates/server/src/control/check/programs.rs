@@ -1,5 +1,6 @@
 //! The commands that a check runs in its jobs. Each all-reduce prints nccl-tests' table.
 
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -68,10 +69,8 @@ pub fn test(method: Method, members: &[&Member], gpu_bytes: u64, nccl_level: &st
                 let (first, count) = (next_rank, ranks_on(method, member));
                 next_rank += count;
                 let start = |local| {
-                    format!(
-                        "RANK={} LOCAL_RANK={local} {limited} {own_program} & ranks=\"$ranks $!\"\n",
-                        first + local
-                    )
+                    let rank = first + local;
+                    format!("RANK={rank} LOCAL_RANK={local} {limited} {own_program} & ranks=\"$ranks $!\"\n")
                 };
                 format!(
                     "{prelude}export MASTER_ADDR={} MASTER_PORT={} WORLD_SIZE={world}\nranks= code=0\n{}for rank in $ranks; do wait $rank || code=$?; done\nexit $code",
@@ -87,10 +86,8 @@ pub fn test(method: Method, members: &[&Member], gpu_bytes: u64, nccl_level: &st
                 .iter()
                 .map(|member| format!("{}:{}", member.placed.address, ranks_on(method, member)))
                 .collect();
-            let mut interfaces: Vec<_> =
-                members.iter().filter_map(|member| member.placed.interface.as_deref()).collect();
-            interfaces.sort_unstable();
-            interfaces.dedup();
+            let interfaces = members.iter().filter_map(|member| member.placed.interface.as_deref());
+            let interfaces = Vec::from_iter(BTreeSet::from_iter(interfaces));
             // MPI keeps to TCP, so that the fabric's counters count only NCCL.
             let network = match quoted(&interfaces.join(",")) {
                 _ if interfaces.is_empty() => String::new(),

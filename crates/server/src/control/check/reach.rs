@@ -22,7 +22,7 @@ impl Inspection {
         if nodes.len() < 2 {
             return;
         }
-        self.announce("that the nodes reach each other".into());
+        self.announce("that the nodes reach each other");
         let address = |node: &usize| {
             SocketAddr::new(gang.members[node].placed.address, gang.members[node].ports.peer.unwrap_or(0))
         };
@@ -30,23 +30,16 @@ impl Inspection {
             let peers: Vec<_> =
                 nodes.iter().cycle().skip(position + 1).take(PEERS.min(nodes.len() - 1)).copied().collect();
             let addresses: Vec<_> = peers.iter().map(|peer| format!("'{}'", address(peer))).collect();
-            let output = gang.members[&nodes[position]]
-                .run(&format!("{HELPER} probe reach {}", addresses.join(" ")), TIMEOUT)
-                .await;
+            let script = format!("{HELPER} probe reach {}", addresses.join(" "));
+            let output = gang.members[&nodes[position]].run(&script, TIMEOUT).await;
             // Anything that the job's shell prints comes before the answers.
             let lines: Vec<_> = output.text.lines().collect();
-            let answers = lines
-                .len()
-                .checked_sub(peers.len())
-                .filter(|_| output.failure.is_none())
-                .map(|extra| &lines[extra..]);
-            let answer =
-                |index: usize| answers.map_or("the test did not run", |answers| answers[index]).to_owned();
-            peers
-                .into_iter()
-                .enumerate()
-                .map(|(index, peer)| ([nodes[position], peer], answer(index)))
-                .collect::<Vec<_>>()
+            let answers = match lines.len().checked_sub(peers.len()) {
+                Some(extra) if output.failure.is_none() => lines[extra..].to_vec(),
+                _ => vec!["the test did not run"; peers.len()],
+            };
+            let pairs = peers.into_iter().map(|peer| [nodes[position], peer]);
+            Vec::from_iter(pairs.zip(answers.into_iter().map(str::to_owned)))
         };
         let mut broken = BTreeMap::new();
         let mut links = BTreeMap::new();
@@ -54,12 +47,8 @@ impl Inspection {
             let pair = [from.min(to), from.max(to)];
             *links.entry(pair).or_insert(true) &= answer == "ok";
             if answer != "ok" {
-                broken.entry(pair).or_insert(format!(
-                    "{} cannot reach {} at {} ({answer})",
-                    self.name(from),
-                    self.name(to),
-                    address(&to)
-                ));
+                let (source, target, at) = (self.name(from), self.name(to), address(&to));
+                broken.entry(pair).or_insert(format!("{source} cannot reach {target} at {at} ({answer})"));
             }
         }
         for node in pairing::cut_off(links.iter().map(|(pair, works)| (*pair, *works)).collect()) {
@@ -67,17 +56,17 @@ impl Inspection {
             let peers =
                 own.iter().map(|(pair, _)| self.name(if pair[0] == node { pair[1] } else { pair[0] }));
             self.single_out(node, NodeStatus::Failed, format!("it is cut off from {}", some_of(peers)));
-            own.into_iter().take(1).for_each(|(_, example)| self.say(node, example));
+            if let Some((_, example)) = own.first() {
+                self.add_evidence(node, example);
+            }
         }
         if !broken.is_empty() {
-            self.report
-                .problems
-                .push(format!("{}; allow all TCP ports between the nodes", some_of(broken.values())));
+            self.fail(format!("{}; allow all TCP ports between the nodes", some_of(broken.values())));
         }
         if broken.len() == links.len() {
             for node in std::mem::take(&mut self.remaining) {
                 self.report.nodes[node].status = NodeStatus::Failed;
-                self.say(node, "it reaches no other node, and nor do they");
+                self.add_evidence(node, "it reaches no other node, and nor do they");
             }
         }
     }
