@@ -13,7 +13,7 @@ use tokio::sync::watch;
 use uuid::Uuid;
 
 use super::Caller;
-use crate::store::{AuditEvent, Lost, Store, TokenRecord, UserRecord};
+use crate::store::{AuditEvent, Lost, Store, TokenRecord, UserRecord, audit_event};
 use fabrun_control::refusal::{conflict, not_found};
 
 pub const SESSION_LIFETIME: Duration = Duration::from_secs(7 * 86_400);
@@ -21,7 +21,7 @@ const TICKET_LIFETIME: Duration = Duration::from_secs(300);
 const ADOPTED_LABEL: &str = "given to `fabrun server`";
 const MAX_LABEL_CHARACTERS: usize = 200;
 /// How late a stream may notice that its token has expired.
-const EXPIRY_LOOK: Duration = Duration::from_secs(10);
+const EXPIRY_POLL: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy)]
 pub enum Credential<'a> {
@@ -41,7 +41,7 @@ pub struct Directory {
     /// By digest.
     tickets: Mutex<HashMap<String, (Caller, Instant)>>,
     /// Keeps a token from being made for a user who is being deleted.
-    turn: tokio::sync::Mutex<()>,
+    write_lock: tokio::sync::Mutex<()>,
 }
 
 /// A secret has 256 random bits, so a plain hash is enough for storing it.
@@ -65,6 +65,14 @@ fn check_user_name(name: &str) -> Result<(), Problem> {
     is_valid.then_some(()).ok_or_else(|| Problem::new("that cannot be a user's name", fix))
 }
 
+fn new_token(user: String, label: Option<String>, expires_at: Option<jiff::Timestamp>) -> TokenView {
+    TokenView { id: Uuid::new_v4(), user, label, created_at: timestamp(now()), expires_at, suspended: false }
+}
+
+fn is_unexpired(token: &TokenRecord) -> bool {
+    token.view.expires_at.is_none_or(|time| time.as_millisecond() > now())
+}
+
 fn no_user(name: &str) -> anyhow::Error {
     not_found(format!("there is no user `{name}`"), "`fabrun user` lists them")
 }
@@ -73,7 +81,7 @@ impl Known {
     fn caller(&self, token: &TokenRecord) -> Option<Caller> {
         let UserRecord { role, created_at } = *self.users.get(&token.view.user)?;
         let caller = Caller { user: token.view.user.clone(), role, created_at, token: Some(token.view.id) };
-        token.view.expires_at.is_none_or(|time| time.as_millisecond() > now()).then_some(caller)
+        is_unexpired(token).then_some(caller)
     }
 
     fn by_id(&self, id: Uuid) -> Option<&TokenRecord> {
@@ -81,18 +89,17 @@ impl Known {
     }
 
     fn still_admits(&self, caller: &Caller) -> bool {
-        caller
-            .token
-            .is_none_or(|id| self.by_id(id).and_then(|token| self.caller(token)).as_ref() == Some(caller))
+        let current = |id| self.caller(self.by_id(id)?);
+        caller.token.is_none_or(|id| current(id).as_ref() == Some(caller))
     }
 }
 
 impl Directory {
     pub async fn load(store: Arc<Store>) -> Result<Self> {
-        let (users, tokens) =
-            (store.users().await?.into_iter().collect(), store.tokens().await?.into_iter().collect());
-        let (tickets, turn) = Default::default();
-        Ok(Self { store, known: watch::Sender::new(Known { users, tokens }), tickets, turn })
+        let users = store.users().await?.into_iter().collect();
+        let tokens = store.tokens().await?.into_iter().collect();
+        let known = watch::Sender::new(Known { users, tokens });
+        Ok(Self { store, known, tickets: Default::default(), write_lock: Default::default() })
     }
 
     pub fn identify(&self, credential: Credential<'_>) -> Option<Caller> {
@@ -103,11 +110,11 @@ impl Directory {
     }
 
     /// Completes when the caller's token is no longer valid, or their role has changed.
-    pub fn dismissal(&self, caller: Caller) -> impl Future<Output = ()> + use<> {
+    pub fn revocation(&self, caller: Caller) -> impl Future<Output = ()> + use<> {
         let mut known = self.known.subscribe();
         async move {
             while known.borrow_and_update().still_admits(&caller) {
-                if let Ok(Err(_)) = tokio::time::timeout(EXPIRY_LOOK, known.changed()).await {
+                if let Ok(Err(_)) = tokio::time::timeout(EXPIRY_POLL, known.changed()).await {
                     return;
                 }
             }
@@ -115,12 +122,8 @@ impl Directory {
     }
 
     pub fn users(&self) -> Vec<UserView> {
-        self.known
-            .borrow()
-            .users
-            .iter()
-            .map(|(name, user)| UserView { name: name.clone(), role: user.role })
-            .collect()
+        let known = self.known.borrow();
+        known.users.iter().map(|(name, user)| UserView { name: name.clone(), role: user.role }).collect()
     }
 
     /// If the user is new, `disown` first takes from the name all that a deleted user has left under it.
@@ -132,22 +135,20 @@ impl Directory {
         disown: impl Future<Output = Result<()>>,
     ) -> Result<()> {
         check_user_name(name)?;
-        if name == FIRST_USER && role != Role::Admin {
-            return Err(conflict(
-                format!("{name} is always an administrator"),
-                "revoke its tokens, and add other users",
-            ));
-        }
-        let _turn = self.turn.lock().await;
-        let event = crate::store::audit_event(Some(&caller.user), "user.set", name, role.to_string());
+        ensure!(
+            name != FIRST_USER || role == Role::Admin,
+            conflict(format!("{name} is always an administrator"), "revoke its tokens, and add other users")
+        );
+        let _guard = self.write_lock.lock().await;
+        let event = audit_event(Some(&caller.user), "user.set", name, role.to_string());
         let created_at = self.known.borrow().users.get(name).map(|user| user.created_at);
         if created_at.is_none() {
             disown.await?;
         }
-        self.keep_user(name, UserRecord { role, created_at: created_at.unwrap_or_else(now) }, event).await
+        self.save_user(name, UserRecord { role, created_at: created_at.unwrap_or_else(now) }, event).await
     }
 
-    async fn keep_user(&self, name: &str, user: UserRecord, event: AuditEvent) -> Result<()> {
+    async fn save_user(&self, name: &str, user: UserRecord, event: AuditEvent) -> Result<()> {
         self.store.save_user(name, user, event).await?;
         self.known.send_modify(|known| known.users.extend([(name.to_owned(), user)]));
         Ok(())
@@ -158,10 +159,10 @@ impl Directory {
         if !lost.is_any() {
             return Ok(());
         }
-        let note = |detail: String| crate::store::audit_event(None, "server.restored", "", detail);
+        let note = |detail: String| audit_event(None, "server.restored", "", detail);
         for event in lost.events.iter().map(|event| &event.view) {
-            let (name, again) =
-                (event.subject.as_str(), note(format!("again: {} {}", event.action, event.subject)));
+            let name = event.subject.as_str();
+            let again = note(format!("again: {} {name}", event.action));
             let user = self.known.borrow().users.get(name).copied();
             match (event.action.as_str(), user, serde_json::from_value(event.detail.as_str().into())) {
                 ("token.revoked", ..) => {
@@ -171,7 +172,7 @@ impl Directory {
                     self.revoke_where(|own| own.view.user == name, Some(name), again).await?
                 }
                 ("user.set", Some(user), Ok(role)) => {
-                    self.keep_user(name, UserRecord { role, ..user }, again).await?
+                    self.save_user(name, UserRecord { role, ..user }, again).await?
                 }
                 _ => {}
             }
@@ -202,13 +203,9 @@ impl Directory {
     }
 
     pub async fn resume_token(&self, caller: &Caller, id: Uuid) -> Result<()> {
-        let _turn = self.turn.lock().await;
-        let event = crate::store::audit_event(
-            Some(&caller.user),
-            "token.resumed",
-            &self.token(caller, id)?.user,
-            id.to_string(),
-        );
+        let _guard = self.write_lock.lock().await;
+        let user = self.token(caller, id)?.user;
+        let event = audit_event(Some(&caller.user), "token.resumed", &user, id.to_string());
         self.set_suspended(|token| token.id == id, false, event).await
     }
 
@@ -219,12 +216,13 @@ impl Directory {
 
     /// The user's runs continue, and what they own stays under their name.
     pub async fn delete_user(&self, caller: &Caller, name: &str) -> Result<()> {
-        if name == FIRST_USER {
-            return Err(conflict(format!("{name} cannot be deleted"), "revoke its tokens instead"));
-        }
-        let _turn = self.turn.lock().await;
+        ensure!(
+            name != FIRST_USER,
+            conflict(format!("{name} cannot be deleted"), "revoke its tokens instead")
+        );
+        let _guard = self.write_lock.lock().await;
         ensure!(self.known.borrow().users.contains_key(name), no_user(name));
-        let event = crate::store::audit_event(Some(&caller.user), "user.deleted", name, "");
+        let event = audit_event(Some(&caller.user), "user.deleted", name, "");
         self.revoke_where(|token| token.view.user == name, Some(name), event).await
     }
 
@@ -252,8 +250,8 @@ impl Directory {
     /// For a token that comes from the server's own settings. A new one replaces those given before, and one
     /// that has been revoked stays so.
     pub async fn adopt_admin_token(&self, secret: &str) -> Result<()> {
-        let (admin, known) =
-            (Caller::on_socket(), self.known.borrow().tokens.get(&digest_of(secret)).cloned());
+        let admin = Caller::on_socket();
+        let known = self.known.borrow().tokens.get(&digest_of(secret)).cloned();
         match known {
             Some(token) if token.view.suspended => self.resume_token(&admin, token.view.id).await?,
             Some(_) => {}
@@ -261,16 +259,11 @@ impl Directory {
                 tracing::warn!("the token that this server was given has been revoked, and is refused")
             }
             None => {
-                for earlier in
-                    self.tokens(&admin).iter().filter(|own| own.label.as_deref() == Some(ADOPTED_LABEL))
-                {
+                let label = Some(ADOPTED_LABEL.to_owned());
+                for earlier in self.tokens(&admin).iter().filter(|token| token.label == label) {
                     self.revoke_token(&admin, earlier.id).await?;
                 }
-                let request = TokenRequest {
-                    user: FIRST_USER.into(),
-                    label: Some(ADOPTED_LABEL.into()),
-                    lifetime_seconds: None,
-                };
+                let request = TokenRequest { user: FIRST_USER.into(), label, lifetime_seconds: None };
                 self.add_token(&admin, request, secret.into()).await?;
             }
         }
@@ -289,30 +282,20 @@ impl Directory {
             lifetime_seconds != Some(0),
             Problem::new("this token would expire at once", "give it longer")
         );
-        let _turn = self.turn.lock().await;
+        let _guard = self.write_lock.lock().await;
         ensure!(self.known.borrow().users.contains_key(&user), no_user(&user));
         let expires_at = lifetime_seconds.map(|seconds| timestamp(now() + i64::from(seconds) * 1000));
-        let view = TokenView {
-            id: Uuid::new_v4(),
-            user,
-            label,
-            created_at: timestamp(now()),
-            expires_at,
-            suspended: false,
-        };
-        let event =
-            crate::store::audit_event(Some(&caller.user), "token.created", &view.user, view.id.to_string());
-        self.keep(&secret, TokenRecord { view: view.clone(), is_session: false, parent: None }, event)
-            .await?;
+        let view = new_token(user, label, expires_at);
+        let event = audit_event(Some(&caller.user), "token.created", &view.user, view.id.to_string());
+        let record = TokenRecord { view: view.clone(), is_session: false, parent: None };
+        self.save_token(&secret, record, event).await?;
         Ok(NewToken { token: secret, view })
     }
 
-    async fn keep(&self, secret: &str, token: TokenRecord, event: AuditEvent) -> Result<()> {
+    async fn save_token(&self, secret: &str, token: TokenRecord, event: AuditEvent) -> Result<()> {
         self.store.add_token(&digest_of(secret), &token, event).await?;
         self.known.send_modify(|known| {
-            known
-                .tokens
-                .retain(|_, own| own.view.expires_at.is_none_or(|time| time.as_millisecond() > now()));
+            known.tokens.retain(|_, token| is_unexpired(token));
             known.tokens.insert(digest_of(secret), token);
         });
         Ok(())
@@ -320,13 +303,9 @@ impl Directory {
 
     /// Also ends the sessions that were opened with it.
     pub async fn revoke_token(&self, caller: &Caller, id: Uuid) -> Result<()> {
-        let _turn = self.turn.lock().await;
-        let event = crate::store::audit_event(
-            Some(&caller.user),
-            "token.revoked",
-            &self.token(caller, id)?.user,
-            id.to_string(),
-        );
+        let _guard = self.write_lock.lock().await;
+        let user = self.token(caller, id)?.user;
+        let event = audit_event(Some(&caller.user), "token.revoked", &user, id.to_string());
         self.revoke_where(|token| token.view.id == id || token.parent == Some(id), None, event).await
     }
 
@@ -349,32 +328,23 @@ impl Directory {
 
     /// Gives the cookie's value, or `None` if the caller's token has just been revoked.
     pub async fn open_session(&self, caller: &Caller) -> Result<Option<String>> {
-        let _turn = self.turn.lock().await;
+        let _guard = self.write_lock.lock().await;
         if !self.known.borrow().still_admits(caller) {
             return Ok(None);
         }
         let parents_end = caller.token.and_then(|id| self.known.borrow().by_id(id)?.view.expires_at);
         let expires_at =
             parents_end.into_iter().chain([timestamp(now() + SESSION_LIFETIME.as_millis() as i64)]).min();
-        let view = TokenView {
-            id: Uuid::new_v4(),
-            user: caller.user.clone(),
-            label: None,
-            created_at: timestamp(now()),
-            expires_at,
-            suspended: false,
-        };
-        let (secret, event) = (
-            new_secret("")?,
-            crate::store::audit_event(Some(&caller.user), "user.signed_in", &caller.user, ""),
-        );
-        self.keep(&secret, TokenRecord { view, is_session: true, parent: caller.token }, event).await?;
+        let view = new_token(caller.user.clone(), None, expires_at);
+        let secret = new_secret("")?;
+        let event = audit_event(Some(&caller.user), "user.signed_in", &caller.user, "");
+        self.save_token(&secret, TokenRecord { view, is_session: true, parent: caller.token }, event).await?;
         Ok(Some(secret))
     }
 
     pub async fn close_session(&self, caller: &Caller) -> Result<()> {
-        let _turn = self.turn.lock().await;
-        let event = crate::store::audit_event(Some(&caller.user), "user.signed_out", &caller.user, "");
+        let _guard = self.write_lock.lock().await;
+        let event = audit_event(Some(&caller.user), "user.signed_out", &caller.user, "");
         self.revoke_where(|token| token.is_session && Some(token.view.id) == caller.token, None, event).await
     }
 

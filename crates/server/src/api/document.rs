@@ -15,17 +15,20 @@ use axum::middleware::{self, Next};
 use axum::routing::{MethodFilter, on};
 use axum::{Extension, Json, Router};
 use fabrun_control::Caller;
+use fabrun_control::refusal::Kind;
 use fabrun_protocol::api::ErrorBody;
 use fabrun_protocol::team::Role;
 use schemars::generate::SchemaSettings;
 use schemars::{JsonSchema, json_schema};
 use serde_json::{Value, json};
 
-use super::extract::{Path, Payload, Query};
+use super::extract::{Call, Path, Payload, Query};
 use super::{ApiError, Server};
 
 /// Its parameters are named only in the route, so `describe` takes them from there.
 impl<T> OperationInput for Path<T> {}
+
+impl OperationInput for Call {}
 
 impl<T: JsonSchema> OperationInput for Query<T> {
     fn operation_input(context: &mut GenContext, operation: &mut Operation) {
@@ -77,15 +80,13 @@ macro_rules! answer {
 }
 pub(super) use answer;
 
-/// An operation's id, and what it does.
-pub type About = (&'static str, &'static str);
-
 /// `describe` runs only when the document is asked for, which on most servers is never.
 struct Entry {
     method: Method,
     path: String,
     role: Role,
-    about: About,
+    id: &'static str,
+    summary: &'static str,
     describe: fn(&mut GenContext, &str) -> Operation,
 }
 
@@ -140,8 +141,7 @@ fn check_query(query: &str, describe: fn(&mut GenContext, &mut Operation)) -> an
         None if known.is_empty() => "this route takes none".into(),
         None => format!("this route takes {}", known.join(", ")),
     };
-    Err(fabrun_control::refusal::Kind::Malformed
-        .because(format!("there is no query parameter `{name}`"), fix))
+    Err(Kind::Malformed.because(format!("there is no query parameter `{name}`"), fix))
 }
 
 impl Routes {
@@ -151,7 +151,7 @@ impl Routes {
         method: Method,
         path: String,
         role: Role,
-        about: About,
+        (id, summary): (&'static str, &'static str),
         handler: H,
     ) where
         H: Handler<T, Arc<Server>> + OperationHandler<I, O>,
@@ -165,7 +165,7 @@ impl Routes {
         );
         let filter = MethodFilter::try_from(method.clone()).expect("only standard methods are routed");
         self.router = std::mem::take(&mut self.router).route(&path, on(filter, handler).route_layer(guard));
-        self.entries.push(Entry { method, path, role, about, describe: describe::<I, O> });
+        self.entries.push(Entry { method, path, role, id, summary, describe: describe::<I, O> });
     }
 
     pub fn into_router(self) -> Router<Arc<Server>> {
@@ -180,7 +180,7 @@ impl Routes {
             json!({"application/json": {"schema": context.schema.subschema_for::<ErrorBody>()}})
         });
         let mut router = ApiRouter::<()>::new();
-        for Entry { method, path, role, about: (id, summary), describe } in self.entries {
+        for Entry { method, path, role, id, summary, describe } in self.entries {
             let mut operation = in_context(|context| describe(context, &path));
             operation.operation_id = Some(id.into());
             operation.summary = Some(summary.into());

@@ -60,10 +60,8 @@ impl ApiError {
             (StatusCode::SERVICE_UNAVAILABLE, body(problem))
         } else {
             tracing::error!("{:#}", self.0);
-            (
-                StatusCode::INTERNAL_SERVER_ERROR,
-                ErrorBody { error: format!("{:#}", self.0), fix: None, key: None },
-            )
+            let body = ErrorBody { error: format!("{:#}", self.0), fix: None, key: None };
+            (StatusCode::INTERNAL_SERVER_ERROR, body)
         }
     }
 }

@@ -5,7 +5,7 @@ use axum::extract::State;
 use axum::http::HeaderMap;
 use axum::response::sse::{Event, KeepAlive};
 use axum::response::{IntoResponse, Sse};
-use fabrun_protocol::team::{EventList, EventView};
+use fabrun_protocol::team::EventList;
 use futures_util::{StreamExt, stream};
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -17,7 +17,7 @@ use super::{Server, Shared};
 use fabrun_control::refusal::Kind;
 
 /// A fallback poll interval, in case a read failed while the database was down.
-const LOOK: Duration = Duration::from_secs(5);
+const POLL: Duration = Duration::from_secs(5);
 
 fn read_id(text: &str) -> anyhow::Result<i64> {
     text.parse().map_err(|_| {
@@ -79,10 +79,9 @@ pub async fn stream(
             if query.follow == Some(false) && events.is_ok() {
                 return None;
             }
-            let _ = tokio::time::timeout(LOOK, changes.changed()).await;
+            let _ = tokio::time::timeout(POLL, changes.changed()).await;
         }
     });
-    let events =
-        batches.flatten().map(|event: EventView| Event::default().id(event.id.to_string()).json_data(event));
+    let events = batches.flatten().map(|event| Event::default().id(event.id.to_string()).json_data(event));
     Ok(Events(Sse::new(events).keep_alive(KeepAlive::default()).into_response()))
 }

@@ -1,10 +1,13 @@
 //! The parts of a request. Unlike axum's own readers, these refuse in the API's one form, with a fix.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
+use axum::Extension;
 use axum::body::{BodyDataStream, HttpBody};
+use axum::extract::rejection::ExtensionRejection;
 use axum::extract::{FromRequest, FromRequestParts, Request};
 use axum::http::request::Parts;
 use bytes::Bytes;
@@ -15,7 +18,8 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::ApiError;
+use super::{ApiError, Server};
+use crate::access::Caller;
 use fabrun_control::refusal::Kind;
 
 /// Between two pieces of a body.
@@ -26,6 +30,21 @@ pub struct Path<T>(pub T);
 pub struct Query<T>(pub T);
 /// An empty body counts as `{}`.
 pub struct Payload<T>(pub T);
+
+/// The server, and the caller that its gate has identified.
+pub struct Call {
+    pub server: Arc<Server>,
+    pub caller: Caller,
+}
+
+impl FromRequestParts<Arc<Server>> for Call {
+    type Rejection = ExtensionRejection;
+
+    async fn from_request_parts(parts: &mut Parts, server: &Arc<Server>) -> Result<Self, Self::Rejection> {
+        let Extension(caller) = Extension::from_request_parts(parts, server).await?;
+        Ok(Self { server: server.clone(), caller })
+    }
+}
 
 impl<S: Send + Sync, T: DeserializeOwned + Send> FromRequestParts<S> for Path<T> {
     type Rejection = ApiError;
@@ -49,8 +68,7 @@ impl<S: Sync, T: DeserializeOwned> FromRequest<S> for Payload<T> {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, _: &S) -> Result<Self, ApiError> {
-        let fix = "send files as uploads";
-        let bytes = Bounded::new(request, MAX_JSON_BYTES as u64, fix)?.whole().await?;
+        let bytes = Bounded::new(request, MAX_JSON_BYTES as u64, "send files as uploads")?.whole().await?;
         Ok(Self(parse(if bytes.is_empty() { b"{}" } else { &bytes })?))
     }
 }
@@ -58,9 +76,8 @@ impl<S: Sync, T: DeserializeOwned> FromRequest<S> for Payload<T> {
 fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     let not_json = |error| Kind::Malformed.because(format!("the body is not JSON: {error}"), SEE_DOCUMENT);
     // serde would fill a struct from a list, by position.
-    if !bytes.trim_ascii_start().starts_with(b"{") {
-        return Err(Kind::Malformed.because("the body is not a JSON object", SEE_DOCUMENT));
-    }
+    let is_object = bytes.trim_ascii_start().starts_with(b"{");
+    ensure!(is_object, Kind::Malformed.because("the body is not a JSON object", SEE_DOCUMENT));
     let mut reader = serde_json::Deserializer::from_slice(bytes);
     let value = serde_path_to_error::deserialize(&mut reader).map_err(|error| {
         let (key, error) = (error.path().to_string(), error.into_inner());
@@ -107,11 +124,10 @@ impl Bounded {
     }
 
     pub async fn next(&mut self) -> Result<Option<Bytes>> {
-        let piece = tokio::time::timeout(BODY_TIMEOUT, self.pieces.next()).await;
-        let piece =
-            piece.map_err(|_| Kind::TooSlow.because("the body has stopped coming", "send it again"))?;
-        let cut_off =
-            |error| Kind::Malformed.because(format!("the body was cut off: {error}"), "send it again");
+        let fix = "send it again";
+        let stalled = |_| Kind::TooSlow.because("the body has stopped coming", fix);
+        let cut_off = |error| Kind::Malformed.because(format!("the body was cut off: {error}"), fix);
+        let piece = tokio::time::timeout(BODY_TIMEOUT, self.pieces.next()).await.map_err(stalled)?;
         let piece = piece.transpose().map_err(cut_off)?;
         self.received += piece.as_ref().map_or(0, Bytes::len) as u64;
         self.check(self.received).map(|()| piece)

@@ -1,7 +1,7 @@
 use anyhow::{Result, ensure};
-use axum::Extension;
 use axum::Json;
 use axum::extract::State;
+use fabrun_fabric::{count, some_of};
 use fabrun_protocol::api::{
     FleetDeletion, FleetList, FleetPlan, FleetRequest, FleetView, OfferList, OfferRequest, StrayList,
     StrayRemoval,
@@ -13,34 +13,28 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::error::{Reply, finish};
-use super::extract::{Path, Payload, Query, page_size};
+use super::extract::{Call, Path, Payload, Query, page_size};
 use super::{Server, Shared};
-use crate::access::Caller;
+use crate::store::audit_event;
 use fabrun_control::fleet::FleetChange;
 use fabrun_control::refusal::not_found;
 
-impl Server {
-    async fn note_of_fleet(&self, caller: &Caller, action: &str, fleet: &str, detail: String) {
-        self.note(crate::store::audit_event(Some(&caller.user), action, fleet, detail)).await;
+impl Call {
+    async fn audit(&self, action: &str, fleet: &str, detail: String) {
+        self.server.note(audit_event(Some(&self.caller.user), action, fleet, detail)).await;
     }
+}
 
+impl Server {
     /// The fleet's last check report, unless it belongs to an earlier fleet with the same name.
     pub async fn check_report(&self, fleet: &FleetView) -> Result<Option<CheckReport>> {
-        Ok(self
-            .control
-            .store
-            .check_report(&fleet.name)
-            .await?
-            .filter(|own| own.finished_at >= fleet.created_at))
+        let report = self.control.store.check_report(&fleet.name).await?;
+        Ok(report.filter(|report| report.finished_at >= fleet.created_at))
     }
 }
 
 fn describe(choice: &HostChoice) -> String {
-    let hosts = if choice.hosts.is_empty() {
-        "the cordoned hosts".into()
-    } else {
-        fabrun_fabric::some_of(&choice.hosts)
-    };
+    let hosts = if choice.hosts.is_empty() { "the cordoned hosts".into() } else { some_of(&choice.hosts) };
     choice.reason.as_ref().map_or(hosts.clone(), |reason| format!("{hosts}: {reason}"))
 }
 
@@ -85,73 +79,59 @@ pub async fn get(
     Ok(Json(fleet))
 }
 
-pub async fn plan(
-    State(server): Shared,
-    Extension(caller): Extension<Caller>,
-    Payload(request): Payload<FleetRequest>,
-) -> Reply<FleetPlan> {
-    Ok(Json(server.control.plan_fleet(&request, &caller, true).await?))
+pub async fn plan(call: Call, Payload(request): Payload<FleetRequest>) -> Reply<FleetPlan> {
+    Ok(Json(call.server.control.plan_fleet(&request, &call.caller, true).await?))
 }
 
-pub async fn apply(
-    State(server): Shared,
-    Extension(caller): Extension<Caller>,
-    Payload(request): Payload<FleetRequest>,
-) -> Reply<FleetView> {
+pub async fn apply(call: Call, Payload(request): Payload<FleetRequest>) -> Reply<FleetView> {
     finish(async move {
         let is_path = request.origin.as_ref().is_none_or(|origin| !origin.contains('\0'));
         ensure!(is_path, Problem::new("`origin` is not a path", "remove its NUL character").at("origin"));
         let hosts = request.fleet.ssh_config.as_ref().map(|config| config.hosts.len());
-        let detail = hosts.map_or("in a cloud".into(), |hosts| fabrun_fabric::count(hosts, "SSH host"));
-        let name = server.control.apply_fleet(request, &caller).await?;
-        server.note_of_fleet(&caller, "fleet.applied", &name, detail).await;
-        server.control.snapshot().fleet_view(&name)
+        let detail = hosts.map_or("in a cloud".into(), |hosts| count(hosts, "SSH host"));
+        let name = call.server.control.apply_fleet(request, &call.caller).await?;
+        call.audit("fleet.applied", &name, detail).await;
+        call.server.control.snapshot().fleet_view(&name)
     })
     .await
 }
 
 pub async fn delete(
-    State(server): Shared,
-    Extension(caller): Extension<Caller>,
+    call: Call,
     Path(name): Path<String>,
     Payload(deletion): Payload<FleetDeletion>,
 ) -> Reply<()> {
-    server.control.let_hosts_reconnect().await;
+    call.server.control.let_hosts_reconnect().await;
     finish(async move {
-        let instances = fabrun_fabric::some_of(deletion.instances.iter().map(u32::to_string));
+        let instances = some_of(deletion.instances.iter().map(u32::to_string));
         let action = match (deletion.forget, deletion.instances.is_empty()) {
             (true, _) => "fleet.forgotten",
             (false, true) => "fleet.deleted",
             (false, false) => "fleet.hosts_deleted",
         };
-        server.control.change_fleet(&name, FleetChange::Delete(deletion), &caller).await?;
-        server.note_of_fleet(&caller, action, &name, instances).await;
+        call.server.control.change_fleet(&name, FleetChange::Delete(deletion), &call.caller).await?;
+        call.audit(action, &name, instances).await;
         Ok(())
     })
     .await
 }
 
-pub async fn cancel(
-    State(server): Shared,
-    Extension(caller): Extension<Caller>,
-    Path(name): Path<String>,
-) -> Reply<()> {
+pub async fn cancel(call: Call, Path(name): Path<String>) -> Reply<()> {
     finish(async move {
-        let (fleet, user) = (name.clone(), caller.clone());
-        server.control.request(move |step| step.cancel_purchase(&fleet, &user)).await?;
-        server.note_of_fleet(&caller, "fleet.purchase_cancelled", &name, String::new()).await;
+        let (fleet, user) = (name.clone(), call.caller.clone());
+        call.server.control.request(move |step| step.cancel_purchase(&fleet, &user)).await?;
+        call.audit("fleet.purchase_cancelled", &name, String::new()).await;
         Ok(())
     })
     .await
 }
 
 pub async fn check(
-    State(server): Shared,
-    Extension(caller): Extension<Caller>,
+    call: Call,
     Path(name): Path<String>,
     Payload(request): Payload<CheckRequest>,
 ) -> Reply<CheckProgress> {
-    Ok(Json(server.control.ask_for_check(name, request, caller).await?))
+    Ok(Json(call.server.control.ask_for_check(name, request, call.caller).await?))
 }
 
 pub async fn latest_check(State(server): Shared, Path(name): Path<String>) -> Reply<CheckProgress> {
@@ -165,59 +145,45 @@ pub async fn report(State(server): Shared, Path(name): Path<String>) -> Reply<Ch
     Ok(Json(server.check_report(&fleet).await?.ok_or_else(unchecked)?))
 }
 
-pub async fn cancel_check(
-    State(server): Shared,
-    Extension(caller): Extension<Caller>,
-    Path(name): Path<String>,
-) -> Reply<()> {
-    Ok(Json(server.control.request(move |step| step.cancel_check(&name, &caller)).await?))
+pub async fn cancel_check(call: Call, Path(name): Path<String>) -> Reply<()> {
+    Ok(Json(call.server.control.request(move |step| step.cancel_check(&name, &call.caller)).await?))
 }
 
-pub async fn cordon(
-    State(server): Shared,
-    Extension(caller): Extension<Caller>,
-    Path(name): Path<String>,
-    Payload(choice): Payload<HostChoice>,
-) -> Reply<()> {
+pub async fn cordon(call: Call, Path(name): Path<String>, Payload(choice): Payload<HostChoice>) -> Reply<()> {
     finish(async move {
-        let (detail, fleet, user) = (describe(&choice), name.clone(), caller.clone());
-        server.control.request(move |step| step.cordon(&fleet, &choice, &user)).await?;
-        server.note_of_fleet(&caller, "fleet.cordoned", &name, detail).await;
+        let (detail, fleet, user) = (describe(&choice), name.clone(), call.caller.clone());
+        call.server.control.request(move |step| step.cordon(&fleet, &choice, &user)).await?;
+        call.audit("fleet.cordoned", &name, detail).await;
         Ok(())
     })
     .await
 }
 
 pub async fn uncordon(
-    State(server): Shared,
-    Extension(caller): Extension<Caller>,
+    call: Call,
     Path(name): Path<String>,
     Payload(choice): Payload<HostChoice>,
 ) -> Reply<()> {
-    server.control.let_hosts_reconnect().await;
+    call.server.control.let_hosts_reconnect().await;
     finish(async move {
-        let (detail, fleet, user) = (describe(&choice), name.clone(), caller.clone());
-        server.control.request(move |step| step.uncordon(&fleet, &choice, &user)).await?;
-        server.note_of_fleet(&caller, "fleet.uncordoned", &name, detail).await;
+        let (detail, fleet, user) = (describe(&choice), name.clone(), call.caller.clone());
+        call.server.control.request(move |step| step.uncordon(&fleet, &choice, &user)).await?;
+        call.audit("fleet.uncordoned", &name, detail).await;
         Ok(())
     })
     .await
 }
 
 pub async fn replace(
-    State(server): Shared,
-    Extension(caller): Extension<Caller>,
+    call: Call,
     Path(name): Path<String>,
     Payload(choice): Payload<HostChoice>,
 ) -> Reply<()> {
     finish(async move {
-        let detail = describe(&choice);
-        let instances = server.control.snapshot().chosen_instances(&name, &choice)?;
-        server
-            .control
-            .change_fleet(&name, FleetChange::Replace { instances, force: choice.force }, &caller)
-            .await?;
-        server.note_of_fleet(&caller, "fleet.hosts_replaced", &name, detail).await;
+        let instances = call.server.control.snapshot().chosen_instances(&name, &choice)?;
+        let change = FleetChange::Replace { instances, force: choice.force };
+        call.server.control.change_fleet(&name, change, &call.caller).await?;
+        call.audit("fleet.hosts_replaced", &name, describe(&choice)).await;
         Ok(())
     })
     .await
@@ -231,16 +197,12 @@ pub async fn strays(State(server): Shared) -> Reply<StrayList> {
     Ok(Json(server.control.strays().await?))
 }
 
-pub async fn remove_stray(
-    State(server): Shared,
-    Extension(caller): Extension<Caller>,
-    Payload(removal): Payload<StrayRemoval>,
-) -> Reply<Vec<Resource>> {
+pub async fn remove_stray(call: Call, Payload(removal): Payload<StrayRemoval>) -> Reply<Vec<Resource>> {
     finish(async move {
-        let (fleet, place) =
-            (removal.stray.fleet.clone(), format!("{} {}", removal.stray.backend, removal.stray.region));
-        let left = server.control.remove_stray(removal).await?;
-        server.note_of_fleet(&caller, "fleet.swept", &fleet, place).await;
+        let fleet = removal.stray.fleet.clone();
+        let place = format!("{} {}", removal.stray.backend, removal.stray.region);
+        let left = call.server.control.remove_stray(removal).await?;
+        call.audit("fleet.swept", &fleet, place).await;
         Ok(left)
     })
     .await

@@ -16,6 +16,7 @@ use super::{ApiError, Server, Shared, routes};
 use crate::access::{Caller, Credential};
 use crate::listener::{Entrance, Site};
 use crate::pages;
+use crate::store::audit_event;
 use fabrun_control::refusal::{Kind, forbidden, not_found};
 
 fn no_token() -> anyhow::Error {
@@ -26,11 +27,8 @@ fn no_token() -> anyhow::Error {
 }
 
 pub async fn no_route(request: Request) -> ApiError {
-    not_found(
-        format!("there is nothing at {}", request.uri().path()),
-        "/api/v1/openapi.json lists the routes",
-    )
-    .into()
+    let message = format!("there is nothing at {}", request.uri().path());
+    not_found(message, "/api/v1/openapi.json lists the routes").into()
 }
 
 pub async fn wrong_method(request: Request) -> ApiError {
@@ -103,24 +101,16 @@ pub async fn admit(State(server): Shared, mut request: Request, next: Next) -> R
     if let Some(error) = response.extensions_mut().remove::<ErrorBody>() {
         if let Some(caller) = known.as_ref().filter(|_| response.status() == StatusCode::FORBIDDEN) {
             let subject: String = format!("{method} {}", uri.path()).chars().take(200).collect();
-            server
-                .note(crate::store::audit_event(
-                    Some(&caller.user),
-                    "request.refused",
-                    &subject,
-                    &error.error,
-                ))
-                .await;
+            server.note(audit_event(Some(&caller.user), "request.refused", &subject, &error.error)).await;
         }
         if is_page {
             response = pages::refusal(response.status(), &error, known.as_ref(), &uri);
         }
     }
-    if let Some(caller) =
-        known.filter(|caller| !caller.is_on_socket() && response.body().size_hint().exact().is_none())
-    {
-        let dismissal = server.directory.dismissal(caller);
-        response = response.map(|body| Body::from_stream(body.into_data_stream().take_until(dismissal)));
+    let is_stream = response.body().size_hint().exact().is_none();
+    if let Some(caller) = known.filter(|caller| is_stream && !caller.is_on_socket()) {
+        let revoked = server.directory.revocation(caller);
+        response = response.map(|body| Body::from_stream(body.into_data_stream().take_until(revoked)));
     }
     for (name, value) in [
         (header::CACHE_CONTROL, "no-store"),

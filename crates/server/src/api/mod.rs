@@ -19,7 +19,6 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use axum::Extension;
 use axum::extract::State;
 use axum::{Json, Router, middleware};
 use fabrun_protocol::api::ServerInfo;
@@ -27,8 +26,9 @@ use tokio::sync::Notify;
 
 pub use self::error::ApiError;
 use self::error::Reply;
+use self::extract::Call;
 pub use self::routes::openapi;
-use crate::access::{Caller, Directory};
+use crate::access::Directory;
 use crate::control::Control;
 use crate::home::Home;
 use crate::listener::Service;
@@ -72,7 +72,6 @@ impl Server {
             requests: monitoring::Requests::default(),
             started_at: Instant::now(),
             last_request: Mutex::new(Instant::now()),
-
             stop: Notify::new(),
         })
     }
@@ -115,14 +114,11 @@ async fn info(State(server): Shared) -> Reply<ServerInfo> {
     Ok(Json(ServerInfo { url: server.service.url(), ..server.info.clone() }))
 }
 
-async fn stop(State(server): Shared, Extension(caller): Extension<Caller>) -> Reply<()> {
-    if !caller.is_on_socket() {
-        return Err(forbidden(
-            "a server is not stopped over the network",
-            "run `fabrun server stop` on its machine",
-        )
-        .into());
+async fn stop(call: Call) -> Reply<()> {
+    if !call.caller.is_on_socket() {
+        let fix = "run `fabrun server stop` on its machine";
+        return Err(forbidden("a server is not stopped over the network", fix).into());
     }
-    server.stop.notify_one();
+    call.server.stop.notify_one();
     Ok(Json(()))
 }

@@ -32,10 +32,8 @@ pub struct Requests {
 
 impl Default for Requests {
     fn default() -> Self {
-        let seconds = Family::new_with_constructor(
-            (|| Histogram::new(exponential_buckets(0.001, 4.0, 8))) as fn() -> _,
-        );
-        Self { counts: Family::default(), seconds }
+        let histogram = || Histogram::new(exponential_buckets(0.001, 4.0, 8));
+        Self { counts: Family::default(), seconds: Family::new_with_constructor(histogram) }
     }
 }
 
@@ -74,12 +72,8 @@ fn of_runs(registry: &mut Registry, runs: &[&RunView]) {
     gauge(registry, "run_nodes", "A run's nodes", each(|run| Some(run.jobs.len() as f64)));
     gauge(registry, "run_attempts", "How often a run has been placed", each(|run| Some(run.attempts.into())));
     gauge(registry, "run_step", "The highest step of the latest attempt", each(|run| Some(run.step? as f64)));
-    gauge(
-        registry,
-        "run_cost_dollars",
-        "A run's estimated cost so far",
-        each(|run| run.cost(jiff::Timestamp::now())),
-    );
+    let costs = each(|run| run.cost(jiff::Timestamp::now()));
+    gauge(registry, "run_cost_dollars", "A run's estimated cost so far", costs);
     let verdicts = runs
         .iter()
         .filter_map(|run| Some(([of(run), vec![("verdict", run.fabric?.to_string())]].concat(), 1.0)));
@@ -104,18 +98,11 @@ answer!(Metrics, 200, "Metrics whose names start with `fabrun_`", "application/o
 
 pub async fn metrics(State(server): Shared) -> Result<Metrics, ApiError> {
     let mut registry = Registry::with_prefix("fabrun");
-    gauge(
-        &mut registry,
-        "build_info",
-        "1 for the server's version",
-        [(vec![("version", server.info.version.clone())], 1.0)],
-    );
+    let version = vec![("version", server.info.version.clone())];
+    gauge(&mut registry, "build_info", "1 for the server's version", [(version, 1.0)]);
+    let uptime = server.started_at.elapsed().as_secs() as i64;
     for (name, help, value) in [
-        (
-            "uptime_seconds",
-            "Since this server became the active one",
-            server.started_at.elapsed().as_secs() as i64,
-        ),
+        ("uptime_seconds", "Since this server became the active one", uptime),
         ("database_up", "1 if the database answers", server.control.store.ping().await.is_ok().into()),
     ] {
         let gauge = Gauge::<i64>::default();
@@ -125,12 +112,9 @@ pub async fn metrics(State(server): Shared) -> Result<Metrics, ApiError> {
     of_runs(&mut registry, &Vec::from_iter(server.control.unfinished_runs().iter().map(|run| &**run)));
     let fleets = server.control.snapshot().fleet_views("", usize::MAX).fleets;
     of_fleets(&mut registry, &fleets);
-    registry.register("http_requests", "Requests that have been answered", server.requests.counts.clone());
-    registry.register(
-        "http_request_seconds",
-        "The time to an answer's headers",
-        server.requests.seconds.clone(),
-    );
+    let Requests { counts, seconds } = &server.requests;
+    registry.register("http_requests", "Requests that have been answered", counts.clone());
+    registry.register("http_request_seconds", "The time to an answer's headers", seconds.clone());
     let mut text = String::new();
     prometheus_client::encoding::text::encode(&mut text, &registry)?;
     Ok(Metrics(([(header::CONTENT_TYPE, MEDIA_TYPE)], text).into_response()))

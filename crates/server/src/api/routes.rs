@@ -27,28 +27,18 @@ async fn document() -> Json<Value> {
 }
 
 macro_rules! table {
-    ($routes:ident; $($method:ident $path:literal $role:ident $id:literal $summary:literal => $handler:path;)*) => {
-        $($routes.add(Method::$method, format!("{PREFIX}{}", $path), $role, ($id, $summary), $handler);)*
+    ($routes:ident, $prefix:expr; $($method:ident $path:tt $role:ident $id:literal $summary:literal => $handler:path;)*) => {
+        $($routes.add(Method::$method, format!("{}{}", $prefix, $path), $role, ($id, $summary), $handler);)*
     };
 }
 
 pub fn all() -> Routes {
     let mut routes = Routes::default();
-    routes.add(
-        Method::GET,
-        HEALTH.into(),
-        Viewer,
-        ("getHealth", "Show that the server can work"),
-        monitoring::health,
-    );
-    routes.add(
-        Method::GET,
-        METRICS.into(),
-        Viewer,
-        ("getMetrics", "Get Prometheus metrics"),
-        monitoring::metrics,
-    );
-    table! { routes;
+    table! { routes, "";
+        GET HEALTH Viewer "getHealth" "Show that the server can work" => monitoring::health;
+        GET METRICS Viewer "getMetrics" "Get Prometheus metrics" => monitoring::metrics;
+    }
+    table! { routes, PREFIX;
         GET "/server" Viewer "getServer" "Describe the server" => super::info;
         POST "/server/stop" Admin "stopServer" "Stop the server, from its Unix socket only" => super::stop;
         GET "/openapi.json" Viewer "getDocument" "Get this document" => document;

@@ -1,7 +1,6 @@
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
-use axum::Extension;
+use anyhow::{Context, Result, ensure};
 use axum::Json;
 use axum::body::Body;
 use axum::extract::{Request, State};
@@ -21,36 +20,33 @@ use serde::Deserialize;
 
 use super::document::answer;
 use super::error::{ApiError, Reply};
-use super::extract::{Path, Payload, Query, page_size};
+use super::extract::{Call, Path, Payload, Query, page_size};
 use super::lines::{Feed, LineQuery, Piece};
 use super::{Server, Shared, log_stream};
-use crate::access::Caller;
 use crate::control::RunPage;
+use crate::store::audit_event;
 use fabrun_control::refusal::{Kind, conflict, not_found};
 
+impl Call {
+    pub async fn stop_run(self, name_or_id: &str, abort: bool) -> Result<Arc<RunView>> {
+        let id = self.own_run(name_or_id).await?.id;
+        self.server.control.update(move |step| step.stop_run(id, abort, &self.caller.user)).await?;
+        self.server.run(&id.to_string()).await
+    }
+
+    async fn own_run(&self, name_or_id: &str) -> Result<Arc<RunView>> {
+        let run = self.server.run(name_or_id).await?;
+        self.caller.check_owns(&run.user, format_args!("the run {}", run.name))?;
+        Ok(run)
+    }
+
+    fn among_team(&self, submission: Submission) -> Submission {
+        let is_among_team = !self.caller.is_on_socket() || self.server.directory.users().len() > 1;
+        Submission { is_among_team, ..submission }
+    }
+}
+
 impl Server {
-    pub async fn stop_run(
-        &self,
-        name_or_id: &str,
-        abort: bool,
-        Extension(caller): Extension<Caller>,
-    ) -> Result<Arc<RunView>> {
-        let run = self.run(name_or_id).await?;
-        caller.check_owns(&run.user, format_args!("the run {}", run.name))?;
-        let id = run.id;
-        self.control
-            .request(move |step| {
-                step.stop_run(id, abort, &caller.user);
-                Ok(())
-            })
-            .await?;
-        self.run(&id.to_string()).await
-    }
-
-    fn among_team(&self, submission: Submission, caller: &Caller) -> Submission {
-        Submission { is_among_team: !caller.is_on_socket() || self.directory.users().len() > 1, ..submission }
-    }
-
     pub async fn usage(&self, run: &RunView) -> Result<RunUsage> {
         let (logs, id) = (self.control.logs.clone(), run.id);
         Ok(RunUsage { samples: tokio::task::spawn_blocking(move || crate::usage::read(&logs, id)).await? })
@@ -63,23 +59,21 @@ impl Server {
 }
 
 pub fn check_rank(run: &RunView, rank: u32) -> Result<()> {
-    if rank as usize >= run.jobs.len() {
-        return Err(not_found(
-            format!("{} has no job {rank}", run.name),
-            format!("its nodes are 0 to {}", run.jobs.len() - 1),
-        ));
-    }
+    let count = run.jobs.len();
+    ensure!(
+        (rank as usize) < count,
+        not_found(format!("{} has no job {rank}", run.name), format!("its nodes are 0 to {}", count - 1))
+    );
     Ok(())
 }
 
 pub fn check_attempt(run: &RunView, attempt: Option<u32>) -> Result<()> {
-    match attempt.filter(|attempt| !(1..=run.attempts.max(1)).contains(attempt)) {
-        Some(attempt) => Err(not_found(
-            format!("{} has no attempt {attempt}", run.name),
-            format!("it has had {}", run.attempts),
-        )),
-        None => Ok(()),
-    }
+    let Some(number) = attempt else { return Ok(()) };
+    ensure!(
+        (1..=run.attempts.max(1)).contains(&number),
+        not_found(format!("{} has no attempt {number}", run.name), format!("it has had {}", run.attempts))
+    );
+    Ok(())
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -114,13 +108,14 @@ pub async fn list(State(server): Shared, Query(query): Query<ListQuery>) -> Repl
         (false, _) => server.control.current_runs(finished).await?,
         (true, None) => server.control.page_of_runs(page).await?,
         (true, Some(_)) => {
+            let message = "`finished` cannot be used with other parameters";
             let fix = "pass `active=false` for a page of finished runs";
-            return Err(Kind::Malformed
-                .because("`finished` cannot be used with other parameters", fix)
-                .into());
+            return Err(Kind::Malformed.because(message, fix).into());
         }
     };
-    list.runs.iter_mut().filter(|_| brief == Some(true)).for_each(|run| *run = Arc::new(run.brief()));
+    if brief == Some(true) {
+        list.runs.iter_mut().for_each(|run| *run = Arc::new(run.brief()));
+    }
     Ok(Json(list))
 }
 
@@ -179,30 +174,21 @@ pub async fn usage(State(server): Shared, Path(run): Path<String>) -> Reply<RunU
     Ok(Json(server.usage(&*server.run(&run).await?).await?))
 }
 
-pub async fn plan(
-    State(server): Shared,
-    Extension(caller): Extension<Caller>,
-    Payload(submission): Payload<Submission>,
-) -> Reply<RunPlan> {
-    Ok(Json(server.control.plan_run(server.among_team(submission, &caller), &caller).await?))
+pub async fn plan(call: Call, Payload(submission): Payload<Submission>) -> Reply<RunPlan> {
+    Ok(Json(call.server.control.plan_run(call.among_team(submission), &call.caller).await?))
 }
 
-pub async fn submit(
-    State(server): Shared,
-    Extension(caller): Extension<Caller>,
-    Payload(submission): Payload<Submission>,
-) -> Reply<Arc<RunView>> {
-    let id = server.control.submit(server.among_team(submission, &caller), &caller).await?;
-    Ok(Json(server.run(&id.to_string()).await?))
+pub async fn submit(call: Call, Payload(submission): Payload<Submission>) -> Reply<Arc<RunView>> {
+    let id = call.server.control.submit(call.among_team(submission), &call.caller).await?;
+    Ok(Json(call.server.run(&id.to_string()).await?))
 }
 
 pub async fn stop(
-    State(server): Shared,
-    Extension(caller): Extension<Caller>,
+    call: Call,
     Path(run): Path<String>,
     Payload(request): Payload<StopRequest>,
 ) -> Reply<Arc<RunView>> {
-    Ok(Json(server.stop_run(&run, request.abort, Extension(caller)).await?))
+    Ok(Json(call.stop_run(&run, request.abort).await?))
 }
 
 answer! {
@@ -221,21 +207,19 @@ pub async fn stream(
     Query(query): Query<LineQuery>,
 ) -> Result<Lines, ApiError> {
     let feed = Feed::new(&server.control, &*server.run(&run).await?, &query)?;
-    let event =
-        |name, json: serde_json::Result<String>| Event::default().event(name).data(json.unwrap_or_default());
-    Ok(Lines(feed.into_events(move |piece| match piece {
-        Piece::Backlog(lines) => {
-            lines.iter().map(|line| event("line", serde_json::to_string(line))).collect()
-        }
-        Piece::Line(line) => vec![event("line", serde_json::to_string(&line))],
-        Piece::Partial(line) => vec![event("partial", serde_json::to_string(&line))],
-        Piece::Run(run) => vec![event("run", serde_json::to_string(&run))],
+    fn event(name: &str, value: impl serde::Serialize) -> Event {
+        Event::default().event(name).data(serde_json::to_string(&value).unwrap_or_default())
+    }
+    Ok(Lines(feed.into_events(|piece| match piece {
+        Piece::Backlog(lines) => lines.iter().map(|line| event("line", line)).collect(),
+        Piece::Line(line) => vec![event("line", line)],
+        Piece::Partial(line) => vec![event("partial", line)],
+        Piece::Run(run) => vec![event("run", run)],
     })))
 }
 
 pub async fn logs(
-    State(server): Shared,
-    Extension(caller): Extension<Caller>,
+    Call { server, caller }: Call,
     Path(run): Path<String>,
     Payload(request): Payload<LogRequest>,
 ) -> Result<Frames, ApiError> {
@@ -253,14 +237,12 @@ pub async fn logs(
 
 /// Turns the connection into a stream to the job's SSH server.
 pub async fn shell(
-    State(server): Shared,
-    Extension(caller): Extension<Caller>,
+    call: Call,
     Path((run, rank)): Path<(String, u32)>,
     request: Request,
 ) -> Result<Upgrade, ApiError> {
-    server.control.let_hosts_reconnect().await;
-    let run = server.run(&run).await?;
-    caller.check_owns(&run.user, format_args!("the run {}", run.name))?;
+    call.server.control.let_hosts_reconnect().await;
+    let run = call.own_run(&run).await?;
     check_rank(&run, rank)?;
     if !request.headers().contains_key(header::UPGRADE) {
         let fix = "use `fabrun ssh`; a proxy must pass on `Upgrade` and `Connection`";
@@ -277,25 +259,19 @@ pub async fn shell(
         };
         return Err(conflict(format!("job {rank} of {} is {}", run.name, job.status), fix).into());
     }
-    let mut process = server
-        .control
-        .open_stream("relay", run.id, rank as usize)
-        .await
-        .with_context(|| format!("cannot reach {node}"))?;
-    server
-        .note(
-            crate::store::audit_event(Some(&caller.user), "run.entered", &run.name, format!("node {rank}"))
-                .about(&run),
-        )
-        .await;
-    let dismissal = server.directory.dismissal(caller);
+    let Call { server, caller } = call;
+    let process = server.control.open_stream("relay", run.id, rank as usize).await;
+    let mut process = process.with_context(|| format!("cannot reach {node}"))?;
+    let event = audit_event(Some(&caller.user), "run.entered", &run.name, format!("node {rank}"));
+    server.note(event.about(&run)).await;
+    let revoked = server.directory.revocation(caller);
     tokio::spawn(async move {
         let (mut from_client, mut to_client) =
             tokio::io::split(TokioIo::new(hyper::upgrade::on(request).await?));
         tokio::select! {
             copied = tokio::io::copy(&mut from_client, &mut process.input) => copied?,
             copied = tokio::io::copy(&mut process.output, &mut to_client) => copied?,
-            () = dismissal => 0,
+            () = revoked => 0,
         };
         drop(process);
         anyhow::Ok(())

@@ -1,4 +1,3 @@
-use axum::Extension;
 use axum::Json;
 use axum::extract::State;
 use fabrun_protocol::team::{
@@ -8,13 +7,12 @@ use uuid::Uuid;
 
 use super::Shared;
 use super::error::{Reply, finish};
-use super::extract::{Path, Payload};
-use crate::access::Caller;
+use super::extract::{Call, Path, Payload};
 use crate::listener::Listen;
 use crate::pages::SIGN_IN;
 use fabrun_control::refusal::forbidden;
 
-pub async fn caller(Extension(caller): Extension<Caller>) -> Json<UserView> {
+pub async fn caller(Call { caller, .. }: Call) -> Json<UserView> {
     Json(UserView { name: caller.user, role: caller.role })
 }
 
@@ -23,68 +21,42 @@ pub async fn users(State(server): Shared) -> Json<UserList> {
 }
 
 pub async fn set_user(
-    State(server): Shared,
-    Extension(caller): Extension<Caller>,
+    Call { server, caller }: Call,
     Path(name): Path<String>,
     Payload(UserSettings { role }): Payload<UserSettings>,
 ) -> Reply<UserView> {
     finish(async move {
         let former = name.clone();
-        let disown = async {
-            server
-                .control
-                .request(move |step| {
-                    step.disown(&former);
-                    Ok(())
-                })
-                .await
-        };
+        let disown = async { server.control.update(move |step| step.disown(&former)).await };
         server.directory.set_user(&caller, &name, role, disown).await?;
         Ok(UserView { name, role })
     })
     .await
 }
 
-pub async fn delete_user(
-    State(server): Shared,
-    Extension(caller): Extension<Caller>,
-    Path(name): Path<String>,
-) -> Reply<()> {
-    finish(async move { server.directory.delete_user(&caller, &name).await }).await
+pub async fn delete_user(call: Call, Path(name): Path<String>) -> Reply<()> {
+    finish(async move { call.server.directory.delete_user(&call.caller, &name).await }).await
 }
 
-pub async fn tokens(State(server): Shared, Extension(caller): Extension<Caller>) -> Json<TokenList> {
-    Json(TokenList { tokens: server.directory.tokens(&caller) })
+pub async fn tokens(call: Call) -> Json<TokenList> {
+    Json(TokenList { tokens: call.server.directory.tokens(&call.caller) })
 }
 
-pub async fn create_token(
-    State(server): Shared,
-    Extension(caller): Extension<Caller>,
-    Payload(request): Payload<TokenRequest>,
-) -> Reply<NewToken> {
-    finish(async move { server.directory.create_token(&caller, request).await }).await
+pub async fn create_token(call: Call, Payload(request): Payload<TokenRequest>) -> Reply<NewToken> {
+    finish(async move { call.server.directory.create_token(&call.caller, request).await }).await
 }
 
-pub async fn revoke_token(
-    State(server): Shared,
-    Extension(caller): Extension<Caller>,
-    Path(id): Path<Uuid>,
-) -> Reply<()> {
-    finish(async move { server.directory.revoke_token(&caller, id).await }).await
+pub async fn revoke_token(call: Call, Path(id): Path<Uuid>) -> Reply<()> {
+    finish(async move { call.server.directory.revoke_token(&call.caller, id).await }).await
 }
 
-pub async fn resume_token(
-    State(server): Shared,
-    Extension(caller): Extension<Caller>,
-    Path(id): Path<Uuid>,
-) -> Reply<()> {
-    finish(async move { server.directory.resume_token(&caller, id).await }).await
+pub async fn resume_token(call: Call, Path(id): Path<Uuid>) -> Reply<()> {
+    finish(async move { call.server.directory.resume_token(&call.caller, id).await }).await
 }
 
 /// A server that a command has started listens on TCP only from the first such request on.
 pub async fn sign_in_link(
-    State(server): Shared,
-    Extension(caller): Extension<Caller>,
+    Call { server, caller }: Call,
     Payload(SignInRequest { port }): Payload<SignInRequest>,
 ) -> Reply<SignInLink> {
     if port.is_some() && !caller.is_on_socket() {
@@ -95,8 +67,6 @@ pub async fn sign_in_link(
         Some(url) => url,
         None => Listen { port: port.or(Some(0)), ..Listen::default() }.start(server.service.clone()).await?,
     };
-    Ok(Json(SignInLink {
-        server: url,
-        path: format!("{SIGN_IN}?ticket={}", server.directory.issue_ticket(&caller)?),
-    }))
+    let path = format!("{SIGN_IN}?ticket={}", server.directory.issue_ticket(&caller)?);
+    Ok(Json(SignInLink { server: url, path }))
 }

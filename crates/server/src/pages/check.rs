@@ -64,16 +64,11 @@ fn curve(result: &BenchResult) -> Markup {
     let mut series =
         vec![Series { name: "Measured".into(), class: "first", lines: vec![measured.collect()] }];
     if let Some((machine, own)) = result.machine.as_ref().zip(result.published.as_ref()) {
-        series.push(Series {
-            name: format!("Published for {machine}"),
-            class: REFERENCE,
-            lines: vec![vec![(own.bytes as f64, own.published_busbw)]],
-        });
+        let lines = vec![vec![(own.bytes as f64, own.published_busbw)]];
+        series.push(Series { name: format!("Published for {machine}"), class: REFERENCE, lines });
     }
-    let (chart, title) = (
-        Chart { x: Axis::Bytes, unit: " GB/s", top: None, series },
-        format!("{} on {nodes} nodes", result.collective),
-    );
+    let chart = Chart { x: Axis::Bytes, unit: " GB/s", top: None, series };
+    let title = format!("{} on {nodes} nodes", result.collective);
     html! {
         h3 { (title) }
         // A stream has no message size.

@@ -1,14 +1,10 @@
-use axum::Extension;
-use axum::extract::State;
 use maud::html;
 use serde::Deserialize;
 
 use super::Answer;
 use super::layout::{Page, empty_state, table};
 use super::words::{exact, message};
-use crate::access::Caller;
-use crate::api::Shared;
-use crate::api::extract::Query;
+use crate::api::extract::{Call, Query};
 
 const ROWS: u32 = 100;
 
@@ -17,11 +13,7 @@ pub struct Choice {
     cursor: Option<String>,
 }
 
-pub async fn list(
-    State(server): Shared,
-    Extension(caller): Extension<Caller>,
-    Query(choice): Query<Choice>,
-) -> Answer {
+pub async fn list(Call { server, caller }: Call, Query(choice): Query<Choice>) -> Answer {
     let list = server.events(choice.cursor.as_deref(), ROWS).await?;
     let rows = html! {
         @for event in &list.events {

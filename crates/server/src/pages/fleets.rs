@@ -2,8 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use axum::Extension;
-use axum::extract::State;
 use fabrun_protocol::api::{FleetView, HostStatus, HostView};
 use fabrun_protocol::evidence::Severity;
 use fabrun_protocol::inventory::describe_gpus;
@@ -12,9 +10,7 @@ use maud::{Markup, html};
 use super::layout::{Page, empty_state, facts, table};
 use super::words::{ago, badge, dollars, exact, in_url, message, sentence, text, tone};
 use super::{Answer, check};
-use crate::access::Caller;
-use crate::api::Shared;
-use crate::api::extract::Path;
+use crate::api::extract::{Call, Path};
 
 /// A larger fleet has a dot for each node, in place of a tile.
 const MOST_TILES: usize = 64;
@@ -38,15 +34,12 @@ fn troubles(fleet: &FleetView) -> BTreeMap<(&'static str, String), Vec<&str>> {
     let mut troubles = BTreeMap::<_, Vec<_>>::new();
     for host in &fleet.nodes {
         let findings = host.findings.iter().map(|own| {
-            (
-                if own.severity == Severity::Error { "degraded" } else { "warning" },
-                format!("{}; {}", own.message, own.fix),
-            )
+            let kind = if own.severity == Severity::Error { "degraded" } else { "warning" };
+            (kind, format!("{}; {}", own.message, own.fix))
         });
         let error = host.error.clone().map(|error| ("failed", error));
-        for trouble in
-            findings.chain(error).chain(host.cordon.as_ref().map(|own| ("cordoned", own.reason.clone())))
-        {
+        let cordon = host.cordon.as_ref().map(|own| ("cordoned", own.reason.clone()));
+        for trouble in findings.chain(error).chain(cordon) {
             troubles.entry(trouble).or_default().push(host.hostname.as_str());
         }
     }
@@ -101,7 +94,7 @@ fn summary(fleet: &FleetView) -> Markup {
     ])
 }
 
-pub async fn list(State(server): Shared, Extension(caller): Extension<Caller>) -> Answer {
+pub async fn list(Call { server, caller }: Call) -> Answer {
     let fleets = server.control.snapshot().fleet_views("", usize::MAX).fleets;
     let body = html! {
         div.heading { h1 { "Fleets" } }
@@ -128,11 +121,7 @@ pub async fn list(State(server): Shared, Extension(caller): Extension<Caller>) -
     Ok(Page::new("Fleets", "/fleets", Some(&caller), body))
 }
 
-pub async fn show(
-    State(server): Shared,
-    Extension(caller): Extension<Caller>,
-    Path(name): Path<String>,
-) -> Answer {
+pub async fn show(Call { server, caller }: Call, Path(name): Path<String>) -> Answer {
     let fleet = server.control.snapshot().fleet_view(&name)?;
     let report = server.check_report(&fleet).await;
     let mut troubles = Vec::from_iter(troubles(&fleet));

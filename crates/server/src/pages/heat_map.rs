@@ -23,14 +23,11 @@ const LABEL_LETTERS: usize = 16;
 const SLOWEST_LISTED: usize = 10;
 
 fn short(name: &str) -> String {
-    let excess = name.chars().count().saturating_sub(LABEL_LETTERS);
+    let excess = |name: &str| name.chars().count().saturating_sub(LABEL_LETTERS);
+    let is_long_domain = excess(name) > 0 && name.parse::<std::net::IpAddr>().is_err();
     // Hosts of one fleet differ at the end of their first label.
-    let name = if excess > 0 && name.parse::<std::net::IpAddr>().is_err() {
-        name.split('.').next().unwrap_or(name)
-    } else {
-        name
-    };
-    match name.chars().count().saturating_sub(LABEL_LETTERS) {
+    let name = if is_long_domain { name.split('.').next().unwrap_or(name) } else { name };
+    match excess(name) {
         0 => name.to_owned(),
         excess => "…".chars().chain(name.chars().skip(excess + 1)).collect(),
     }

@@ -1,5 +1,3 @@
-use axum::Extension;
-use axum::extract::State;
 use axum::http::HeaderMap;
 use axum::response::Redirect;
 use fabrun_protocol::api::{JobStatus, JobView, RunStatus, RunView, UsageSample};
@@ -12,28 +10,24 @@ use super::charts::{Axis, Chart, Series};
 use super::layout::{Page, empty_state, facts, table};
 use super::words::{ago, badge, dollars, figure, message, sentence, span_between, text};
 use super::{Answer, log, runs, timeline};
-use crate::access::Caller;
-use crate::api::extract::{Path, Query};
-use crate::api::{ApiError, Shared};
+use crate::api::ApiError;
+use crate::api::extract::{Call, Path, Query};
 
 /// Sent by a page that is only bringing its live parts up to date.
 const REFRESH_HEADER: &str = "fabrun-refresh";
 const MOST_JOBS: usize = 32;
 
 pub async fn show(
-    State(server): Shared,
-    Extension(caller): Extension<Caller>,
+    Call { server, caller }: Call,
     headers: HeaderMap,
     Path(run): Path<String>,
     Query(choice): Query<log::Choice>,
 ) -> Answer {
     let run = server.run(&run).await?;
     let samples = server.usage(&run).await?.samples;
-    let log = match headers.contains_key(REFRESH_HEADER) {
-        true => Markup::default(),
-        false => log::section(&server, &run, &choice).await?,
-    };
-    if run.status == RunStatus::Running && run.scheduler.is_some() && !headers.contains_key(REFRESH_HEADER) {
+    let is_refresh = headers.contains_key(REFRESH_HEADER);
+    let log = if is_refresh { Markup::default() } else { log::section(&server, &run, &choice).await? };
+    if run.status == RunStatus::Running && !is_refresh {
         server.control.reach_nodes(&run).await;
     }
     let is_live = !run.status.is_finished();
@@ -65,12 +59,11 @@ pub struct Stop {
 }
 
 pub async fn stop(
-    State(server): Shared,
-    Extension(caller): Extension<Caller>,
+    call: Call,
     Path(run): Path<String>,
     Query(stop): Query<Stop>,
 ) -> Result<Redirect, ApiError> {
-    Ok(Redirect::to(&format!("/runs/{}", server.stop_run(&run, stop.abort, Extension(caller)).await?.id)))
+    Ok(Redirect::to(&format!("/runs/{}", call.stop_run(&run, stop.abort).await?.id)))
 }
 
 fn stop_button(run: &RunView) -> Markup {
@@ -139,28 +132,22 @@ fn usage(run: &RunView, samples: &[UsageSample]) -> Markup {
             Some((sample.at.duration_since(start).as_secs_f64().max(0.0), value(sample)?))
         };
         let attempts = samples.chunk_by(|one, next| one.attempt == next.attempt);
-        Series {
-            name: name.into(),
-            class,
-            lines: attempts.map(|own| own.iter().filter_map(point).collect()).collect(),
-        }
+        let lines = attempts.map(|own| own.iter().filter_map(point).collect()).collect();
+        Series { name: name.into(), class, lines }
     };
     let has_gpus = samples.iter().any(|sample| sample.gpu_percent.is_some());
-    let load = match has_gpus {
-        true => vec![
-            series("Mean", "first", |own| own.gpu_percent),
-            series("Least busy GPU", "second", |own| own.lowest_gpu_percent),
-        ],
-        false => vec![series("CPU", "first", |own| own.cpu_percent)],
+    let load = if has_gpus {
+        let mean = series("Mean", "first", |own| own.gpu_percent);
+        vec![mean, series("Least busy GPU", "second", |own| own.lowest_gpu_percent)]
+    } else {
+        vec![series("CPU", "first", |own| own.cpu_percent)]
     };
     let traffic =
         vec![series("RDMA", "first", |own| own.rdma_gbps), series("TCP", "second", |own| own.tcp_gbps)];
     let has_had_gpus = has_gpus || run.jobs.iter().any(|job| job.gpus.is_some()) && samples.is_empty();
+    let load_title = if has_had_gpus { "GPU use" } else { "CPU use" };
     let charts = [
-        (
-            if has_had_gpus { "GPU use" } else { "CPU use" },
-            Chart { x: Axis::Seconds, unit: "%", top: Some(100.0), series: load },
-        ),
+        (load_title, Chart { x: Axis::Seconds, unit: "%", top: Some(100.0), series: load }),
         ("Fabric throughput", Chart { x: Axis::Seconds, unit: " Gb/s", top: None, series: traffic }),
     ];
     let advice = match run.status.is_finished() {

@@ -1,5 +1,3 @@
-use axum::Extension;
-use axum::extract::State;
 use fabrun_protocol::Cause;
 use fabrun_protocol::api::RunView;
 use jiff::Timestamp;
@@ -9,9 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::Answer;
 use super::layout::{Page, empty_state, table};
 use super::words::{ago, badge, dollars, in_url, message, span_between};
-use crate::access::Caller;
-use crate::api::Shared;
-use crate::api::extract::Query;
+use crate::api::extract::{Call, Query};
 use crate::control::RunPage;
 
 const ROWS: u32 = 50;
@@ -73,11 +69,7 @@ fn row(run: &RunView) -> Markup {
     }
 }
 
-pub async fn list(
-    State(server): Shared,
-    Extension(caller): Extension<Caller>,
-    Query(choice): Query<Choice>,
-) -> Answer {
+pub async fn list(Call { server, caller }: Call, Query(choice): Query<Choice>) -> Answer {
     let page = RunPage {
         cursor: choice.cursor.as_deref(),
         user: choice.user.as_deref(),

@@ -32,8 +32,8 @@ pub fn session(server: &Server, site: &Site, headers: &HeaderMap) -> Option<Stri
     cookies.find(|cookie| cookie.name() == name).map(|cookie| cookie.value().to_owned())
 }
 
-/// Sets the cookie, or with no `value` removes it, and leads to `next`.
-fn lead_on(server: &Server, entrance: &Entrance, value: Option<String>, path: &str, next: &str) -> Response {
+/// Sets the cookie, or with no `value` removes it, and redirects to `next`.
+fn redirect(server: &Server, entrance: &Entrance, value: Option<String>, path: &str, next: &str) -> Response {
     let Entrance::Tcp(site) = entrance else { return Redirect::to("/").into_response() };
     // A job's port has no certificate for the server's name, and so never gets a secure cookie.
     let path = if site.is_https() { "" } else { path };
@@ -74,18 +74,16 @@ pub fn form(next: &str, complaint: Option<&str>) -> Response {
     (StatusCode::UNAUTHORIZED, challenge, Page::new("Sign in", "", None, body)).into_response()
 }
 
-async fn let_in(
+async fn sign_in(
     server: &Server,
     entrance: &Entrance,
     caller: Option<Caller>,
     next: &str,
 ) -> anyhow::Result<Option<Response>> {
     let Some(caller) = caller else { return Ok(None) };
-    Ok(server
-        .directory
-        .open_session(&caller)
-        .await?
-        .map(|secret| lead_on(server, entrance, Some(secret.clone()), &session_path::of(&secret), next)))
+    let Some(secret) = server.directory.open_session(&caller).await? else { return Ok(None) };
+    let path = session_path::of(&secret);
+    Ok(Some(redirect(server, entrance, Some(secret), &path, next)))
 }
 
 #[derive(Default, Deserialize)]
@@ -104,7 +102,7 @@ pub async fn by_link(
     let caller = ticket.as_ref().and_then(|ticket| server.directory.redeem_ticket(ticket));
     let complaint =
         ticket.map(|_| "That link has been used, or is over five minutes old. `fabrun ui` makes another.");
-    Ok(let_in(&server, &entrance, caller, &next).await?.unwrap_or_else(|| form(&next, complaint)))
+    Ok(sign_in(&server, &entrance, caller, &next).await?.unwrap_or_else(|| form(&next, complaint)))
 }
 
 pub async fn by_token(
@@ -116,7 +114,7 @@ pub async fn by_token(
     let Fields { token, next, .. } = serde_urlencoded::from_bytes(&body).unwrap_or_default();
     let caller = server.directory.identify(Credential::Token(token.trim()));
     let refusal = || form(&next, Some("That token is wrong, has expired or has been revoked."));
-    Ok(let_in(&server, &entrance, caller, &next).await?.unwrap_or_else(refusal))
+    Ok(sign_in(&server, &entrance, caller, &next).await?.unwrap_or_else(refusal))
 }
 
 pub async fn out(
@@ -126,7 +124,7 @@ pub async fn out(
     Extension(caller): Extension<Caller>,
 ) -> Result<Response, ApiError> {
     server.directory.close_session(&caller).await?;
-    Ok(lead_on(&server, &entrance, None, path.as_ref().map_or("", |path| &path.0.0), "/"))
+    Ok(redirect(&server, &entrance, None, path.as_ref().map_or("", |path| &path.0.0), "/"))
 }
 
 #[cfg(test)]

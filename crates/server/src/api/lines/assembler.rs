@@ -48,7 +48,8 @@ impl Assembler {
                 let end = (MAX_LINE_BYTES - 3..=MAX_LINE_BYTES).rfind(is_start).unwrap_or(MAX_LINE_BYTES);
                 take(line(self.attempt, key, own.bytes.drain(..end).as_slice()));
             }
-            (own.is_at_start, own.has_changed) = (own.is_at_start || piece.ends_with(b"\r"), true);
+            own.is_at_start |= piece.ends_with(b"\r");
+            own.has_changed = true;
             if piece.ends_with(b"\n") {
                 take(line(self.attempt, key, &std::mem::take(own).bytes));
             }

@@ -72,23 +72,20 @@ impl Feed {
             query.tail <= Some(MOST_LINES),
             Kind::Malformed.because("`tail` is over 10000", "leave it out for all lines")
         );
-        let (ranks, attempt) =
-            (query.rank.map_or(0..run.jobs.len() as u32, |rank| rank..rank + 1), query.attempt);
+        let ranks = query.rank.map_or(0..run.jobs.len() as u32, |rank| rank..rank + 1);
         let request = LogRequest {
             offsets: ranks.map(|rank| (rank, 0)).collect(),
             follow: query.follow.unwrap_or(true),
-            attempt: attempt.or(Some(run.attempts.max(1))),
-            only_attempt: attempt.is_some(),
+            attempt: query.attempt.or(Some(run.attempts.max(1))),
+            only_attempt: query.attempt.is_some(),
             ..LogRequest::default()
         };
-        let (search, tail) =
-            (query.search.as_deref().unwrap_or("").to_ascii_lowercase(), query.tail.map(|own| own as usize));
         Ok(Self {
             control: control.clone(),
             run: run.id,
             request,
-            search,
-            tail,
+            search: query.search.as_deref().unwrap_or("").to_ascii_lowercase(),
+            tail: query.tail.map(|lines| lines as usize),
             assembler: Assembler::default(),
             is_over: false,
         })
@@ -97,10 +94,8 @@ impl Feed {
     /// The last `tail` lines so far, and whether there are earlier ones.
     pub async fn backlog(&mut self) -> Result<(Vec<LogLine>, bool)> {
         let tail = self.tail.unwrap_or(0);
-        let window = match self.search.is_empty() {
-            true => LEAST_WINDOW_BYTES.max(tail as u64 * BYTES_PER_LINE / self.request.offsets.len() as u64),
-            false => u64::MAX,
-        };
+        let share = || tail as u64 * BYTES_PER_LINE / self.request.offsets.len() as u64;
+        let window = if self.search.is_empty() { share().max(LEAST_WINDOW_BYTES) } else { u64::MAX };
         let mut windows: HashMap<_, _> = self.request.offsets.keys().map(|rank| (*rank, window)).collect();
         loop {
             self.start_before_end(windows.clone()).await?;
@@ -111,11 +106,10 @@ impl Feed {
                 self.open(LogRequest { follow: false, only_attempt: true, ..self.request.clone() });
             let (mut lines, mut has_more) = (VecDeque::new(), false);
             while let Some(pieces) = self.read(&mut frames).await? {
-                lines.extend(
-                    pieces
-                        .into_iter()
-                        .filter_map(|piece| if let Piece::Line(line) = piece { Some(line) } else { None }),
-                );
+                lines.extend(pieces.into_iter().filter_map(|piece| match piece {
+                    Piece::Line(line) => Some(line),
+                    _ => None,
+                }));
                 for dropped in lines.drain(..lines.len().saturating_sub(tail)) {
                     has_more = true;
                     unsure.remove(&dropped.rank);
@@ -144,15 +138,13 @@ impl Feed {
         let seek = move || {
             for (rank, offset) in &mut offsets {
                 let job = JobId { run, attempt, rank: *rank };
-                *offset = logs
-                    .length(job)
-                    .checked_sub(windows[rank])
-                    .map_or(0, |start| logs.record_near(job, start));
+                let start = logs.length(job).checked_sub(windows[rank]);
+                *offset = start.map_or(0, |start| logs.record_near(job, start));
             }
             offsets
         };
-        (self.request.offsets, self.assembler) =
-            (tokio::task::spawn_blocking(seek).await?, Assembler::default());
+        self.request.offsets = tokio::task::spawn_blocking(seek).await?;
+        self.assembler = Assembler::default();
         Ok(())
     }
 
@@ -190,7 +182,7 @@ impl Feed {
         Ok(Some(pieces))
     }
 
-    async fn pour(
+    async fn send(
         mut self,
         render: impl Fn(Piece) -> Vec<Event>,
         events: &mpsc::Sender<Vec<Event>>,
@@ -211,7 +203,7 @@ impl Feed {
         let (sender, mut batches) = mpsc::channel(1);
         tokio::spawn(async move {
             let last = tokio::select! {
-                poured = self.pour(render, &sender) => match poured {
+                sent = self.send(render, &sender) => match sent {
                     Ok(()) => Event::default().event("end").data("null"),
                     Err(error) => Event::default().event("failure").data(serde_json::json!(format!("{error:#}")).to_string()),
                 },
