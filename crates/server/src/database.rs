@@ -14,7 +14,7 @@ use crate::store::{Candidacy, CurrentLeader, Store};
 const URL_VARIABLE: &str = "FABRUN_DATABASE_URL";
 /// A server that is giving way to this one needs a moment to exit.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(3);
-const LOCK_LOOK: Duration = Duration::from_millis(10);
+const LOCK_POLL: Duration = Duration::from_millis(10);
 const RETRY: Duration = Duration::from_secs(2);
 
 pub fn url() -> Result<Option<String>, Problem> {
@@ -45,7 +45,7 @@ async fn take_lock(home: &Home) -> Result<File> {
             Instant::now() < deadline,
             "another server is using {home}; stop it with `fabrun server stop`, on the machine that runs it"
         );
-        tokio::time::sleep(LOCK_LOOK).await;
+        tokio::time::sleep(LOCK_POLL).await;
     }
     Ok(lock)
 }
@@ -57,21 +57,21 @@ pub async fn open(
     name: Option<&str>,
     mut on_standby: impl FnMut(),
 ) -> Result<(Store, Option<File>)> {
-    let (keyring, marker) =
-        (async || Keyring::load(&home.key_file(), &home.config()?), home.postgres_marker());
+    let keyring = || Keyring::load(&home.key_file(), &home.config()?);
+    let marker = home.postgres_marker();
     let Some(url) = url()? else {
         if marker.exists() {
             let fix =
                 format!("set {URL_VARIABLE}; or, to start anew with SQLite, delete {}", marker.display());
-            return Err(Problem::new(format!("{home} belongs to a server with PostgreSQL"), fix).into());
+            bail!(Problem::new(format!("{home} belongs to a server with PostgreSQL"), fix));
         }
         let lock = take_lock(home).await?;
-        return Ok((Store::open_sqlite(&home.database(), keyring().await?).await?, Some(lock)));
+        return Ok((Store::open_sqlite(&home.database(), keyring()?).await?, Some(lock)));
     };
     let earlier_database = Some(home.database()).filter(|path| path.exists());
     let lock =
         if earlier_database.is_some() && !marker.exists() { Some(take_lock(home).await?) } else { None };
-    let mut store = connect(&url, keyring().await?, name.is_some() && marker.exists()).await?;
+    let mut store = connect(&url, keyring()?, name.is_some() && marker.exists()).await?;
     let own = Candidacy {
         name: format!("{} on {}", name.unwrap_or("a server"), nix::unistd::gethostname()?.to_string_lossy()),
         log_folder: log_folder_id(home)
@@ -102,10 +102,10 @@ fn inherit_lock(home: &Home) -> Option<File> {
     let lock = File::create(home.server_lock()).ok()?;
     let is_taken = |lock: &File| matches!(lock.try_lock(), Err(TryLockError::WouldBlock));
     if is_taken(&lock) {
-        let twin = lock.try_clone().ok()?;
+        let duplicate = lock.try_clone().ok()?;
         tokio::spawn(async move {
-            while is_taken(&twin) {
-                tokio::time::sleep(LOCK_LOOK).await;
+            while is_taken(&duplicate) {
+                tokio::time::sleep(LOCK_POLL).await;
             }
         });
     }
@@ -115,34 +115,30 @@ fn inherit_lock(home: &Home) -> Option<File> {
 /// With `waits_for_database`, it waits for a database that is down, as after a power cut.
 async fn connect(url: &str, keyring: Keyring, waits_for_database: bool) -> Result<Store> {
     loop {
-        match Store::connect(url, keyring.clone()).await {
+        let error = match Store::connect(url, keyring.clone()).await {
             Ok(store) => return Ok(store),
-            Err(error) => {
-                let is_silent = matches!(error.downcast_ref(), Some(sqlx::Error::PoolTimedOut));
-                let is_down = is_silent || matches!(error.downcast_ref(), Some(sqlx::Error::Io(_)));
-                let why = if is_silent { "it does not take connections".into() } else { own_words(&error) };
-                let message = format!("cannot connect to the database of {URL_VARIABLE}: {why}");
-                ensure!(is_down && waits_for_database, "{message}; check that it runs, and the URL");
-                tracing::warn!("{message}; trying again");
-                tokio::time::sleep(RETRY).await;
-            }
-        }
+            Err(error) => error,
+        };
+        let is_silent = matches!(error.downcast_ref(), Some(sqlx::Error::PoolTimedOut));
+        let is_down = is_silent || matches!(error.downcast_ref(), Some(sqlx::Error::Io(_)));
+        let why = if is_silent { "it does not take connections".into() } else { message_of(&error) };
+        let message = format!("cannot connect to the database of {URL_VARIABLE}: {why}");
+        ensure!(is_down && waits_for_database, "{message}; check that it runs, and the URL");
+        tracing::warn!("{message}; trying again");
+        tokio::time::sleep(RETRY).await;
     }
 }
 
 /// The error's message, without the line of PostgreSQL's source that raised it.
-fn own_words(error: &anyhow::Error) -> String {
+fn message_of(error: &anyhow::Error) -> String {
     let said = error.downcast_ref::<sqlx::Error>().and_then(sqlx::Error::as_database_error);
     said.map_or_else(|| format!("{error:#}"), |said| said.message().to_owned())
 }
 
 fn explain(error: anyhow::Error) -> anyhow::Error {
-    let why = own_words(&error);
-    let fix = if why.contains("permission denied") {
-        "; give its user the database: `ALTER DATABASE NAME OWNER TO USER`"
-    } else {
-        ""
-    };
+    let why = message_of(&error);
+    let grant = "; give its user the database: `ALTER DATABASE NAME OWNER TO USER`";
+    let fix = if why.contains("permission denied") { grant } else { "" };
     anyhow::anyhow!("cannot use the database of {URL_VARIABLE}: {why}{fix}")
 }
 

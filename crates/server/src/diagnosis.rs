@@ -29,35 +29,23 @@ pub fn diagnose(logs: &LogFolder, request: &DiagnosisRequest) -> Diagnosis {
         scanner.expect_ranks(request.jobs.iter().map(|job| job.process_count).sum());
     }
     let failed = run.failed_rank.and_then(|rank| run.jobs.get(rank as usize));
-    let source = failed
-        .and_then(|job| job.failed_process)
-        .map_or(COMMANDS, |process| process.local_rank as Source + 1);
+    let process = failed.and_then(|job| job.failed_process);
+    let source = process.map_or(COMMANDS, |process| process.local_rank as Source + 1);
     let mark = request.ending.as_ref().map(|(cause, node)| (&**cause, *node)).or(failed
         .and_then(|job| Some((if job.exit_code? == SIGKILLED { "sigkill" } else { "exited" }, job.rank))));
     let reason = run.reason.as_deref().unwrap_or_default();
-    match mark {
-        Some((mark, rank)) => {
-            scanner.note(mark, Origin { name: String::new(), ..origin(request, rank, source) }, reason)
-        }
-        None if request
-            .nodes
-            .iter()
-            .flat_map(|node| &node.inspection.processes)
-            .any(|process| process.state == 'T') =>
-        {
-            scanner.note("hang", Origin::default(), "a process is stopped, and the others will wait for it")
-        }
-        None if run.status == RunStatus::Done => {
-            scanner.note("succeeded", Origin::default(), "the run is done")
-        }
-        None if run.status != RunStatus::Running && !reason.is_empty() => {
-            scanner.note("ended-by-fabrun", Origin::default(), reason)
-        }
-        None => {
-            if let Some(step) = run.step.filter(|_| run.status == RunStatus::Running) {
-                scanner.note("progress", Origin::default(), &format!("it has reached step {step}"))
-            }
-        }
+    let mut processes = request.nodes.iter().flat_map(|node| &node.inspection.processes);
+    let is_running = run.status == RunStatus::Running;
+    if let Some((mark, rank)) = mark {
+        scanner.note(mark, Origin { name: String::new(), ..origin(request, rank, source) }, reason);
+    } else if processes.any(|process| process.state == 'T') {
+        scanner.note("hang", Origin::default(), "a process is stopped, and the others will wait for it");
+    } else if run.status == RunStatus::Done {
+        scanner.note("succeeded", Origin::default(), "the run is done");
+    } else if !is_running && !reason.is_empty() {
+        scanner.note("ended-by-fabrun", Origin::default(), reason);
+    } else if is_running && let Some(step) = run.step {
+        scanner.note("progress", Origin::default(), &format!("it has reached step {step}"));
     }
     if run.fabric == Some(Verdict::None) {
         scanner.note("no-rdma", Origin::default(), "");
@@ -84,10 +72,8 @@ fn with_inspection(mut diagnosis: Diagnosis, request: &DiagnosisRequest) -> Diag
 
 fn origin(request: &DiagnosisRequest, rank: u32, source: Source) -> Origin {
     let host = request.run.jobs.get(rank as usize).and_then(|job| job.node.clone());
-    let first = request
-        .jobs
-        .get(..rank as usize)
-        .map(|earlier| earlier.iter().map(|job| job.process_count).sum::<u32>());
+    let earlier = request.jobs.get(..rank as usize);
+    let first = earlier.map(|jobs| jobs.iter().map(|job| job.process_count).sum::<u32>());
     let process =
         first.filter(|_| (1..INTERNAL).contains(&source)).map(|first| first + u32::from(source) - 1);
     Origin { name: host.clone().unwrap_or_default(), host, rank: process.or(Some(rank)), is_file: false }
@@ -106,9 +92,8 @@ fn read(scanner: &mut Scanner, folder: &LogFolder, request: &DiagnosisRequest, r
         if (record.source == INTERNAL || is_read(record.offset))
             && let Ok(output) = records.output()
         {
-            let log = logs
-                .entry(record.source)
-                .or_insert_with(|| scanner.open(origin(request, rank, record.source)));
+            let source = record.source;
+            let log = logs.entry(source).or_insert_with(|| scanner.open(origin(request, rank, source)));
             scanner.read(log, output, Some(record.micros / 1000));
         }
     }

@@ -5,7 +5,7 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use fabrun_host::sealed::Key;
@@ -25,10 +25,8 @@ impl Keyring {
         let mut keys = Vec::new();
         for key in config.encryption.iter().flat_map(|encryption| &encryption.keys) {
             if let (Some(name), Some(secret)) = (&key.name, &key.secret) {
-                keys.push((
-                    name.clone(),
-                    decode_key(&secret.0).with_context(|| format!("the key `{name}` in config.yml"))?,
-                ));
+                let key = decode_key(&secret.0).with_context(|| format!("the key `{name}` in config.yml"))?;
+                keys.push((name.clone(), key));
             }
         }
         if keys.is_empty() && !key_file.exists() {
@@ -54,15 +52,11 @@ impl Keyring {
         let (encoded, name) =
             sealed.strip_prefix("v1:").and_then(|rest| rest.split_once(':')).context("unknown format")?;
         let mut bytes = BASE64_STANDARD.decode(encoded)?;
-        let plain = self
-            .0
-            .iter()
-            .find(|(candidate, _)| candidate == name)
-            .and_then(|(_, key)| key.open(row, &mut bytes));
-        let key = if name == OWN_KEY {
-            "server/secrets.key".into()
-        } else {
-            format!("the key `{name}` in config.yml")
+        let found = self.0.iter().find(|(candidate, _)| candidate == name);
+        let plain = found.and_then(|(_, key)| key.open(row, &mut bytes));
+        let key = match name {
+            OWN_KEY => "server/secrets.key".into(),
+            _ => format!("the key `{name}` in config.yml"),
         };
         Ok(serde_json::from_slice(plain.with_context(|| format!("cannot decrypt {row}; restore {key}"))?)?)
     }
@@ -70,7 +64,7 @@ impl Keyring {
 
 fn decode_key(text: &str) -> Result<Key> {
     let key = BASE64_STANDARD.decode(text.trim()).ok().and_then(|bytes| Key::new(&bytes));
-    key.ok_or_else(|| anyhow!("it is not 32 bytes in Base64, as `openssl rand -base64 32` makes"))
+    key.context("it is not 32 bytes in Base64, as `openssl rand -base64 32` makes")
 }
 
 #[cfg(test)]

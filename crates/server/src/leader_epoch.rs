@@ -10,9 +10,9 @@ use fabrun_host::private;
 
 use crate::home::Home;
 
-const LOOK: Duration = Duration::from_millis(250);
+const POLL: Duration = Duration::from_millis(250);
 
-fn note(home: &Home) -> PathBuf {
+fn epoch_file(home: &Home) -> PathBuf {
     home.logs().join("epoch")
 }
 
@@ -21,19 +21,19 @@ fn note(home: &Home) -> PathBuf {
 pub async fn announce(home: Home, lease: Arc<LeaderLease>) {
     let Some(own) = lease.claim else { return };
     loop {
-        let path = note(&home);
+        let path = epoch_file(&home);
         let write = move || private::write(&path, own.epoch.to_string().as_bytes());
         if lease.is_held() && tokio::task::spawn_blocking(write).await.is_ok_and(|written| written.is_ok()) {
             return;
         }
-        tokio::time::sleep(LOOK).await;
+        tokio::time::sleep(POLL).await;
     }
 }
 
 pub async fn wait_for_successor(home: &Home, lease: &LeaderLease) {
     let Some(own) = lease.claim else { return std::future::pending().await };
-    let latest = async || tokio::fs::read_to_string(note(home)).await.ok()?.parse::<i64>().ok();
+    let latest = async || tokio::fs::read_to_string(epoch_file(home)).await.ok()?.parse::<i64>().ok();
     while lease.is_held() || latest().await <= Some(own.epoch) {
-        tokio::time::sleep(LOOK).await;
+        tokio::time::sleep(POLL).await;
     }
 }

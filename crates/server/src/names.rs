@@ -1,7 +1,7 @@
 //! Names for runs and fleets whose files give none.
 
 use fabrun_host::digest;
-use fabrun_spec::Fleet;
+use fabrun_spec::{Fleet, listed_host};
 
 const ADJECTIVES: [&str; 16] = [
     "amber", "brisk", "calm", "deft", "eager", "fair", "glad", "hardy", "keen", "lucid", "mild", "nimble",
@@ -24,21 +24,13 @@ pub fn fleet_name(fleet: &Fleet, origin: Option<&str>) -> String {
     fleet.name.clone().unwrap_or_else(|| {
         let identity = match (origin, &fleet.ssh_config) {
             (Some(origin), _) => origin.to_owned(),
-            (None, Some(config)) => fabrun_spec::listed_host::hosts(config)
-                .iter()
-                .map(|host| host.account())
-                .collect::<Vec<_>>()
-                .join("\n"),
+            (None, Some(config)) => {
+                Vec::from_iter(listed_host::hosts(config).iter().map(|host| host.account())).join("\n")
+            }
             (None, None) => {
-                let sizes = fleet.resources.as_ref().map(ToString::to_string);
-                serde_json::json!((
-                    &fleet.backends,
-                    &fleet.regions,
-                    &fleet.availability_zones,
-                    &fleet.instance_types,
-                    sizes
-                ))
-                .to_string()
+                let Fleet { backends, regions, availability_zones, instance_types, resources, .. } = fleet;
+                let sizes = resources.as_ref().map(ToString::to_string);
+                serde_json::json!((backends, regions, availability_zones, instance_types, sizes)).to_string()
             }
         };
         format!("fleet-{}", &digest::of_bytes(identity.as_bytes())[..8])

@@ -40,11 +40,8 @@ impl Sessions {
     pub fn of(&self, fleet: &str, config: &ServerConfig) -> Arc<Session> {
         let mut sessions = self.by_fleet.lock().expect("no holder of this lock panics");
         sessions.retain(|_, (_, opened)| opened.elapsed() < SESSION_LIFETIME);
-        sessions
-            .entry(fleet.to_owned())
-            .or_insert_with(|| (self.open(config, false), Instant::now()))
-            .0
-            .clone()
+        let open = || (self.open(config, false), Instant::now());
+        sessions.entry(fleet.to_owned()).or_insert_with(open).0.clone()
     }
 
     /// The next one sees changed settings, credentials and networks.
@@ -66,19 +63,13 @@ impl Provisioner {
 
     /// The offers to try, in order.
     pub async fn survey(&self) -> Result<Survey> {
-        let want = OfferQuery {
-            selection: self.fleet.wanted(),
-            cluster: self.fleet.spec.is_cluster(),
-            is_browsing: false,
-        };
-        let survey = self.session.survey(&want).await?;
-        match self.count() {
-            0 => Ok(survey),
-            _ => Ok(Survey {
-                offers: offers::with_fallbacks(survey.offers, &want.selection, want.cluster),
-                ..survey
-            }),
+        let cluster = self.fleet.spec.is_cluster();
+        let want = OfferQuery { selection: self.fleet.wanted(), cluster, is_browsing: false };
+        let mut survey = self.session.survey(&want).await?;
+        if self.count() > 0 {
+            survey.offers = offers::with_fallbacks(survey.offers, &want.selection, cluster);
         }
+        Ok(survey)
     }
 
     /// An order for the first offer that passes every check. Those that fail are added to `failed_offers`.
@@ -105,9 +96,7 @@ impl Provisioner {
         let fleet = &self.fleet;
         self.check_agent(offer)?;
         let mut tags = fleet.spec.tags.clone().unwrap_or_default();
-        if let Some(Purpose::Run { tags: runs, .. }) =
-            fleet.purchase.as_ref().map(|purchase| &purchase.purpose)
-        {
+        if let Some(Purchase { purpose: Purpose::Run { tags: runs, .. }, .. }) = &fleet.purchase {
             tags.extend(runs.clone());
         }
         let request = Request {
@@ -122,13 +111,12 @@ impl Provisioner {
         let site = self.session.cloud(offer.backend)?.prepare(&request).await?;
         let key = openssh_key(&fleet.key_seed)
             .map_err(|error| Problem::new(error.to_string(), "make the fleet anew"))?;
-        let unclaimed_seconds = unclaimed_seconds(&self.config);
         let boot = Boot {
             fleet: &fleet.spec,
             request: &request,
             site: &site,
             public_key: &key.public,
-            unclaimed_seconds,
+            unclaimed_seconds: unclaimed_seconds(&self.config),
         };
         Ok(Order { token: Uuid::new_v4(), boot_script: boot.script()?, request, site })
     }
@@ -144,11 +132,8 @@ impl Provisioner {
             Ok(path) => format!(" at {}", path.display()),
             Err(_) => String::new(),
         };
-        let message = format!("there is no agent binary for {arch}{why}");
-        Err(CloudError::setup(
-            message,
-            format!("set `agent_binaries.{arch}` in config.yml to a fabrun built for Linux on {arch}"),
-        ))
+        let fix = format!("set `agent_binaries.{arch}` in config.yml to a fabrun built for Linux on {arch}");
+        Err(CloudError::setup(format!("there is no agent binary for {arch}{why}"), fix))
     }
 
     /// `frees_nodes` says that the purchase replaces nodes, whose quota and reservation it then gets.
@@ -164,9 +149,9 @@ impl Provisioner {
             let error = explain_failed_offers(&failed_offers);
             if let Some(Order { site, .. }) = order {
                 plan.offers.retain(|offer| !failed_offers.iter().any(|failed| failed.rules_out(offer)));
-                plan.warnings.extend(
-                    (!failed_offers.is_empty()).then(|| format!("better offers were left out: {error}")),
-                );
+                if !failed_offers.is_empty() {
+                    plan.warnings.push(format!("better offers were left out: {error}"));
+                }
                 for interface in &mut plan.offers[0].machine.interfaces {
                     if interface.device == 0 || interface.network.is_none() {
                         interface.network = Some(site.network.clone());
@@ -226,12 +211,9 @@ impl Provisioner {
             idle.map(|idle| format!("; {} given back after {idle} idle", count(spare as usize, "node")));
         let ttl = lifetime_of(&fleet.spec)
             .map(|ttl| format!(" or its `ttl` of {} runs out", fabrun_spec::Duration(ttl)));
+        let ending = ttl.unwrap_or_default() + &idle.unwrap_or_default();
         vec![
-            format!(
-                "{price}, until the fleet is deleted{}{}",
-                ttl.unwrap_or_default(),
-                idle.unwrap_or_default()
-            ),
+            format!("{price}, until the fleet is deleted{ending}"),
             format!("as long, and not in that price: {}, and traffic", [&[disk], extras].concat().join(", ")),
         ]
     }

@@ -64,12 +64,8 @@ mod tests {
             "fabrun-usage v1\n{\"at\":\"2026-01-01T00:00:00Z\",\"attempt\":1,\"rdma_gbps\":7.5}\n{\"at\":";
         std::fs::write(path(&logs, run), stored).unwrap();
         for percent in [0.0, 100.0].repeat(300) {
-            append(
-                &logs,
-                run,
-                &UsageSample { attempt: 2, gpu_percent: Some(percent), ..UsageSample::default() },
-            )
-            .unwrap();
+            let sample = UsageSample { attempt: 2, gpu_percent: Some(percent), ..UsageSample::default() };
+            append(&logs, run, &sample).unwrap();
         }
         let samples = read(&logs, run);
         assert_eq!(

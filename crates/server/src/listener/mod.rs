@@ -60,7 +60,7 @@ impl Service {
     pub async fn accept_on_socket(&self, listener: UnixListener) {
         loop {
             match listener.accept().await {
-                Ok((stream, _)) => drop(tokio::spawn(self.clone().converse(stream, Entrance::Socket))),
+                Ok((stream, _)) => drop(tokio::spawn(self.clone().serve(stream, Entrance::Socket))),
                 Err(_) => tokio::time::sleep(ACCEPT_PAUSE).await,
             }
         }
@@ -75,25 +75,16 @@ impl Service {
             let _ = stream.set_nodelay(true);
             let (service, tls, entrance) = (self.clone(), tls.clone(), Entrance::Tcp(site.clone()));
             tokio::spawn(async move {
-                match tls {
-                    None => service.converse(stream, entrance).await,
-                    Some(tls) => {
-                        if let Ok(Ok(stream)) = tokio::time::timeout(HEADER_TIMEOUT, tls.accept(stream)).await
-                        {
-                            service.converse(stream, entrance).await;
-                        }
-                    }
+                let _slot = slot;
+                let Some(tls) = tls else { return service.serve(stream, entrance).await };
+                if let Ok(Ok(stream)) = tokio::time::timeout(HEADER_TIMEOUT, tls.accept(stream)).await {
+                    service.serve(stream, entrance).await;
                 }
-                drop(slot);
             });
         }
     }
 
-    async fn converse(
-        self,
-        stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-        entrance: Entrance,
-    ) {
+    async fn serve(self, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, entrance: Entrance) {
         let answer = hyper::service::service_fn(move |mut request: hyper::Request<Incoming>| {
             request.extensions_mut().insert(entrance.clone());
             let router = self.router.read().expect("no holder of this lock panics").clone();

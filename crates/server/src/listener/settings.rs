@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use fabrun_spec::Problem;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
@@ -33,7 +33,8 @@ impl Listen {
     pub(crate) async fn start(&self, service: Service) -> Result<String> {
         let tls = self.tls.as_ref().map(|(chain, key)| acceptor(chain, key)).transpose()?;
         let host = self.host.as_deref().unwrap_or("127.0.0.1");
-        let listener = match TcpListener::bind((host, self.port.unwrap_or(DEFAULT_PORT))).await {
+        let port = self.port.unwrap_or(DEFAULT_PORT);
+        let listener = match TcpListener::bind((host, port)).await {
             Err(error) if error.kind() == ErrorKind::AddrInUse && self.port.is_none() => {
                 tracing::warn!("port {DEFAULT_PORT} is taken, so another is used; --port chooses one");
                 TcpListener::bind((host, 0)).await
@@ -41,19 +42,14 @@ impl Listen {
             bound => bound,
         };
         let listener = listener.map_err(|error| {
-            let port = self.port.unwrap_or(DEFAULT_PORT);
-            Problem::new(
-                format!("cannot listen on port {port} of {host}: {error}"),
-                "choose another --host or --port",
-            )
+            let message = format!("cannot listen on port {port} of {host}: {error}");
+            Problem::new(message, "choose another --host or --port")
         })?;
         let address = listener.local_addr()?;
         let site = Site::new(host, address, tls.is_some(), self.public_url.as_deref())?;
         if !address.ip().is_loopback() && tls.is_none() && self.public_url.is_none() {
             let fix = "pass --tls-cert and --tls-key; or, behind a proxy that has TLS, its --public-url";
-            return Err(
-                Problem::new(format!("on {host}, tokens would cross the network in the clear"), fix).into()
-            );
+            bail!(Problem::new(format!("on {host}, tokens would cross the network in the clear"), fix));
         }
         if !address.ip().is_loopback() && !site.is_https() {
             tracing::warn!("{} has no TLS, so anybody on the way to it can read tokens", site.url());
@@ -68,10 +64,8 @@ impl Listen {
 
 fn acceptor(chain: &Path, key: &Path) -> Result<TlsAcceptor, Problem> {
     let unreadable = |path: &Path, what: &str, error| {
-        Problem::new(
-            format!("cannot read {what} from {}: {error}", path.display()),
-            "give a PEM file that holds one",
-        )
+        let message = format!("cannot read {what} from {}: {error}", path.display());
+        Problem::new(message, "give a PEM file that holds one")
     };
     let certificates = CertificateDer::pem_file_iter(chain).and_then(Iterator::collect::<Result<Vec<_>, _>>);
     let certificates = certificates.map_err(|error| unreadable(chain, "a certificate", error))?;

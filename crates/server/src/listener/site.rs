@@ -24,11 +24,8 @@ impl Site {
             if address.ip().is_unspecified() {
                 address.set_ip(Ipv4Addr::LOCALHOST.into());
             }
-            let place = if host.parse::<IpAddr>().is_ok() {
-                address.to_string()
-            } else {
-                format!("{host}:{}", address.port())
-            };
+            let is_ip = host.parse::<IpAddr>().is_ok();
+            let place = if is_ip { address.to_string() } else { format!("{host}:{}", address.port()) };
             return Ok(Self { url: format!("http{}://{place}", if has_tls { "s" } else { "" }), names });
         };
         let is_plain = |url: &Url| {
