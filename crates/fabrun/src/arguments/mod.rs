@@ -19,6 +19,8 @@ pub use image::{Image, ImageFile};
 use jiff::Timestamp;
 pub use team::{Event, Server, ServerAction, Token, TokenAction, Ui, User, UserAction};
 
+use crate::terminal;
+
 /// Runs multi-node training from one YAML file.
 #[derive(Parser)]
 #[command(name = "fabrun", version, max_term_width = 110)]
@@ -107,9 +109,8 @@ fn word<T: serde::de::DeserializeOwned>(text: &str) -> Result<T, String> {
 }
 
 fn time_or_age(text: &str) -> Result<Timestamp, String> {
-    let ago = Duration::from_text(text)
-        .ok()
-        .and_then(|age| Timestamp::from_second(Timestamp::now().as_second() - age.0 as i64).ok());
+    let age = Duration::from_text(text).ok();
+    let ago = age.and_then(|age| Timestamp::from_second(Timestamp::now().as_second() - age.0 as i64).ok());
     ago.or_else(|| text.parse().ok())
         .ok_or_else(|| "write an age such as `10m`, or a time such as `2026-01-31T12:00:00Z`".into())
 }
@@ -134,6 +135,11 @@ pub struct Format {
 impl Format {
     pub fn is_json(self) -> bool {
         self.json || self.format == Some(FormatName::Json)
+    }
+
+    /// Prints a result: as JSON if that was asked for, and otherwise as `text` gives it.
+    pub fn print(self, value: &impl serde::Serialize, text: impl FnOnce() -> String) -> anyhow::Result<()> {
+        if self.is_json() { terminal::print_json(value) } else { terminal::print(text()) }
     }
 }
 

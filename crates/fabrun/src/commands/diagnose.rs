@@ -2,16 +2,15 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use fabrun_fabric::diagnosis::{HEALTHY, Origin, Scanner};
-use fabrun_protocol::api::RunView;
 use fabrun_protocol::evidence::{Diagnosis, Verdict};
 use fabrun_spec::Problem;
 
 use super::log_file;
 use crate::arguments::Diagnose;
 use crate::client::{Client, segment};
-use crate::terminal::{self, style};
+use crate::terminal::style;
 
 /// Source code quotes errors that did not happen, and checkpoints are large.
 const NOT_LOGS: [&str; 12] =
@@ -33,11 +32,11 @@ pub async fn run(Diagnose { targets, attempt, format }: Diagnose, project: Optio
             Client::connect(project).await?.get(&format!("/runs/{}/diagnosis{query}", segment(run))).await?
         }
         None if attempt.is_some() => {
-            return Err(Problem::new("--attempt is for a run, not for files", "remove it").into());
+            bail!(Problem::new("--attempt is for a run, not for files", "remove it"))
         }
         None => of_logs(&targets)?,
     };
-    if format.is_json() { terminal::print_json(&diagnosis) } else { terminal::print(render(&diagnosis)) }?;
+    format.print(&diagnosis, || render(&diagnosis))?;
     Ok(if diagnosis.blames.is_some() { crate::FAILURE } else { 0 })
 }
 
@@ -46,7 +45,7 @@ async fn is_a_run(name: &str, project: Option<&str>) -> bool {
         let known = Client::from_env()?;
         // Reading a folder is no reason to start a first server.
         ensure!(known.team_url().is_some() || known.home.has_records());
-        Client::connect(project).await?.get::<RunView>(&format!("/runs/{}", segment(name))).await
+        Client::connect(project).await?.run(name).await
     };
     ask.await.is_ok()
 }
@@ -59,14 +58,9 @@ fn files_in(path: &Path) -> Result<Vec<PathBuf>, Problem> {
     let entries = std::fs::read_dir(path).map_err(|error| {
         Problem::new(format!("cannot read {}: {error}", path.display()), "name the logs one by one")
     })?;
-    let mut paths: Vec<_> = entries
-        .flatten()
-        .map(|entry| entry.path())
-        .filter(|path| {
-            !path.extension().is_some_and(|extension| NOT_LOGS.iter().any(|other| extension == *other))
-        })
-        .filter(|path| path.is_file() || (path.is_dir() && !path.is_symlink()))
-        .collect();
+    let mut paths: Vec<_> = entries.flatten().map(|entry| entry.path()).collect();
+    paths.retain(|path| !NOT_LOGS.iter().any(|other| path.extension() == Some(other.as_ref())));
+    paths.retain(|path| path.is_file() || (path.is_dir() && !path.is_symlink()));
     paths.sort();
     Ok(paths.iter().map(|path| files_in(path)).collect::<Result<Vec<_>, _>>()?.concat())
 }

@@ -33,10 +33,8 @@ pub fn run(arguments: Doctor) -> Result<i32> {
             audit.problems.push(Problem::new(format!("cannot fix {file}: {error}"), "make the edit by hand"));
         }
     }
-    let code = match audit.findings.iter().any(|finding| finding.severity != Severity::Note) {
-        _ if !audit.problems.is_empty() => crate::BAD_INPUT,
-        has_faults => i32::from(has_faults),
-    };
+    let has_faults = audit.findings.iter().any(|finding| finding.severity != Severity::Note);
+    let code = if audit.problems.is_empty() { i32::from(has_faults) } else { crate::BAD_INPUT };
     let printed = print(&audit, if arguments.json { DoctorFormat::Json } else { arguments.format });
     for problem in audit.problems {
         crate::report(&problem.into());

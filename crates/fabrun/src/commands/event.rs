@@ -27,10 +27,8 @@ pub async fn run(client: &Client, Event { last, watch, format, .. }: Event) -> R
             let when = at.strftime("%Y-%m-%d %H:%M:%S").to_string();
             vec![when, user.unwrap_or("-".into()), action, plain(subject), plain(detail)]
         };
-        Ok(table::render(
-            &["WHEN (UTC)", "WHO", "WHAT", "TO", "DETAIL"],
-            events.into_iter().rev().map(row).collect(),
-        ))
+        let rows = events.into_iter().rev().map(row);
+        Ok(table::render(&["WHEN (UTC)", "WHO", "WHAT", "TO", "DETAIL"], rows.collect()))
     })
     .await
 }

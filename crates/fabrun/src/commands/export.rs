@@ -6,7 +6,6 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use fabrun_fabric::machines::{self, Machine};
 use fabrun_plan::export::{Export, File};
-
 use fabrun_server::Home;
 use fabrun_spec::{Backend, Configuration, Problem, Task, check_name, closest};
 
@@ -60,12 +59,9 @@ fn render(mut task: Task, file: &UserFile, arguments: &arguments::Export) -> Res
         ("startup_order", task.profile.startup_order.is_some()),
         ("ports", !task.ports.is_empty()),
     ];
-    notes.extend(
-        watched
-            .into_iter()
-            .filter(|(_, is_set)| *is_set)
-            .map(|(key, _)| format!("`{key}` needs fabrun, and is left out")),
-    );
+    for (key, _) in watched.into_iter().filter(|(_, is_set)| *is_set) {
+        notes.push(format!("`{key}` needs fabrun, and is left out"));
+    }
     task.check_applicable()?;
     if let Some(image) = Build::of_task(&mut task, &file.folder)? {
         image.check_pushable()?;
@@ -75,14 +71,12 @@ fn render(mut task: Task, file: &UserFile, arguments: &arguments::Export) -> Res
     let named = task.profile.instance_types.iter().flatten().find_map(|name| machines::named(name));
     let machine = arguments.machine.as_deref().map(machine).transpose()?.or(named);
     if machine.is_none() && task.resources.gpu.as_ref().is_some_and(|gpu| gpu.name.is_some()) {
-        let how = if backend == Backend::Slurm {
-            "set `slurm.partition`"
-        } else {
-            "pass --machine, or set `kubernetes.node_selector`"
+        let how = match backend {
+            Backend::Slurm => "set `slurm.partition`",
+            _ => "pass --machine, or set `kubernetes.node_selector`",
         };
-        notes.push(format!(
-            "only the number of GPUs is asked for, since each site has its own names for them; {how}"
-        ));
+        let why = "only the number of GPUs is asked for, since each site has its own names for them";
+        notes.push(format!("{why}; {how}"));
     }
     let config = Home::from_env()?.config()?;
     let export = Export {
@@ -104,9 +98,8 @@ fn render(mut task: Task, file: &UserFile, arguments: &arguments::Export) -> Res
 
 fn read_files(task: &Task, folder: &Path) -> Result<Vec<File>> {
     let (mut files, mut total) = (Vec::new(), 0);
-    for (source, target) in
-        Inputs::find(&Task { repos: Vec::new(), ..task.clone() }, folder, &RepoFlags::default())?.files()?
-    {
+    let inputs = Inputs::find(&Task { repos: Vec::new(), ..task.clone() }, folder, &RepoFlags::default())?;
+    for (source, target) in inputs.files()? {
         let metadata = source.metadata().with_context(|| format!("cannot read {}", source.display()))?;
         total += metadata.len();
         if total > MAX_READ_BYTES {

@@ -33,55 +33,43 @@ fn peek(mut reader: Box<dyn Read>) -> (Vec<u8>, io::Result<Box<dyn Read>>) {
 /// Gives `take` the text piece by piece, and says whether that was all of it.
 pub fn read(path: &Path, mut take: impl FnMut(&[u8])) -> Result<bool, Problem> {
     let name = name(path);
-    let unreadable = |error| {
-        Problem::new(
-            format!("cannot read {name}: {error}"),
-            "give the path of a log, or `-` for standard input",
-        )
-    };
+    let fix = "give the path of a log, or `-` for standard input";
+    let unreadable = |error| Problem::new(format!("cannot read {name}: {error}"), fix);
     let opened = if path == Path::new("-") {
         io::stdin().as_fd().try_clone_to_owned().map(File::from)
     } else {
         File::open(path)
     };
     let opened = opened.map_err(unreadable)?;
-    let (size, file) =
-        (opened.metadata().map_or(0, |file| file.len()), Box::new(opened.try_clone().map_err(unreadable)?));
-    let (start, file) = peek(file);
+    let size = opened.metadata().map_or(0, |file| file.len());
+    let (start, file) = peek(Box::new(opened.try_clone().map_err(unreadable)?));
     let file = file.map_err(unreadable)?;
     if let Some((_, program)) = OTHER_COMPRESSION.iter().find(|(magic, _)| start.starts_with(magic)) {
-        terminal::warn(format_args!(
-            "{name} is compressed, and only gzip is read; pipe it through `{program}`"
-        ));
+        terminal::warn(format!("{name} is compressed, and only gzip is read; pipe it through `{program}`"));
         return Ok(false);
     }
     let (is_compressed, mut expanded) = (start.starts_with(b"\x1f\x8b"), 0);
     let is_too_long = |expanded: u64| {
         let whole = || {
-            Some(
-                u128::from(expanded) * u128::from(size)
-                    / u128::from((&opened).stream_position().ok()?.max(1)),
-            )
+            let consumed = (&opened).stream_position().ok()?.max(1);
+            Some(u128::from(expanded) * u128::from(size) / u128::from(consumed))
         };
         expanded > MAX_EXPANDED_BYTES
             || (expanded > SAMPLE_BYTES && whole() > Some(u128::from(2 * MAX_EXPANDED_BYTES)))
     };
     let (start, text) =
         if is_compressed { peek(Box::new(MultiGzDecoder::new(file))) } else { (start, Ok(file)) };
-    let is_utf16 = matches!(start[..], [0xFF, 0xFE, ..] | [0xFE, 0xFF, ..]);
-    let mut marks = if is_utf16 {
-        2
-    } else if start.starts_with(b"\xEF\xBB\xBF") {
-        3
-    } else {
-        0
+    let (is_utf16, mut bom_bytes) = match start[..] {
+        [0xFF, 0xFE, ..] | [0xFE, 0xFF, ..] => (true, 2),
+        [0xEF, 0xBB, 0xBF, ..] => (false, 3),
+        _ => (false, 0),
     };
     let (mut buffer, mut narrow) = (vec![0; BUFFER_BYTES], Vec::new());
     let result = text.and_then(|mut text| {
         loop {
             let piece = match text.read(&mut buffer)? {
                 0 => return Ok(()),
-                length => &buffer[std::mem::take(&mut marks).min(length)..length],
+                length => &buffer[std::mem::take(&mut bom_bytes).min(length)..length],
             };
             expanded += piece.len() as u64;
             if is_compressed && is_too_long(expanded) {
@@ -94,17 +82,13 @@ pub fn read(path: &Path, mut take: impl FnMut(&[u8])) -> Result<bool, Problem> {
             take(if is_utf16 { &narrow } else { piece });
         }
     });
-    if result.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::FileTooLarge) {
-        let message = format!(
-            "{name} expands to more than {} GiB, the limit for a compressed log",
-            MAX_EXPANDED_BYTES >> 30
-        );
-        return Err(Problem::new(
-            message,
-            "unpack it, or pipe the part that matters, as in `zcat FILE | tail -c 1G`, and pass `-`",
-        ));
+    let Err(error) = result else { return Ok(true) };
+    if error.kind() == io::ErrorKind::FileTooLarge {
+        let limit = MAX_EXPANDED_BYTES >> 30;
+        let message = format!("{name} expands to more than {limit} GiB, the limit for a compressed log");
+        let fix = "unpack it, or pipe the part that matters, as in `zcat FILE | tail -c 1G`, and pass `-`";
+        return Err(Problem::new(message, fix));
     }
-    Ok(result
-        .inspect_err(|error| terminal::warn(format_args!("only part of {name} can be read: {error}")))
-        .is_ok())
+    terminal::warn(format_args!("only part of {name} can be read: {error}"));
+    Ok(false)
 }

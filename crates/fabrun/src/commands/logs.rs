@@ -6,6 +6,7 @@ use std::io::Write;
 use anyhow::Result;
 use fabrun_protocol::api::LogRequest;
 use fabrun_protocol::spool::{INTERNAL, NOTICE, Source};
+use serde_json::json;
 
 use crate::arguments::{Attach, Logs};
 use crate::attach::display::Display;
@@ -18,12 +19,7 @@ pub async fn print(client: &Client, arguments: Logs) -> Result<i32> {
     let Logs { output, follow, diagnose, nccl, attempt, format } = arguments;
     let run = client.run(&output.run).await?;
     if diagnose {
-        return if format.is_json() {
-            terminal::print_json(&run)
-        } else {
-            terminal::print(super::ps::details(&run))
-        }
-        .map(|()| 0);
+        return format.print(&run, || super::ps::details(&run)).map(|()| 0);
     }
     let mut display = Display::new(std::io::stdout(), &run, output.job)?;
     let mut json_lines = JsonLines { attempt: attempt.unwrap_or(1), ..JsonLines::default() };
@@ -89,18 +85,11 @@ impl JsonLines {
     }
 
     fn print(attempt: u32, rank: u32, source: Source, text: &[u8]) -> Result<()> {
-        let (key, local_rank) = if source == NOTICE {
-            ("notice", None)
-        } else {
-            ("line", source.checked_sub(1).filter(|_| source != INTERNAL))
-        };
-        let object = |line: &str| {
-            format!(
-                "{}\n",
-                serde_json::json!({ "attempt": attempt, "rank": rank, "local_rank": local_rank, key: line })
-            )
-        };
-        let objects: String = String::from_utf8_lossy(text).lines().map(object).collect();
+        let key = if source == NOTICE { "notice" } else { "line" };
+        let local_rank = source.checked_sub(1).filter(|_| source != NOTICE && source != INTERNAL);
+        let object = |line| json!({ "attempt": attempt, "rank": rank, "local_rank": local_rank, key: line });
+        let text = String::from_utf8_lossy(text);
+        let objects: String = text.lines().map(|line| object(line).to_string() + "\n").collect();
         terminal::written(std::io::stdout().write_all(objects.as_bytes()))
     }
 }

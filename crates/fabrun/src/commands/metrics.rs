@@ -14,14 +14,11 @@ const TITLES: [&str; 9] = ["NODE", "CPU", "MEMORY", "DEVICE", "USE", "GPU MEMORY
 pub async fn run(client: &Client, Metrics { run, listing }: Metrics) -> Result<i32> {
     super::show(listing.watch, async || {
         let metrics: RunMetrics = client.get(&format!("/runs/{}/metrics", segment(&run))).await?;
-        Ok(if listing.format.is_json() {
-            serde_json::to_string_pretty(&metrics)?
-        } else {
-            table::render(
-                &TITLES,
-                metrics.nodes.iter().flat_map(|node| rows(node, listing.verbose)).collect(),
-            )
-        })
+        if listing.format.is_json() {
+            return Ok(serde_json::to_string_pretty(&metrics)?);
+        }
+        let rows = metrics.nodes.iter().flat_map(|node| rows(node, listing.verbose));
+        Ok(table::render(&TITLES, rows.collect()))
     })
     .await
 }
@@ -38,26 +35,21 @@ fn rows(node: &NodeMetrics, verbose: bool) -> Vec<Vec<String>> {
         row
     };
     let gpu = |gpu: &GpuUse| {
-        let memory = gpu
-            .memory_used_mib
-            .zip(gpu.memory_mib)
-            .map(|(used, all)| format!("{:.0} of {:.0} GiB", used / 1024.0, all / 1024.0));
-        let throttling = if gpu.throttling.is_empty() {
-            String::new()
-        } else {
-            style::notable(format!("throttled: {}", gpu.throttling.join(", ")))
+        let memory = gpu.memory_used_mib.zip(gpu.memory_mib);
+        let memory = memory.map(|(used, all)| format!("{:.0} of {:.0} GiB", used / 1024.0, all / 1024.0));
+        let throttling = match &gpu.throttling[..] {
+            [] => String::new(),
+            reasons => style::notable(format!("throttled: {}", reasons.join(", "))),
         };
-        row(
-            3,
-            vec![
-                format!("GPU {}", gpu.index),
-                figure(gpu.percent, "%"),
-                memory.unwrap_or_default(),
-                figure(gpu.celsius, " C"),
-                figure(gpu.watts, " W"),
-                throttling,
-            ],
-        )
+        let cells = vec![
+            format!("GPU {}", gpu.index),
+            figure(gpu.percent, "%"),
+            memory.unwrap_or_default(),
+            figure(gpu.celsius, " C"),
+            figure(gpu.watts, " W"),
+            throttling,
+        ];
+        row(3, cells)
     };
     let nics = |nics: &[NicRate]| {
         let name = match (nics[0].kind, nics.len()) {
@@ -65,26 +57,12 @@ fn rows(node: &NodeMetrics, verbose: bool) -> Vec<Vec<String>> {
             (kind, _) => format!("{} ({})", nics[0].name, kind.map_or("TCP".into(), |kind| kind.to_string())),
         };
         let total = |rate: fn(&NicRate) -> f64| nics.iter().map(rate).sum::<f64>();
-        row(
-            3,
-            vec![
-                name,
-                format!(
-                    "{:.2} out, {:.2} in Gb/s",
-                    total(|nic| nic.sent_gbps),
-                    total(|nic| nic.received_gbps)
-                ),
-            ],
-        )
+        let (sent, received) = (total(|nic| nic.sent_gbps), total(|nic| nic.received_gbps));
+        row(3, vec![name, format!("{sent:.2} out, {received:.2} in Gb/s")])
     };
-    let mut summary = row(
-        0,
-        vec![
-            format!("{} {}", node.rank, style::strong(&node.node)),
-            figure(metrics.cpu_percent, "%"),
-            metrics.memory_used_bytes.map(size).unwrap_or_default(),
-        ],
-    );
+    let name = format!("{} {}", node.rank, style::strong(&node.node));
+    let memory = metrics.memory_used_bytes.map(size).unwrap_or_default();
+    let mut summary = row(0, vec![name, figure(metrics.cpu_percent, "%"), memory]);
     summary[TITLES.len() - 1] =
         node.error.as_ref().or(metrics.gpu_problem.as_ref()).map(style::bad).unwrap_or_default();
     let groups =

@@ -44,13 +44,9 @@ fn by_region(offers: Vec<Offer>) -> Vec<Offer> {
         let key = |one: &Offer| {
             (one.backend, one.region.clone(), one.machine.instance_type.clone(), one.market, one.price)
         };
-        match merged
-            .iter_mut()
-            .rev()
-            .take_while(|last| last.price == offer.price)
-            .find(|last| key(last) == key(&offer))
-        {
-            Some(twin) => twin.zone = None,
+        let mut at_its_price = merged.iter_mut().rev().take_while(|last| last.price == offer.price);
+        match at_its_price.find(|last| key(last) == key(&offer)) {
+            Some(same) => same.zone = None,
             None => merged.push(offer),
         }
     }

@@ -8,14 +8,14 @@ use fabrun_spec::{
     SpotPolicy, Task, closest,
 };
 
-use crate::arguments::{Choice, RunChoice, TaskFlags};
+use crate::arguments::{Choice, RepoFlags, RunChoice, TaskFlags};
 use crate::attach::ports;
 use crate::inputs;
 
 pub fn on_task(task: &mut Task, choice: &Choice, flags: &TaskFlags) -> Result<()> {
     on_choice(task, choice, &flags.run)?;
     task.ports = ports::with_flags(&task.ports, &flags.ports.port);
-    override_repo(task, flags)
+    override_repo(task, &flags.repo)
 }
 
 pub fn on_choice(task: &mut Task, choice: &Choice, run: &RunChoice) -> Result<()> {
@@ -40,20 +40,15 @@ pub fn on_choice(task: &mut Task, choice: &Choice, run: &RunChoice) -> Result<()
 /// As in dstack, a fleet takes nothing from a profile.
 pub fn on_fleet(fleet: &mut Fleet, choice: &Choice) {
     let flags = profile_of(choice);
-    macro_rules! replace {
-        ($($key:ident),*) => { $(fleet.$key = flags.$key.or(fleet.$key.take());)* };
-    }
-    replace!(
-        backends,
-        regions,
-        availability_zones,
-        instance_types,
-        reservation,
-        spot_policy,
-        max_price,
-        idle_duration,
-        retry
-    );
+    fleet.backends = flags.backends.or(fleet.backends.take());
+    fleet.regions = flags.regions.or(fleet.regions.take());
+    fleet.availability_zones = flags.availability_zones.or(fleet.availability_zones.take());
+    fleet.instance_types = flags.instance_types.or(fleet.instance_types.take());
+    fleet.reservation = flags.reservation.or(fleet.reservation.take());
+    fleet.spot_policy = flags.spot_policy.or(fleet.spot_policy);
+    fleet.max_price = flags.max_price.or(fleet.max_price);
+    fleet.idle_duration = flags.idle_duration.or(fleet.idle_duration);
+    fleet.retry = flags.retry.or(fleet.retry.take());
     override_retry(&mut fleet.retry, choice);
     let mut resources = fleet.resources.clone().unwrap_or_default();
     override_resources(&mut resources, choice);
@@ -79,8 +74,7 @@ fn override_resources(resources: &mut Resources, choice: &Choice) {
     resources.disk = choice.disk.or(resources.disk);
 }
 
-fn override_repo(task: &mut Task, flags: &TaskFlags) -> Result<()> {
-    let flags = &flags.repo;
+fn override_repo(task: &mut Task, flags: &RepoFlags) -> Result<()> {
     if flags.no_repo {
         task.repos.clear();
     }
@@ -92,10 +86,8 @@ fn override_repo(task: &mut Task, flags: &TaskFlags) -> Result<()> {
         task.repos = vec![repo];
     }
     if flags.repo_branch.is_some() || flags.repo_hash.is_some() {
-        let repo = task
-            .repos
-            .first_mut()
-            .ok_or_else(|| Problem::new("the task has no repository", "name one with --repo"))?;
+        let missing = || Problem::new("the task has no repository", "name one with --repo");
+        let repo = task.repos.first_mut().ok_or_else(missing)?;
         (repo.branch, repo.hash) = (flags.repo_branch.clone(), flags.repo_hash.clone());
     }
     Ok(())
@@ -111,6 +103,7 @@ fn profile_of(choice: &Choice) -> Profile {
         (choice.on_demand, SpotPolicy::OnDemand),
         (choice.spot_auto, SpotPolicy::Auto),
     ];
+    let switched = spot_switches.into_iter().find_map(|(given, policy)| given.then_some(policy));
     Profile {
         backends: listed(&choice.backend),
         regions: listed(&choice.region),
@@ -118,9 +111,7 @@ fn profile_of(choice: &Choice) -> Profile {
         instance_types: listed(&choice.instance_type),
         reservation: choice.reservation.clone(),
         max_price: choice.max_price,
-        spot_policy: choice
-            .spot_policy
-            .or(spot_switches.into_iter().find_map(|(given, policy)| given.then_some(policy))),
+        spot_policy: choice.spot_policy.or(switched),
         idle_duration: choice.idle_duration.or(choice.dont_destroy.then_some(IdleDuration(Limit::Off))),
         retry: (choice.retry || choice.no_retry).then_some(Retry::Switch(choice.retry)),
         ..Profile::default()

@@ -7,7 +7,7 @@ use fabrun_protocol::report::{AttemptReport, AttemptView, RunReport, Times};
 
 use crate::arguments::Report;
 use crate::client::{Client, segment};
-use crate::terminal::{self, style, table};
+use crate::terminal::{style, table};
 
 const TITLES: [&str; 9] =
     ["ATTEMPT", "PLACED (UTC)", "NODES", "QUEUED", "STARTING", "TRAINING", "LOST", "STEPS", "ENDED BY"];
@@ -18,8 +18,7 @@ pub async fn fetch(client: &Client, run: &str) -> Result<RunReport> {
 
 pub async fn run(client: &Client, Report { run, format }: Report) -> Result<i32> {
     let report = fetch(client, &run).await?;
-    if format.is_json() { terminal::print_json(&report) } else { terminal::print(render(&report)) }
-        .map(|()| 0)
+    format.print(&report, || render(&report)).map(|()| 0)
 }
 
 pub fn duration(seconds: f64) -> String {
@@ -67,41 +66,29 @@ fn render(report: &RunReport) -> String {
         count(report.attempts.len(), "attempt"),
         duration(report.seconds.total())
     );
-    let total = [style::strong("All"), String::new(), String::new()]
-        .into_iter()
-        .chain(times(report.seconds))
-        .chain([String::new(), String::new()]);
+    let mut rows: Vec<_> = report.attempts.iter().map(row).collect();
+    let blank = |count| vec![String::new(); count];
     let since =
         report.seconds.queued - report.attempts.iter().map(|attempt| attempt.seconds.queued).sum::<f64>();
-    let next = ["next".into(), String::new(), String::new(), duration(since)]
-        .into_iter()
-        .chain(std::iter::repeat_n(String::new(), 5));
-    let last_rows =
-        [(since > 0.1).then(|| next.collect()), (report.attempts.len() > 1).then(|| total.collect())];
-    let rows = report.attempts.iter().map(row).chain(last_rows.into_iter().flatten());
+    if since > 0.1 {
+        rows.push([vec!["next".into()], blank(2), vec![duration(since)], blank(5)].concat());
+    }
+    if report.attempts.len() > 1 {
+        rows.push([vec![style::strong("All")], blank(2), times(report.seconds).into(), blank(2)].concat());
+    }
+    let goodput = |share: f64| format!("{:.1}% of the time since it was first placed", share * 100.0);
+    let step_time = report.step_seconds.map(|times| {
+        let [median, p10, p90] = [times.median, times.p10, times.p90].map(duration);
+        format!("{median} (median; 80% within {p10} to {p90})")
+    });
     let facts = [
-        (
-            "Goodput",
-            report
-                .goodput
-                .map(|share| format!("{:.1}% of the time since it was first placed", share * 100.0)),
-        ),
+        ("Goodput", report.goodput.map(goodput)),
         ("Steps redone", report.steps_redone.map(|steps| steps.to_string())),
-        (
-            "Step time",
-            report.step_seconds.map(|times| {
-                format!(
-                    "{} (median; 80% within {} to {})",
-                    duration(times.median),
-                    duration(times.p10),
-                    duration(times.p90)
-                )
-            }),
-        ),
+        ("Step time", step_time),
         ("Cost", report.cost.map(|dollars| format!("about ${dollars:.2}"))),
     ];
     let facts = facts.into_iter().filter_map(|(name, value)| Some(vec![style::strong(name), value?]));
     let notes = report.notes.iter().map(|note| format!("{} {note}", style::notable("note:")));
-    let parts = [headline, table::render(&TITLES, rows.collect()), table::render(&["", ""], facts.collect())];
+    let parts = [headline, table::render(&TITLES, rows), table::render(&["", ""], facts.collect())];
     parts.into_iter().chain(notes).filter(|part| !part.is_empty()).collect::<Vec<_>>().join("\n\n")
 }

@@ -21,13 +21,8 @@ pub async fn run(client: &Client, Secret { action, format }: Secret) -> Result<i
                 None if (shared || private) && stdin().is_terminal() && exists(client, &name).await? => None,
                 None => read_value(&name).await?,
             };
-            client
-                .call::<()>(
-                    Method::PUT,
-                    &path(&name),
-                    &SecretValue { value, shared: (shared || private).then_some(shared) },
-                )
-                .await?;
+            let secret = SecretValue { value, shared: (shared || private).then_some(shared) };
+            client.call::<()>(Method::PUT, &path(&name), &secret).await?;
             terminal::say(format_args!("Set {name}."));
             return Ok(0);
         }
@@ -55,10 +50,8 @@ pub async fn run(client: &Client, Secret { action, format }: Secret) -> Result<i
                 let users = if secret.shared { "shared".into() } else { secret.user };
                 vec![secret.name, table::ago(secret.updated_at), users]
             };
-            terminal::print(table::render(
-                &["NAME", "SET", "FOR"],
-                list.secrets.into_iter().map(row).collect(),
-            ))
+            let rows = list.secrets.into_iter().map(row);
+            terminal::print(table::render(&["NAME", "SET", "FOR"], rows.collect()))
         }
     }
     .map(|()| 0)

@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use fabrun_server::{Home, Listen, ServerOptions};
 use fabrun_spec::Problem;
 
@@ -26,18 +26,17 @@ pub fn serve(arguments: Server) -> Result<i32> {
         .map(|()| 0)
 }
 
-fn serve_until_stopped(
-    Server { host, port, tls_cert, tls_key, public_url, token, .. }: Server,
-) -> Result<()> {
-    if token.as_ref().is_some_and(|token| {
-        token.len() < LEAST_TOKEN_LENGTH || !token.bytes().all(|byte| byte.is_ascii_graphic())
-    }) {
+fn serve_until_stopped(arguments: Server) -> Result<()> {
+    let Server { host, port, tls_cert, tls_key, public_url, token, .. } = arguments;
+    if let Some(token) = &token
+        && (token.len() < LEAST_TOKEN_LENGTH || !token.bytes().all(|byte| byte.is_ascii_graphic()))
+    {
         let fix = "give 20 or more characters with no space, as `openssl rand -hex 32` makes";
-        return Err(Problem::new("this is too weak for an administrator's token", fix).into());
+        bail!(Problem::new("this is too weak for an administrator's token", fix));
     }
     let client = Client::per_user()?;
     client.home.config()?;
-    let mut turn = Some(client.lock_start_up()?);
+    let mut start_lock = Some(client.lock_start_up()?);
     // An on-demand server is stopped, so that this one can take its place.
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         match tokio::time::timeout(ANSWER_TIMEOUT, client.server_info()).await {
@@ -46,7 +45,8 @@ fn serve_until_stopped(
         }
     })?;
     let listen = Listen { host, port, tls: tls_cert.zip(tls_key), public_url };
-    fabrun_server::run(client.home, Some(ServerOptions { listen, admin_token: token }), || drop(turn.take()))
+    let options = ServerOptions { listen, admin_token: token };
+    fabrun_server::run(client.home, Some(options), || drop(start_lock.take()))
 }
 
 /// A pipe or a lock from whatever ran the first command would otherwise stay open for as long as
@@ -66,36 +66,30 @@ pub async fn control(arguments: Server) -> Result<i32> {
     if client.team_url().is_some() {
         if let Some(ServerAction::Stop) = arguments.action {
             let fix = "run this on the server's machine, with FABRUN_SERVER unset";
-            return Err(Problem::new("a team's server is not stopped over the network", fix).into());
+            bail!(Problem::new("a team's server is not stopped over the network", fix));
         }
         client.ensure_server().await?;
     }
-    match (arguments.action, client.server_info().await) {
-        (Some(ServerAction::Status { format }), info) => {
-            match &info {
-                _ if format.is_json() => terminal::print_json(&serde_json::json!({ "server": info }))?,
-                Some(info) => {
-                    let place = client.team_url().map_or_else(|| client.home.to_string(), str::to_owned);
-                    let url = info.url.as_ref().filter(|_| client.team_url().is_none());
-                    let at = url.map(|url| format!(", at {url}")).unwrap_or_default();
-                    terminal::print(format_args!(
-                        "fabrun {} serves {place} as process {}{at}",
-                        info.version, info.pid
-                    ))?
-                }
-                None => terminal::print("No server is running.")?,
-            }
-            return Ok(if info.is_some() { 0 } else { crate::FAILURE });
-        }
-        (_, Some(_)) => {
-            client.stop_server().await?;
-            terminal::say(if client.home.postgres_marker().exists() {
-                "Stopped the active server. Running jobs go on, and any standby takes over."
-            } else {
-                "Stopped the server. Running jobs go on; the next command starts a new one."
-            });
-        }
-        (_, None) => terminal::say("No server is running."),
+    let info = client.server_info().await;
+    if let Some(ServerAction::Status { format }) = arguments.action {
+        format.print(&serde_json::json!({ "server": info }), || {
+            let Some(info) = &info else { return "No server is running.".into() };
+            let place = client.team_url().map_or_else(|| client.home.to_string(), str::to_owned);
+            let url = info.url.as_ref().filter(|_| client.team_url().is_none());
+            let at = url.map(|url| format!(", at {url}")).unwrap_or_default();
+            format!("fabrun {} serves {place} as process {}{at}", info.version, info.pid)
+        })?;
+        return Ok(if info.is_some() { 0 } else { crate::FAILURE });
     }
+    if info.is_none() {
+        terminal::say("No server is running.");
+        return Ok(0);
+    }
+    client.stop_server().await?;
+    terminal::say(if client.home.postgres_marker().exists() {
+        "Stopped the active server. Running jobs go on, and any standby takes over."
+    } else {
+        "Stopped the server. Running jobs go on; the next command starts a new one."
+    });
     Ok(0)
 }

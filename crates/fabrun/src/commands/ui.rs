@@ -16,21 +16,15 @@ pub async fn run(client: &Client, Ui { run, no_browser, port }: Ui) -> Result<i3
     };
     let SignInLink { server, path } = client.post("/sign-in-links", &SignInRequest { port }).await?;
     let link = format!("{}{path}{next}", client.team_url().unwrap_or(&server));
-    if !no_browser && open(&link) {
-        terminal::say(
-            "Opening a browser. If none comes up, use this link, which works once within five minutes:",
-        );
+    terminal::say(if !no_browser && open(&link) {
+        "Opening a browser. If none comes up, use this link, which works once within five minutes:"
     } else {
-        terminal::say("Open this link, which signs you in once within five minutes:");
-    }
+        "Open this link, which signs you in once within five minutes:"
+    });
     terminal::print(&link)?;
-    if client.team_url().is_none() && std::env::var_os("SSH_CONNECTION").is_some() {
-        let port = server.strip_prefix("http://127.0.0.1:");
-        if let Some(port) = port {
-            terminal::say(format_args!(
-                "From your own machine, first: ssh -L {port}:127.0.0.1:{port} THIS_HOST"
-            ));
-        }
+    let needs_tunnel = client.team_url().is_none() && std::env::var_os("SSH_CONNECTION").is_some();
+    if needs_tunnel && let Some(port) = server.strip_prefix("http://127.0.0.1:") {
+        terminal::say(format_args!("From your own machine, first: ssh -L {port}:127.0.0.1:{port} THIS_HOST"));
     }
     Ok(0)
 }
@@ -43,13 +37,7 @@ fn open(link: &str) -> bool {
     } else {
         variable("DISPLAY").or(variable("WAYLAND_DISPLAY")).map(|_| "xdg-open".into())
     };
-    variable("BROWSER").or(of_system).is_some_and(|program| {
-        Command::new(program)
-            .arg(link)
-            .stdin(Stdio::null())
-            .stdout(Stdio::null())
-            .stderr(Stdio::null())
-            .spawn()
-            .is_ok()
-    })
+    let Some(program) = variable("BROWSER").or(of_system) else { return false };
+    let mut browser = Command::new(program);
+    browser.arg(link).stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).spawn().is_ok()
 }

@@ -1,6 +1,6 @@
 //! `fabrun user` and `fabrun token`.
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use fabrun_protocol::team::{NewToken, TokenList, TokenRequest, TokenView, UserList, UserSettings, UserView};
 use fabrun_spec::Problem;
 use reqwest::Method;
@@ -14,18 +14,17 @@ pub async fn user(client: &Client, User { action, format }: User) -> Result<i32>
     let is_known = |name: &str| list.users.iter().any(|user| user.name == name);
     let path = |name: &str| format!("/users/{}", segment(name));
     match action.unwrap_or(UserAction::List) {
-        UserAction::List if format.is_json() => terminal::print_json(&list)?,
-        UserAction::List => {
-            let rows = list.users.into_iter().map(|user| vec![user.name, user.role.to_string()]);
-            terminal::print(table::render(&["NAME", "ROLE"], rows.collect()))?;
-        }
+        UserAction::List => format.print(&list, || {
+            let rows = list.users.iter().map(|user| vec![user.name.clone(), user.role.to_string()]);
+            table::render(&["NAME", "ROLE"], rows.collect())
+        })?,
         UserAction::Add { name, .. } if is_known(&name) => {
             let fix =
                 format!("`fabrun token create {name}` makes a token, and `fabrun user set` changes a role");
-            return Err(Problem::new(format!("there is a user `{name}` already"), fix).into());
+            bail!(Problem::new(format!("there is a user `{name}` already"), fix));
         }
         UserAction::Set { name, .. } | UserAction::Delete { name, .. } if !is_known(&name) => {
-            return Err(Problem::new(format!("there is no user `{name}`"), "`fabrun user` lists them").into());
+            bail!(Problem::new(format!("there is no user `{name}`"), "`fabrun user` lists them"));
         }
         UserAction::Add { name, role } => {
             client.call::<UserView>(Method::PUT, &path(&name), &UserSettings { role: role.into() }).await?;
@@ -54,7 +53,7 @@ pub async fn user(client: &Client, User { action, format }: User) -> Result<i32>
 async fn create_token(client: &Client, request: TokenRequest, format: Format) -> Result<()> {
     let new: NewToken = client.post("/tokens", &request).await?;
     terminal::say(format_args!("This is the FABRUN_TOKEN of {}. It is not shown again.", request.user));
-    if format.is_json() { terminal::print_json(&new) } else { terminal::print(&new.token) }
+    format.print(&new, || new.token.clone())
 }
 
 pub async fn token(client: &Client, Token { action, format }: Token) -> Result<i32> {
@@ -81,13 +80,8 @@ pub async fn token(client: &Client, Token { action, format }: Token) -> Result<i
         TokenAction::List => {
             let row = |TokenView { id, user, label, created_at, expires_at, suspended }| {
                 let expiry = expires_at.map(|time| time.strftime("%Y-%m-%d %H:%M UTC").to_string());
-                vec![
-                    id.to_string(),
-                    user,
-                    table::ago(created_at),
-                    if suspended { "suspended".into() } else { expiry.unwrap_or_default() },
-                    label.unwrap_or_default(),
-                ]
+                let expiry = if suspended { "suspended".into() } else { expiry.unwrap_or_default() };
+                vec![id.to_string(), user, table::ago(created_at), expiry, label.unwrap_or_default()]
             };
             let rows = client.get::<TokenList>("/tokens").await?.tokens.into_iter().map(row);
             terminal::print(table::render(&["ID", "USER", "CREATED", "EXPIRES", "LABEL"], rows.collect()))?;

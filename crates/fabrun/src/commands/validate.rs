@@ -36,18 +36,13 @@ fn check_applicable(file: &UserFile, configuration: &Configuration) -> Result<()
             audit_unplaced(task, file)
         }
         Configuration::Fleet(fleet) => {
-            for (key, identity_file, _) in
-                fleet.ssh_config.clone().iter_mut().flat_map(|config| config.keys())
-            {
-                let Some(path) = identity_file.as_ref().map(|written| local_path(written, &file.folder))
-                else {
-                    continue;
-                };
+            let mut config = fleet.ssh_config.clone();
+            for (key, identity_file, _) in config.iter_mut().flat_map(|config| config.keys()) {
+                let Some(written) = identity_file else { continue };
+                let path = local_path(written, &file.folder);
                 std::fs::File::open(&path).map_err(|error| {
-                    let problem = Problem::new(
-                        format!("cannot read {}: {error}", path.display()),
-                        "give the path of a private key",
-                    );
+                    let message = format!("cannot read {}: {error}", path.display());
+                    let problem = Problem::new(message, "give the path of a private key");
                     locate(problem.at(format!("{key}.identity_file")))
                 })?;
             }

@@ -11,6 +11,7 @@ use fabrun_host::{archive, digest};
 use fabrun_protocol::api::MAX_UPLOAD_BYTES;
 use fabrun_protocol::job::{Input, InputKind};
 use fabrun_spec::{IfExists, Problem, Task};
+use uuid::Uuid;
 
 use self::repo::RepoSource;
 use crate::arguments::RepoFlags;
@@ -42,22 +43,15 @@ pub struct Inputs(Vec<Entry>);
 
 impl Inputs {
     pub fn find(task: &Task, folder: &Path, flags: &RepoFlags) -> Result<Self, Problem> {
-        let input = |path: &str, kind| Input {
-            upload: uuid::Uuid::nil(),
-            digest: String::new(),
-            path: path.to_owned(),
-            kind,
-        };
+        let input =
+            |path: &str, kind| Input { upload: Uuid::nil(), digest: String::new(), path: path.into(), kind };
         let mut entries = Vec::new();
         if let Some(repo) = task.repos.first() {
             let source = RepoSource::find(repo, task.single_branch, folder, flags)
                 .map_err(|problem| problem.at("repos.0"))?;
             let kind = InputKind::Repo { skip_if_exists: repo.if_exists == IfExists::Skip };
-            entries.push(Entry {
-                key: "repos.0".into(),
-                source: Source::Repo(source),
-                input: input(&repo.path, kind),
-            });
+            let input = input(&repo.path, kind);
+            entries.push(Entry { key: "repos.0".into(), source: Source::Repo(source), input });
         }
         for (index, mapping) in task.files.iter().enumerate() {
             let (key, path) = (format!("files.{index}"), local_path(&mapping.local_path, folder));
@@ -89,10 +83,8 @@ impl Inputs {
             let root = root.canonicalize()?;
             for entry in walk(&root, Select::NotIgnored) {
                 let path = entry?.into_path();
-                let target: PathBuf = Path::new(&input.path)
-                    .components()
-                    .chain(path.strip_prefix(&root)?.components())
-                    .collect();
+                let below = path.strip_prefix(&root)?.components();
+                let target: PathBuf = Path::new(&input.path).components().chain(below).collect();
                 files.extend(path.is_file().then(|| (path, target.to_string_lossy().into_owned())));
             }
         }
@@ -102,19 +94,13 @@ impl Inputs {
     pub async fn upload(&self, client: &Client) -> Result<Vec<Input>> {
         let (mut inputs, mut progress) = (Vec::new(), Progress::default());
         for Entry { key, source, input } in &self.0 {
-            progress.show(if input.kind == InputKind::Files {
-                "Packing the files"
-            } else {
-                "Packing the repository"
+            progress.show(match source {
+                Source::Files(_) => "Packing the files",
+                Source::Repo(_) => "Packing the repository",
             });
             let mut archive = pack(source).map_err(|error| {
-                let problem = error.downcast().unwrap_or_else(|error| {
-                    Problem::new(
-                        format!("{error:#}"),
-                        "leave out what the job does not need, in .gitignore or .dstackignore",
-                    )
-                });
-                problem.at(key)
+                let fix = "leave out what the job does not need, in .gitignore or .dstackignore";
+                error.downcast().unwrap_or_else(|error| Problem::new(format!("{error:#}"), fix)).at(key)
             })?;
             archive.rewind()?;
             let digest = digest::of_reader(&archive)?;

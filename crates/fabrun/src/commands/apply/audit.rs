@@ -1,6 +1,6 @@
 //! Audits a task before anything is spent on it.
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use fabrun_doctor::{Finding, Options, Placed, Severity, Target, render};
 use fabrun_protocol::api::RunPlan;
 use fabrun_spec::{Backend, Problem, Task};
@@ -54,14 +54,11 @@ fn refuse_errors(findings: &[Finding], is_verbose: bool) -> Result<()> {
     for finding in findings.iter().filter(|finding| is_verbose || finding.severity != Severity::Note) {
         terminal::say(format_args!("{}\n", render::finding(finding)));
     }
-    match findings.iter().find(|finding| finding.severity == Severity::Error) {
-        Some(finding) => {
-            let rule = finding.rule.name;
-            let fix = format!(
-                "correct it; or, if it is meant, write `# fabrun: allow {rule}` above the line or pass `--ignore {rule}`"
-            );
-            Err(Problem::new("the task has an error, so nothing was started", fix).into())
-        }
-        None => Ok(()),
-    }
+    let Some(error) = findings.iter().find(|finding| finding.severity == Severity::Error) else {
+        return Ok(());
+    };
+    let rule = error.rule.name;
+    let allow = format!("write `# fabrun: allow {rule}` above the line or pass `--ignore {rule}`");
+    let fix = format!("correct it; or, if it is meant, {allow}");
+    bail!(Problem::new("the task has an error, so nothing was started", fix))
 }

@@ -2,17 +2,16 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, bail};
 use fabrun_protocol::api::{
     FleetAction, FleetDeletion, FleetPlan, FleetRequest, FleetStatus, FleetView, HostStatus,
 };
 use fabrun_spec::{Fleet, FleetNodes, Problem, SshKey};
-use reqwest::Method;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use super::{complete_env, purchase_plan};
 use crate::arguments::{Apply, TaskFlags};
-use crate::client::{Client, segment};
+use crate::client::Client;
 use crate::commands::file::UserFile;
 use crate::commands::fleet::repair;
 use crate::commands::{fleet, overrides};
@@ -30,11 +29,8 @@ pub async fn apply(
     project: Option<&str>,
 ) -> Result<i32> {
     if arguments.task != TaskFlags::default() {
-        return Err(Problem::new(
-            "this file is a fleet, and some of these flags are for tasks",
-            "see `fabrun apply --help`",
-        )
-        .into());
+        let message = "this file is a fleet, and some of these flags are for tasks";
+        bail!(Problem::new(message, "see `fabrun apply --help`"));
     }
     fleet.name = arguments.name.clone().or(fleet.name);
     overrides::on_fleet(&mut fleet, &arguments.choice);
@@ -42,18 +38,14 @@ pub async fn apply(
     complete_env(&mut fleet.env, &arguments.env)?;
     let is_for_team = Client::from_env()?.team_url().is_some();
     for (key, identity_file, ssh_key) in fleet.ssh_config.iter_mut().flat_map(|config| config.keys()) {
-        if let Some(private) =
-            ssh_key.as_ref().and_then(|inline| inline.private.as_ref()).filter(|_| is_for_team)
-        {
+        if is_for_team && let Some(SshKey { private: Some(private), .. }) = ssh_key {
             check_for_a_server(private, "this key")
                 .map_err(|problem| problem.at(format!("{key}.ssh_key")))?;
             // The inline key is the one that is used.
             *identity_file = None;
         }
-        let Some(path) = identity_file.take().map(|written| inputs::local_path(&written, &file.folder))
-        else {
-            continue;
-        };
+        let Some(written) = identity_file.take() else { continue };
+        let path = inputs::local_path(&written, &file.folder);
         let unreadable = |error: std::io::Error| {
             let fix = "give the path of a private key, or remove the key to use your SSH configuration";
             Problem::new(format!("cannot read {}: {error}", path.display()), fix)
@@ -63,10 +55,8 @@ pub async fn apply(
             let private = std::fs::read_to_string(&path).map_err(unreadable)?;
             check_for_a_server(&private, &path.to_string_lossy())
                 .map_err(|problem| problem.at(format!("{key}.identity_file")))?;
-            terminal::say(format_args!(
-                "The key {} goes to the server, which keeps it with the fleet.",
-                path.display()
-            ));
+            let path = path.display();
+            terminal::say(format_args!("The key {path} goes to the server, which keeps it with the fleet."));
             *ssh_key = Some(SshKey { public: String::new(), private: Some(private) });
         } else {
             // The key itself may be a link, and OpenSSH looks for its certificate beside that.
@@ -76,12 +66,8 @@ pub async fn apply(
             *identity_file = Some(path.to_string_lossy().into_owned());
         }
     }
-    let request = FleetRequest {
-        fleet,
-        origin: file.origin.clone(),
-        force: arguments.force,
-        offline: arguments.offline,
-    };
+    let Apply { force, offline, .. } = arguments;
+    let request = FleetRequest { fleet, origin: file.origin.clone(), force, offline };
 
     let client = Client::connect(project).await?;
     let plan: FleetPlan = client.post("/plans/fleet", &request).await?;
@@ -128,12 +114,12 @@ fn render(plan: &FleetPlan, fleet: &Fleet) -> String {
             Some(max) if max == min => min.to_string(),
             _ => format!("{min}..{}", max.map(|max| max.to_string()).unwrap_or_default()),
         };
-        let changes = [("Rents", plan.purchase.buys), ("Gives back", plan.returns)];
         rows.push(vec![style::strong("Nodes"), format!("{range}{cluster}")]);
-        let changes = changes.into_iter().filter(|(_, count)| *count > 0);
-        rows.extend(
-            changes.map(|(title, count)| vec![style::strong(title), style::notable(format!("{count} now"))]),
-        );
+        for (title, count) in [("Rents", plan.purchase.buys), ("Gives back", plan.returns)] {
+            if count > 0 {
+                rows.push(vec![style::strong(title), style::notable(format!("{count} now"))]);
+            }
+        }
     } else {
         let shown = plan.hosts.iter().take(8).cloned().chain((plan.hosts.len() > 8).then(|| "...".into()));
         let hosts =
@@ -166,7 +152,7 @@ async fn wait_for_hosts(client: &Client, mut view: FleetView) -> Result<FleetVie
         progress.show(format!("Joining hosts: {joining} of {} to go", view.nodes.len()));
         // Polls less often over time: a slow fleet is usually large, and so is each response.
         tokio::time::sleep(*pause.insert((started.elapsed() / 10).clamp(POLL, SLOWEST_POLL))).await;
-        view = client.get(&format!("/fleets/{}?inventory=false", segment(&view.name))).await?;
+        view = client.get(&format!("{}?inventory=false", fleet::path(&view.name))).await?;
     }
 }
 
@@ -186,16 +172,11 @@ async fn wait_for_purchase(
         }
         _ = interrupts.recv() => {}
     }
-    client.post::<()>(&format!("/fleets/{}/cancel", segment(name)), &()).await?;
+    client.post::<()>(&format!("{}/cancel", fleet::path(name)), &()).await?;
     // A new fleet whose nodes are being checked has no purchase left to roll back.
-    if action == FleetAction::Create
-        && fleet::get(client, name)
-            .await
-            .is_ok_and(|view| view.nodes.iter().any(|host| host.inventory.is_some()))
-    {
-        client
-            .call::<()>(Method::DELETE, &format!("/fleets/{}", segment(name)), &FleetDeletion::default())
-            .await?;
+    let has_joined = |view: FleetView| view.nodes.iter().any(|host| host.inventory.is_some());
+    if action == FleetAction::Create && fleet::get(client, name).await.is_ok_and(has_joined) {
+        fleet::request_deletion(client, name, FleetDeletion::default()).await?;
     }
     terminal::say("Rolling back. Another Ctrl-C leaves that to the server.");
     tokio::select! {
@@ -231,11 +212,11 @@ fn check_for_a_server(key: &str, name: &str) -> Result<(), Problem> {
     const WITH_NO_CIPHER: &str = "b3BlbnNzaC1rZXktdjEAAAAABG5vbmU";
     let is_locked =
         key.contains("ENCRYPTED") || key.contains("BEGIN OPENSSH") && !key.contains(WITH_NO_CIPHER);
-    let flaw = match key.contains("PRIVATE KEY-----") {
-        true if is_locked => "has a passphrase",
-        true => return Ok(()),
-        false => "is not a private key",
-    };
+    let is_private = key.contains("PRIVATE KEY-----");
+    if is_private && !is_locked {
+        return Ok(());
+    }
+    let flaw = if is_private { "has a passphrase" } else { "is not a private key" };
     let fix = "a team's server cannot use your SSH agent, so give a private key with no passphrase";
     Err(Problem::new(format!("{name} {flaw}"), fix))
 }

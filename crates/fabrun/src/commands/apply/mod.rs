@@ -17,21 +17,19 @@ pub async fn run(arguments: Apply, project: Option<&str>) -> Result<i32> {
     let (file, configuration) = UserFile::open(arguments.file.as_deref())?;
     // Checked apart from the file's own, so that a mistake in it is not shown as the file's.
     arguments.name.as_deref().map_or(Ok(()), fabrun_spec::check_name)?;
-    match configuration {
+    let refuse = |message, fix| Err(Problem::new(message, fix).into());
+    let result = match configuration {
         Configuration::Task(task) => task::apply(*task, &file, arguments, project).await,
         Configuration::Fleet(fleet) => fleet::apply(*fleet, &file, arguments, project).await,
-        Configuration::Image(_) => Err(Problem::new(
+        Configuration::Image(_) => refuse(
             "an image file is not applied",
             "run `fabrun image build -f` on it, or name it as a task's `image`",
-        )
-        .into()),
-        Configuration::Profiles(_) | Configuration::Server(_) => Err(Problem::new(
-            "this file is not a task or a fleet",
-            "start it with `type: task` or `type: fleet`",
-        )
-        .into()),
-    }
-    .map_err(|error| file.locate(error))
+        ),
+        Configuration::Profiles(_) | Configuration::Server(_) => {
+            refuse("this file is not a task or a fleet", "start it with `type: task` or `type: fleet`")
+        }
+    };
+    result.map_err(|error| file.locate(error))
 }
 
 /// Applies the `-e` flags, and fills bare names from this process's environment.

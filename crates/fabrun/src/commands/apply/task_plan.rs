@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use fabrun_fabric::some_of;
+use fabrun_fabric::{count, some_of};
 use fabrun_protocol::api::{RunPlan, SchedulerPlan};
 use fabrun_protocol::inventory::describe_gpus;
 use fabrun_protocol::placement::Placement;
@@ -13,12 +13,14 @@ use crate::terminal::{style, table};
 
 pub fn render(plan: &RunPlan, task: &Task, inputs: &Inputs, max_nodes: usize, verbose: bool) -> String {
     let joined = |items: Vec<&str>| (!items.is_empty()).then(|| items.join(", "));
+    let limit = |limit| Limit::seconds(limit, None).map(|seconds| Duration(seconds).to_string());
+    let request = plan.scheduler.as_ref().map(|plan| plan.request.join(" "));
     let launch = match task.launch {
-        Some(Launch::Gpu) => Some("the last command once for each GPU".to_owned()),
-        Some(Launch::Torchrun) => Some("with torchrun's variables set".to_owned()),
-        Some(Launch::Accelerate) => Some("with accelerate's flags for the nodes added".to_owned()),
-        Some(Launch::Deepspeed) => Some("with DeepSpeed's flags for the nodes added".to_owned()),
-        Some(Launch::Ray) => Some("the last command as the driver of a Ray cluster".to_owned()),
+        Some(Launch::Gpu) => Some("the last command once for each GPU"),
+        Some(Launch::Torchrun) => Some("with torchrun's variables set"),
+        Some(Launch::Accelerate) => Some("with accelerate's flags for the nodes added"),
+        Some(Launch::Deepspeed) => Some("with DeepSpeed's flags for the nodes added"),
+        Some(Launch::Ray) => Some("the last command as the driver of a Ray cluster"),
         _ => None,
     };
     let facts = [
@@ -26,24 +28,15 @@ pub fn render(plan: &RunPlan, task: &Task, inputs: &Inputs, max_nodes: usize, ve
         ("Where", Some(location(plan))),
         ("Runtime", runtime(plan, task)),
         ("Resources", Some(plan.resources.clone())),
-        (
-            "Asks for",
-            plan.scheduler.as_ref().map(|plan| plan.request.join(" ")).filter(|words| !words.is_empty()),
-        ),
-        ("Launch", launch),
+        ("Asks for", request.filter(|words| !words.is_empty())),
+        ("Launch", launch.map(str::to_owned)),
         ("Fabric", plan.placement.as_ref().and_then(fabric)),
         ("Repo", inputs.repo().map(|repo| repo.describe())),
         ("Files", joined(task.files.iter().map(|file| file.local_path.as_str()).collect())),
         ("Env", joined(plan.env.iter().filter(|_| verbose).map(String::as_str).collect())),
-        (
-            "Max duration",
-            Limit::seconds(task.profile.max_duration, None).map(|seconds| Duration(seconds).to_string()),
-        ),
+        ("Max duration", limit(task.profile.max_duration)),
         ("Restarts", fabrun_plan::recovery::Policy::of(task).map(|policy| policy.describe())),
-        (
-            "Hang timeout",
-            Limit::seconds(task.hang_timeout, None).map(|seconds| Duration(seconds).to_string()),
-        ),
+        ("Hang timeout", limit(task.hang_timeout)),
         ("Priority", task.priority.map(|priority| priority.to_string())),
         ("Will wait", plan.waiting.as_ref().map(style::notable)),
     ];
@@ -57,43 +50,33 @@ pub fn render(plan: &RunPlan, task: &Task, inputs: &Inputs, max_nodes: usize, ve
 }
 
 fn location(plan: &RunPlan) -> String {
-    let plural = if plan.nodes == 1 { "" } else { "s" };
-    match &plan.scheduler {
-        Some(SchedulerPlan { cluster, namespace: Some(namespace), kind, .. }) => {
-            return format!(
-                "on Kubernetes, as a {kind} of {} pod{plural} in the namespace {namespace} of {cluster}",
-                plan.nodes
-            );
+    let nodes = |noun| count(plan.nodes as usize, noun);
+    let fleet = plan.placement.as_ref().and_then(|placement| placement.fleet.as_ref());
+    match (&plan.scheduler, fleet, &plan.grows) {
+        (Some(SchedulerPlan { cluster, namespace: Some(namespace), kind, .. }), ..) => {
+            format!(
+                "on Kubernetes, as a {kind} of {} in the namespace {namespace} of {cluster}",
+                nodes("pod")
+            )
         }
-        Some(SchedulerPlan { cluster, .. }) => {
-            return format!("on {} node{plural} of the Slurm cluster {cluster}", plan.nodes);
-        }
-        None => {}
-    }
-    match plan.placement.as_ref().and_then(|placement| placement.fleet.as_ref()) {
+        (Some(scheduler), ..) => format!("on {} of the Slurm cluster {}", nodes("node"), scheduler.cluster),
         _ if plan.backend == Backend::Local.to_string() => {
-            format!("on this machine, as {} local node{plural}", plan.nodes)
+            format!("on this machine, as {}", nodes("local node"))
         }
-        Some(fleet) if plan.backend == Backend::Remote.to_string() => {
-            format!("on {} SSH host{plural} of the fleet {fleet}", plan.nodes)
+        (_, Some(fleet), _) if plan.backend == Backend::Remote.to_string() => {
+            format!("on {} of the fleet {fleet}", nodes("SSH host"))
         }
-        Some(fleet) => format!("on {} node{plural} of the fleet {fleet}, in {}", plan.nodes, plan.backend),
-        None => match &plan.grows {
-            Some(fleet) => format!(
-                "on {} node{plural} of the fleet {fleet}, which rents {} more",
-                plan.nodes, plan.purchase.buys
-            ),
-            None => format!("on {} host{plural} of a fleet", plan.nodes),
-        },
+        (_, Some(fleet), _) => format!("on {} of the fleet {fleet}, in {}", nodes("node"), plan.backend),
+        (.., Some(fleet)) => {
+            format!("on {} of the fleet {fleet}, which rents {} more", nodes("node"), plan.purchase.buys)
+        }
+        _ => format!("on {} of a fleet", nodes("host")),
     }
 }
 
 fn runtime(plan: &RunPlan, task: &Task) -> Option<String> {
-    let python = task
-        .python
-        .as_ref()
-        .map(|version| format!(", in a Python {version} virtual environment"))
-        .unwrap_or_default();
+    let python = task.python.as_ref().map(|version| format!(", in a Python {version} virtual environment"));
+    let python = python.unwrap_or_default();
     let container = match (&plan.scheduler, &plan.placement) {
         (Some(scheduler), _) => Some(if scheduler.namespace.is_some() { "pods" } else { "Pyxis" }),
         (None, placement) => (placement.as_ref()?.runtime == Runtime::Docker).then_some("Docker"),
@@ -118,45 +101,34 @@ fn fabric(placement: &Placement) -> Option<String> {
 
 /// The variables that fabrun sets for NCCL and MPI, and why.
 fn settings(placement: &Placement) -> Option<String> {
-    let mut ranks = BTreeMap::<_, Vec<_>>::new();
-    for (rank, setting) in placement
-        .nodes
-        .iter()
-        .enumerate()
-        .flat_map(|(rank, node)| node.settings.iter().map(move |setting| (rank, setting)))
-    {
-        ranks
-            .entry([&setting.name, &setting.value, &setting.why].map(String::as_str))
-            .or_default()
-            .push(rank.to_string());
+    let mut nodes = BTreeMap::<_, Vec<_>>::new();
+    for (index, node) in placement.nodes.iter().enumerate() {
+        for setting in &node.settings {
+            let key = [&setting.name, &setting.value, &setting.why].map(String::as_str);
+            nodes.entry(key).or_default().push(index.to_string());
+        }
     }
-    let row = |([name, value, why], ranks): ([&str; 3], Vec<_>)| {
-        let only = if ranks.len() == placement.nodes.len() { String::new() } else { some_of(ranks) };
+    let row = |([name, value, why], nodes): ([&str; 3], Vec<_>)| {
+        let only = if nodes.len() == placement.nodes.len() { String::new() } else { some_of(nodes) };
         vec![name.to_owned(), value.to_owned(), only, why.to_owned()]
     };
     let of_monitor = [
         ["NCCL_DEBUG", "INFO", "", "fabrun reads which transport NCCL uses; you still see your own level"],
         ["NCCL_DEBUG_FILE", "(one for each process)", "", "where fabrun reads it"],
     ];
-    let of_monitor = of_monitor
-        .into_iter()
-        .filter(|_| placement.has_monitor(&placement.nodes[0]))
-        .map(|row| row.map(str::to_owned).into());
-    let rows: Vec<_> = ranks.into_iter().map(row).chain(of_monitor).collect();
+    let mut rows: Vec<_> = nodes.into_iter().map(row).collect();
+    if placement.has_monitor(&placement.nodes[0]) {
+        rows.extend(of_monitor.map(|row| Vec::from(row.map(str::to_owned))));
+    }
     (!rows.is_empty()).then(|| table::render(&["VARIABLE", "VALUE", "NODES", "WHY"], rows))
 }
 
 fn nodes(placement: &Placement, max_nodes: usize) -> String {
-    let rows = placement.nodes.iter().enumerate().take(max_nodes).map(|(rank, node)| {
+    let rows = placement.nodes.iter().enumerate().take(max_nodes).map(|(index, node)| {
         let gpus = describe_gpus(&node.gpus).unwrap_or_else(|| "none".into());
         let shared = if placement.fleet.is_none() && placement.nodes.len() > 1 { " (shared)" } else { "" };
-        vec![
-            rank.to_string(),
-            node.name.clone(),
-            node.address.to_string(),
-            gpus,
-            format!("{}{shared}", node.resources),
-        ]
+        let resources = format!("{}{shared}", node.resources);
+        vec![index.to_string(), node.name.clone(), node.address.to_string(), gpus, resources]
     });
     let table = table::render(&["NODE", "NAME", "ADDRESS", "GPU", "RESOURCES"], rows.collect());
     match placement.nodes.len().saturating_sub(max_nodes) {

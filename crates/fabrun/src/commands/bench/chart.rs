@@ -25,11 +25,8 @@ fn label(x: f64, y: f64, anchor: &str, text: &str) -> String {
 /// The smallest step of 1, 2, 5, 10 and so on for which five ticks reach `peak`.
 fn tick_step(peak: f64) -> f64 {
     let decade = 10_f64.powf((peak / 5.0).log10().floor());
-    [1.0, 2.0, 5.0]
-        .into_iter()
-        .map(|factor| factor * decade)
-        .find(|step| step * 5.0 >= peak)
-        .unwrap_or(decade * 10.0)
+    let steps = [1.0, 2.0, 5.0].map(|factor| factor * decade);
+    steps.into_iter().find(|step| step * 5.0 >= peak).unwrap_or(decade * 10.0)
 }
 
 /// One curve for each titled result. A ring marks its published figure.
@@ -58,24 +55,18 @@ pub fn svg(curves: &[(String, BenchResult)]) -> String {
         let colour = COLOURS[index % COLOURS.len()];
         let points: Vec<_> =
             result.rows.iter().filter(|row| row.bytes > 0).map(|row| (x(row.bytes), y(row.busbw))).collect();
-        let line: Vec<_> = points.iter().map(|(x, y)| format!("{x:.1},{y:.1}")).collect();
-        parts.push(format!(
-            r#"<polyline points="{}" fill="none" stroke="{colour}" stroke-width="2"/>"#,
-            line.join(" ")
-        ));
-        let dots = points.into_iter().chain([(LEFT, legend_y(index) - 4.0)]);
-        parts
-            .extend(dots.map(|(x, y)| format!(r#"<circle cx="{x:.1}" cy="{y:.1}" r="3" fill="{colour}"/>"#)));
-        let ring = result.published.as_ref().map(|share| (x(share.bytes.max(1)), y(share.published_busbw)));
-        parts.extend(ring.map(|(x, y)| {
-            format!(r#"<circle cx="{x:.1}" cy="{y:.1}" r="7" fill="none" stroke="{colour}"/>"#)
-        }));
-        parts.push(label(
-            LEFT + 12.0,
-            legend_y(index),
-            "start",
-            &format!("{title}{}", if ring.is_some() { "; the ring is the published figure" } else { "" }),
-        ));
+        let line = Vec::from_iter(points.iter().map(|(x, y)| format!("{x:.1},{y:.1}"))).join(" ");
+        parts.push(format!(r#"<polyline points="{line}" fill="none" stroke="{colour}" stroke-width="2"/>"#));
+        for (x, y) in points.into_iter().chain([(LEFT, legend_y(index) - 4.0)]) {
+            parts.push(format!(r#"<circle cx="{x:.1}" cy="{y:.1}" r="3" fill="{colour}"/>"#));
+        }
+        let mut legend = title.clone();
+        if let Some(share) = &result.published {
+            let (x, y) = (x(share.bytes.max(1)), y(share.published_busbw));
+            parts.push(format!(r#"<circle cx="{x:.1}" cy="{y:.1}" r="7" fill="none" stroke="{colour}"/>"#));
+            legend += "; the ring is the published figure";
+        }
+        parts.push(label(LEFT + 12.0, legend_y(index), "start", &legend));
     }
     let (width, height) = (LEFT + WIDTH + 40.0, legend_y(curves.len()));
     format!(

@@ -5,7 +5,7 @@ mod runs;
 
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use fabrun_fabric::bench::{self, Comparison, TableReader};
 use fabrun_fabric::lines::{Splitter, printable};
 use fabrun_fabric::machines::{self, Machine};
@@ -17,7 +17,7 @@ use serde_json::json;
 use super::log_file;
 use crate::arguments::{Bench, BenchAction};
 use crate::client::Client;
-use crate::terminal::{self, style, table};
+use crate::terminal::{style, table};
 
 const MAX_JSON_BYTES: usize = 32 << 20;
 
@@ -26,28 +26,19 @@ pub async fn run(Bench { action, svg, machine, format }: Bench, project: Option<
         && let Some(names) = super::run_named(old).zip(super::run_named(new))
     {
         if svg.is_some() || machine.is_some() {
-            return Err(Problem::new(
-                "--svg and --machine are for bandwidths, which runs do not have",
-                "remove them",
-            )
-            .into());
+            let message = "--svg and --machine are for bandwidths, which runs do not have";
+            bail!(Problem::new(message, "remove them"));
         }
-        return runs::compare(&Client::connect(project).await?, names.into(), *threshold, format.is_json())
-            .await;
+        return runs::compare(&Client::connect(project).await?, names.into(), *threshold, format).await;
     }
     let machine = machine.as_deref().map(find_machine).transpose()?;
-    let (curves, text, json, code) = match action {
+    let (curves, text, json, has_failed): (Vec<_>, _, _, _) = match action {
         BenchAction::Show { file } => {
             let results = read(&file, machine)?;
             let text = results.iter().map(|result| show(result, machine)).collect::<Vec<_>>().join("\n\n");
-            let (json, is_wrong) =
-                (json!({ "results": results }), results.iter().any(|result| result.wrong > Some(0)));
-            (
-                results.into_iter().map(|result| (title(&result), result)).collect(),
-                text,
-                json,
-                is_wrong.into(),
-            )
+            let json = json!({ "results": results });
+            let is_wrong = results.iter().any(|result| result.wrong > Some(0));
+            (results.into_iter().map(|result| (title(&result), result)).collect(), text, json, is_wrong)
         }
         BenchAction::Compare { old, new, threshold } => {
             let (old, new) = (read(&old, machine)?, read(&new, machine)?);
@@ -56,42 +47,30 @@ pub async fn run(Bench { action, svg, machine, format }: Bench, project: Option<
                 !missing.is_empty() || comparisons.iter().any(|comparison| comparison.is_regression);
             let lost =
                 missing.iter().map(|title| format!("{} the new file has no {title}", style::bad("missing:")));
-            let text = comparisons
-                .iter()
-                .map(|one| show_comparison(one, threshold))
-                .chain(lost)
-                .collect::<Vec<_>>()
-                .join("\n\n");
+            let shown = comparisons.iter().map(|one| show_comparison(one, threshold));
+            let text = shown.chain(lost).collect::<Vec<_>>().join("\n\n");
             let json = json!({ "passed": !has_failed, "threshold_percent": threshold, "comparisons": comparisons, "missing": missing });
             let labelled = |age: &'static str, results: Vec<BenchResult>| {
                 results.into_iter().map(move |result| (format!("{age}: {}", title(&result)), result))
             };
-            (
-                labelled("old", old).chain(labelled("new", new)).collect::<Vec<_>>(),
-                text,
-                json,
-                has_failed.into(),
-            )
+            (labelled("old", old).chain(labelled("new", new)).collect(), text, json, has_failed)
         }
     };
     if let Some(path) = svg {
-        std::fs::write(&path, chart::svg(&curves)).map_err(|error| {
-            Problem::new(
-                format!("cannot write {}: {error}", path.display()),
-                "give --svg a path in a folder that exists",
-            )
-        })?;
+        let fix = "give --svg a path in a folder that exists";
+        std::fs::write(&path, chart::svg(&curves))
+            .map_err(|error| Problem::new(format!("cannot write {}: {error}", path.display()), fix))?;
     }
-    if format.is_json() { terminal::print_json(&json) } else { terminal::print(text) }.map(|()| code)
+    format.print(&json, || text).map(|()| has_failed.into())
 }
 
 fn find_machine(name: &str) -> Result<&'static Machine, Problem> {
     let names = || machines::all().iter().map(|machine| machine.name.as_str());
     machines::named(name).ok_or_else(|| {
-        let fix = closest(name, names())
-            .map_or(format!("use one of {}", names().collect::<Vec<_>>().join(", ")), |meant| {
-                format!("did you mean `{meant}`?")
-            });
+        let fix = match closest(name, names()) {
+            Some(meant) => format!("did you mean `{meant}`?"),
+            None => format!("use one of {}", names().collect::<Vec<_>>().join(", ")),
+        };
         Problem::new(format!("there are no published figures for `{name}`"), fix)
     })
 }
@@ -110,15 +89,16 @@ fn read(path: &Path, machine: Option<&Machine>) -> Result<Vec<BenchResult>, Prob
     splitter.finish(read_lines);
     let mut results = bench::from_json(&start).unwrap_or_else(|| reader.finish());
     results.retain(|result| !result.rows.is_empty());
-    for (result, machine) in results.iter_mut().filter_map(|result| Some((result, machine?))) {
-        (result.machine, result.published) = (Some(machine.name.clone()), machine.share(result));
+    if results.is_empty() {
+        let fix = "give the output of nccl-tests, or of `fabrun check --json`";
+        return Err(Problem::new(format!("{} holds no benchmark result", log_file::name(path)), fix));
     }
-    Some(results).filter(|results| !results.is_empty()).ok_or_else(|| {
-        Problem::new(
-            format!("{} holds no benchmark result", log_file::name(path)),
-            "give the output of nccl-tests, or of `fabrun check --json`",
-        )
-    })
+    if let Some(machine) = machine {
+        for result in &mut results {
+            (result.machine, result.published) = (Some(machine.name.clone()), machine.share(result));
+        }
+    }
+    Ok(results)
 }
 
 /// Gives the comparisons, and the titles of the old results that have no new one.
@@ -130,11 +110,9 @@ fn pair_up(
     let [old, new] = [old, new].map(bench::slowest_of_repeats);
     let (mut unpaired, mut comparisons, mut missing) = (Vec::from_iter(&new), Vec::new(), Vec::new());
     for result in &old {
-        let Some((index, comparison)) = unpaired
-            .iter()
-            .enumerate()
-            .find_map(|(index, new)| Some((index, bench::compare(result, new, threshold)?)))
-        else {
+        let compare =
+            |(index, new): (_, &&BenchResult)| Some((index, bench::compare(result, new, threshold)?));
+        let Some((index, comparison)) = unpaired.iter().enumerate().find_map(compare) else {
             missing.push(title(result));
             continue;
         };
@@ -144,11 +122,8 @@ fn pair_up(
         comparisons.push(comparison);
     }
     if comparisons.is_empty() {
-        let message = format!(
-            "the files have nothing in common: one has {}, and the other {}",
-            title(&old[0]),
-            title(&new[0])
-        );
+        let (old, new) = (title(&old[0]), title(&new[0]));
+        let message = format!("the files have nothing in common: one has {old}, and the other {new}");
         return Err(Problem::new(message, "run the same collective on as many ranks, with the same sizes"));
     }
     Ok((comparisons, missing))
@@ -167,12 +142,9 @@ fn show(result: &BenchResult, machine: Option<&Machine>) -> String {
     let heading =
         [Some(style::strong(title(result))), nodes, result.gpu.as_ref().map(|gpu| printable(gpu.as_bytes()))];
     let rows = result.rows.iter().filter(|row| row.bytes > 0).map(|row| {
-        let figures = [row.microseconds, row.algbw, row.busbw].map(|figure| format!("{figure:.2}"));
-        [size(row.bytes)]
-            .into_iter()
-            .chain(figures)
-            .chain([chart::bar(row.busbw / result.peak_busbw)])
-            .collect()
+        let [time, algbw, busbw] =
+            [row.microseconds, row.algbw, row.busbw].map(|figure| format!("{figure:.2}"));
+        vec![size(row.bytes), time, algbw, busbw, chart::bar(row.busbw / result.peak_busbw)]
     });
     let beside = match (&result.published, machine) {
         (Some(share), _) => format!(
@@ -188,24 +160,20 @@ fn show(result: &BenchResult, machine: Option<&Machine>) -> String {
             let known = machine.figures.iter().map(|figure| {
                 format!("{} on {} nodes at {}", figure.collective, figure.nodes, size(figure.bytes()))
             });
-            format!(
-                "No figure is published for this on {}; there is: {}.",
-                machine.name,
-                known.reduce(|all, next| format!("{all}; {next}")).unwrap_or("none".into())
-            )
+            let known = known.reduce(|all, next| format!("{all}; {next}")).unwrap_or("none".into());
+            format!("No figure is published for this on {}; there is: {known}.", machine.name)
         }
         (None, None) => "--machine TYPE compares it with the published figure.".into(),
     };
-    let wrong = result
-        .wrong
-        .filter(|wrong| *wrong > 0)
-        .map(|wrong| format!("\n{} {wrong} values came out wrong", style::bad("error:")));
+    let wrong = match result.wrong {
+        Some(wrong @ 1..) => format!("\n{} {wrong} values came out wrong", style::bad("error:")),
+        _ => String::new(),
+    };
     format!(
-        "{}\n{}\nPeak bus bandwidth {}. {beside}{}",
+        "{}\n{}\nPeak bus bandwidth {}. {beside}{wrong}",
         heading.into_iter().flatten().collect::<Vec<_>>().join(", "),
         table::render(&["SIZE", "TIME (us)", "ALGBW", "BUSBW (GB/s)", ""], rows.collect()),
         style::strong(bandwidth(result.peak_busbw)),
-        wrong.unwrap_or_default()
     )
 }
 
@@ -218,13 +186,8 @@ fn show_comparison(comparison: &Comparison, threshold: f64) -> String {
             (false, true) => change,
             (false, false) => style::faint(format!("({change})")),
         };
-        vec![
-            size(row.bytes),
-            format!("{:.2}", row.old_busbw),
-            format!("{:.2}", row.new_busbw),
-            change,
-            chart::bar(row.new_busbw / peak),
-        ]
+        let [old, new] = [row.old_busbw, row.new_busbw].map(|figure| format!("{figure:.2}"));
+        vec![size(row.bytes), old, new, change, chart::bar(row.new_busbw / peak)]
     });
     let outcome = match (comparison.wrong, comparison.is_regression) {
         (Some(wrong @ 1..), _) => style::bad(format!("{wrong} values came out wrong.")),

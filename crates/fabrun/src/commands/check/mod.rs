@@ -4,7 +4,7 @@ mod report;
 
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use fabrun_protocol::check::{CheckProgress, CheckReport, CheckRequest};
 use fabrun_spec::{Configuration, Problem, Task};
 pub use report::render;
@@ -14,7 +14,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use super::apply::{complete_env, scheduler_env};
 use super::file::UserFile;
 use crate::arguments::Check;
-use crate::client::{Client, segment};
+use crate::client::Client;
 use crate::commands::image::Build;
 use crate::terminal;
 use crate::terminal::progress::Progress;
@@ -22,22 +22,18 @@ use crate::terminal::progress::Progress;
 const POLL: Duration = Duration::from_millis(100);
 
 fn path(fleet: &str) -> String {
-    format!("/fleets/{}/check", segment(fleet))
+    format!("{}/check", super::fleet::path(fleet))
 }
 
 pub async fn run(arguments: Check, project: Option<&str>) -> Result<i32> {
-    let (mut task, origin, mut folder) =
-        match arguments.file.as_deref().map(|path| UserFile::open(Some(path))).transpose()? {
-            Some((file, Configuration::Task(task))) => (*task, file.origin, file.folder),
-            Some(_) => {
-                return Err(Problem::new(
-                    "this file is not a task",
-                    "give -f the task whose image is to be tested",
-                )
-                .into());
-            }
-            None => (Task::default(), None, ".".into()),
-        };
+    let opened = arguments.file.as_deref().map(|path| UserFile::open(Some(path))).transpose()?;
+    let (mut task, origin, mut folder) = match opened {
+        Some((file, Configuration::Task(task))) => (*task, file.origin, file.folder),
+        Some(_) => {
+            bail!(Problem::new("this file is not a task", "give -f the task whose image is to be tested"))
+        }
+        None => (Task::default(), None, ".".into()),
+    };
     if arguments.image.is_some() {
         (task.image, task.python, folder) = (arguments.image, None, ".".into());
         task.check()?;
@@ -47,25 +43,17 @@ pub async fn run(arguments: Check, project: Option<&str>) -> Result<i32> {
         image.ensure_for_nodes(false, &[])?;
     }
     let name = arguments.fleet.or(arguments.backend).unwrap_or_default();
-    if (arguments.nodes.is_some() || arguments.gpu.is_some() || arguments.region.is_some())
-        && !matches!(name.as_str(), "slurm" | "kubernetes")
-    {
-        return Err(Problem::new(
-            "--nodes, --gpu and --region are for `slurm` and `kubernetes`",
-            "remove them; all of a fleet's free hosts are checked",
-        )
-        .into());
+    let has_scheduler_flags =
+        arguments.nodes.is_some() || arguments.gpu.is_some() || arguments.region.is_some();
+    if has_scheduler_flags && !matches!(name.as_str(), "slurm" | "kubernetes") {
+        let fix = "remove them; all of a fleet's free hosts are checked";
+        bail!(Problem::new("--nodes, --gpu and --region are for `slurm` and `kubernetes`", fix));
     }
     task.nodes = arguments.nodes.or(task.nodes);
     task.resources.gpu = arguments.gpu.or(task.resources.gpu);
     task.profile.regions = arguments.region.map(|name| vec![name]).or(task.profile.regions);
-    let request = CheckRequest {
-        id: fabrun_protocol::RunId::random(),
-        task,
-        origin,
-        method: arguments.method,
-        scheduler_env: scheduler_env(),
-    };
+    let id = fabrun_protocol::RunId::random();
+    let request = CheckRequest { id, task, origin, method: arguments.method, scheduler_env: scheduler_env() };
     let (client, path) = (Client::connect(project).await?, path(&name));
     let mut interrupts = signal(SignalKind::interrupt())?;
     let report = tokio::select! {
@@ -76,11 +64,7 @@ pub async fn run(arguments: Check, project: Option<&str>) -> Result<i32> {
             return Ok(crate::INTERRUPTED);
         }
     };
-    if arguments.format.is_json() {
-        terminal::print_json(&report)
-    } else {
-        terminal::print(render(&report, arguments.verbose))
-    }?;
+    arguments.format.print(&report, || render(&report, arguments.verbose))?;
     Ok(if report.passed { 0 } else { crate::FAILURE })
 }
 

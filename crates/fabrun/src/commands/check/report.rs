@@ -17,24 +17,21 @@ pub fn render(report: &CheckReport, verbose: bool) -> String {
             ["NODE", "DRIVER", "NVLINKS", "FABRIC MANAGER", "GPUDIRECT", "MEMLOCK", "XIDS", "PORT ERRORS"];
         parts.push(table::render(&titles, report.nodes.iter().filter_map(hardware_row).collect()));
         let pairs = report.pairs.iter().map(|pair| {
-            vec![
-                pair.round.to_string(),
-                pair.hosts.join(" - "),
-                pair.busbw.map(bandwidth).or(pair.error.clone()).unwrap_or_default(),
-            ]
+            let result = pair.busbw.map(bandwidth).or(pair.error.clone()).unwrap_or_default();
+            vec![pair.round.to_string(), pair.hosts.join(" - "), result]
         });
-        parts.extend(
-            (!report.pairs.is_empty()).then(|| table::render(&["ROUND", "PAIR", "RESULT"], pairs.collect())),
-        );
+        if !report.pairs.is_empty() {
+            parts.push(table::render(&["ROUND", "PAIR", "RESULT"], pairs.collect()));
+        }
     }
     parts.push(summary(report, verbose));
     parts.extend(report.diagnosis.as_ref().filter(|_| !report.passed).map(diagnose::render));
 
     let mut findings = std::collections::BTreeMap::<_, Vec<_>>::new();
-    for (node, finding) in
-        report.nodes.iter().flat_map(|node| node.findings.iter().map(move |finding| (node, finding)))
-    {
-        findings.entry((&finding.message, &finding.fix)).or_default().push(&node.hostname);
+    for node in &report.nodes {
+        for finding in &node.findings {
+            findings.entry((&finding.message, &finding.fix)).or_default().push(&node.hostname);
+        }
     }
     let findings =
         findings.into_iter().map(|((message, fix), hosts)| format!("{}: {message}; {fix}", some_of(hosts)));
@@ -45,17 +42,11 @@ pub fn render(report: &CheckReport, verbose: bool) -> String {
     let cordoned: Vec<_> =
         report.nodes.iter().filter(|node| node.cordoned).map(|node| &node.hostname).collect();
     let kept_out = (!cordoned.is_empty()).then(|| {
-        format!(
-            "Cordoned: {}. To accept them as they are, run `fabrun fleet uncordon {}`.",
-            some_of(cordoned),
-            report.fleet
-        )
+        let (hosts, fleet) = (some_of(cordoned), &report.fleet);
+        format!("Cordoned: {hosts}. To accept them as they are, run `fabrun fleet uncordon {fleet}`.")
     });
-    let outcome = if report.passed {
-        format!("{} {}", style::strong(&report.fleet), style::good("passed"))
-    } else {
-        format!("{} {}", style::strong(&report.fleet), style::bad("failed"))
-    };
+    let outcome = if report.passed { style::good("passed") } else { style::bad("failed") };
+    let outcome = format!("{} {outcome}", style::strong(&report.fleet));
     parts.push(notes.chain(problems).chain(kept_out).chain([outcome]).collect::<Vec<_>>().join("\n"));
     parts.join("\n\n")
 }
@@ -87,16 +78,11 @@ fn hardware_row(node: &CheckedNode) -> Option<Vec<String>> {
         .rdma_ports
         .iter()
         .flat_map(|port| port.errors.iter().map(|(name, count)| format!("{} {name}={count}", port.device)));
+    let nvlinks = hardware.gpus.iter().filter_map(|gpu| gpu.nvlinks).min();
     Some(vec![
         node.hostname.clone(),
         hardware.driver.clone().unwrap_or_default(),
-        hardware
-            .gpus
-            .iter()
-            .filter_map(|gpu| gpu.nvlinks)
-            .min()
-            .map(|least| least.to_string())
-            .unwrap_or_default(),
+        nvlinks.map(|least| least.to_string()).unwrap_or_default(),
         hardware.gpus.iter().find_map(|gpu| gpu.fabric_state.clone()).or(manager).unwrap_or_default(),
         gpudirect.unwrap_or_default().to_owned(),
         hardware.memlock_bytes.map_or("unlimited".into(), size),
@@ -142,11 +128,6 @@ fn summary(report: &CheckReport, verbose: bool) -> String {
         ("Not tested", untested),
         ("Fabric", format!("{}: {}", style::status(report.fabric), report.evidence.join("\n"))),
     ];
-    table::render(
-        &["", ""],
-        rows.into_iter()
-            .filter(|(_, text)| !text.is_empty())
-            .map(|(title, text)| vec![style::strong(title), text])
-            .collect(),
-    )
+    let rows = rows.into_iter().filter(|(_, text)| !text.is_empty());
+    table::render(&["", ""], rows.map(|(title, text)| vec![style::strong(title), text]).collect())
 }

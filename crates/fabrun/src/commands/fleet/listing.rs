@@ -12,12 +12,12 @@ const TITLES: [&str; 11] =
     ["NAME", "NODES", "MACHINE", "GPU", "FABRIC", "RESOURCES", "STATUS", "PRICE", "SPENT", "CREATED", "NOTE"];
 
 pub fn render(fleets: &[FleetView], verbose: bool) -> String {
-    let rows = fleets.iter().flat_map(|fleet| {
-        [fleet_row(fleet, verbose)]
-            .into_iter()
-            .chain(fleet.nodes.iter().map(move |host| host_row(host, verbose)))
-    });
-    table::render(&TITLES, rows.collect())
+    let mut rows = Vec::new();
+    for fleet in fleets {
+        rows.push(fleet_row(fleet, verbose));
+        rows.extend(fleet.nodes.iter().map(|host| host_row(host, verbose)));
+    }
+    table::render(&TITLES, rows)
 }
 
 fn hourly(price: Option<f64>) -> String {
@@ -58,16 +58,13 @@ fn host_row(host: &HostView, verbose: bool) -> Vec<String> {
         let arch = if verbose { format!(" {}", inventory.arch) } else { String::new() };
         format!("{}{arch}{docker}", inventory.describe())
     });
+    let finding = host.findings.iter().find(|finding| verbose || finding.severity == Severity::Error);
     let note = host
         .error
         .as_ref()
         .or(host.cordon.as_ref().map(|cordon| &cordon.reason))
         .or(inventory.and_then(|inventory| inventory.gpu_problem.as_ref()))
-        .or(host
-            .findings
-            .iter()
-            .find(|finding| verbose || finding.severity == Severity::Error)
-            .map(|finding| &finding.message))
+        .or(finding.map(|finding| &finding.message))
         .or(host.run.as_ref())
         .or(host.instance_id.as_ref().filter(|_| verbose));
     vec![

@@ -4,6 +4,7 @@ mod listing;
 pub mod repair;
 mod strays;
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
@@ -39,7 +40,7 @@ pub async fn run(client: &Client, Fleet { action, listing }: Fleet) -> Result<i3
         Some(FleetAction::Cordon { name, hosts, reason }) => {
             let choice = HostChoice { hosts: hosts.words(), reason, force: false };
             if choice.hosts.is_empty() {
-                return Err(Problem::new("no host is named", "add its instance number or its name").into());
+                bail!(Problem::new("no host is named", "add its instance number or its name"));
             }
             repair::change(client, &name, "cordon", &choice).await.map(|()| Some(name))?
         }
@@ -48,7 +49,7 @@ pub async fn run(client: &Client, Fleet { action, listing }: Fleet) -> Result<i3
             repair::change(client, &name, "uncordon", &choice).await.map(|()| Some(name))?
         }
         Some(FleetAction::Replace { name, hosts, consent }) => {
-            return repair::replace(client, &name, hosts.words(), consent, listing.format.is_json()).await;
+            return repair::replace(client, &name, hosts.words(), consent, listing.format).await;
         }
         Some(FleetAction::Get { name }) => Some(name),
         Some(FleetAction::List) | None => None,
@@ -67,8 +68,16 @@ pub async fn run(client: &Client, Fleet { action, listing }: Fleet) -> Result<i3
     .await
 }
 
+pub fn path(name: &str) -> String {
+    format!("/fleets/{}", segment(name))
+}
+
 pub async fn get(client: &Client, name: &str) -> Result<FleetView> {
-    client.get(&format!("/fleets/{}", segment(name))).await
+    client.get(&path(name)).await
+}
+
+pub async fn request_deletion(client: &Client, name: &str, deletion: FleetDeletion) -> Result<()> {
+    client.call(Method::DELETE, &path(name), &deletion).await
 }
 
 /// Shows what a cloud fleet is doing until `is_done` holds, or the cloud keeps refusing. `None` once
@@ -100,13 +109,11 @@ fn is_stuck(view: &FleetView) -> bool {
 async fn forget(client: &Client, name: &str, yes: bool) -> Result<i32> {
     let fleet = get(client, name).await?;
     terminal::say(render(std::slice::from_ref(&fleet), false));
-    if !terminal::confirm(&format!("Forget {name}, and leave all that it still has in the cloud?"), yes)
-        .await?
-    {
+    let question = format!("Forget {name}, and leave all that it still has in the cloud?");
+    if !terminal::confirm(&question, yes).await? {
         return Ok(crate::FAILURE);
     }
-    let deletion = FleetDeletion { forget: true, ..FleetDeletion::default() };
-    client.call::<()>(Method::DELETE, &format!("/fleets/{}", segment(name)), &deletion).await?;
+    request_deletion(client, name, FleetDeletion { forget: true, ..FleetDeletion::default() }).await?;
     terminal::say(format_args!(
         "Forgot {name}. What is left of it bills until you remove it; `fabrun fleet sweep` finds it."
     ));
@@ -115,71 +122,46 @@ async fn forget(client: &Client, name: &str, yes: bool) -> Result<i32> {
 
 pub async fn delete_by_file(arguments: Delete, project: Option<&str>) -> Result<i32> {
     let (file, Configuration::Fleet(fleet)) = UserFile::open(arguments.file.as_deref())? else {
-        return Err(
-            Problem::new("only a fleet can be deleted", "end a task's run with `fabrun stop RUN`").into()
-        );
+        bail!(Problem::new("only a fleet can be deleted", "end a task's run with `fabrun stop RUN`"));
     };
     let name = fabrun_server::fleet_name(&fleet, file.origin.as_deref());
     delete(&Client::connect(project).await?, &name, Vec::new(), arguments.consent).await
 }
 
-pub async fn delete(
-    client: &Client,
-    name: &str,
-    instances: Vec<u32>,
-    Consent { yes, force }: Consent,
-) -> Result<i32> {
+async fn delete(client: &Client, name: &str, instances: Vec<u32>, consent: Consent) -> Result<i32> {
+    let Consent { yes, force } = consent;
     let fleet = get(client, name).await?;
-    let leaving: Vec<_> = fleet
-        .nodes
-        .iter()
-        .filter(|host| instances.is_empty() || instances.contains(&host.instance))
-        .collect();
-    let what = if instances.is_empty() {
-        format!("the fleet {name}")
-    } else {
-        format!(
-            "{} from {name}",
-            leaving.iter().map(|host| host.hostname.as_str()).collect::<Vec<_>>().join(", ")
-        )
-    };
-    let runs: std::collections::BTreeSet<_> = leaving.iter().filter_map(|host| host.run.as_deref()).collect();
-    let aborts = if runs.is_empty() {
-        String::new()
-    } else {
-        format!(", and abort {}", Vec::from_iter(runs).join(", "))
-    };
+    let is_whole = instances.is_empty();
+    let leaving =
+        Vec::from_iter(fleet.nodes.iter().filter(|host| is_whole || instances.contains(&host.instance)));
+    let hosts = Vec::from_iter(leaving.iter().map(|host| host.hostname.as_str())).join(", ");
+    let what = if is_whole { format!("the fleet {name}") } else { format!("{hosts} from {name}") };
+    let runs = Vec::from_iter(BTreeSet::from_iter(leaving.iter().filter_map(|host| host.run.as_deref())));
+    let is_busy = !runs.is_empty();
+    let aborts = if is_busy { format!(", and abort {}", runs.join(", ")) } else { String::new() };
     // Where the server is going to refuse, asking first would only mislead.
-    let will_be_refused = (leaving.is_empty() && !instances.is_empty()) || (!aborts.is_empty() && !force);
-    if fleet.is_rented() && !instances.is_empty() && !will_be_refused {
+    let will_be_refused = (leaving.is_empty() && !is_whole) || (is_busy && !force);
+    if fleet.is_rented() && !is_whole && !will_be_refused {
         terminal::say("A fleet that falls below the minimum of its `nodes` rents replacements.");
     }
     if !terminal::confirm(&format!("Delete {what}{aborts}?"), yes || will_be_refused).await? {
         return Ok(crate::FAILURE);
     }
-    let progress = (force && !aborts.is_empty()).then(|| Progress::showing("Aborting its runs"));
-    client
-        .call::<()>(
-            Method::DELETE,
-            &format!("/fleets/{}", segment(name)),
-            &FleetDeletion { force, instances: instances.clone(), forget: false },
-        )
-        .await?;
+    let progress = (force && is_busy).then(|| Progress::showing("Aborting its runs"));
+    request_deletion(client, name, FleetDeletion { force, instances, forget: false }).await?;
     drop(progress);
     if fleet.is_rented() {
         let has_left = |view: &FleetView| {
-            if instances.is_empty() {
+            if is_whole {
                 view.status != FleetStatus::Terminating
             } else {
                 view.nodes.iter().all(|host| host.status != HostStatus::Terminating)
             }
         };
-        let rest = follow(client, name, has_left).await?;
-        if let Some(obstacle) =
-            rest.as_ref().filter(|view| !has_left(view)).and_then(|view| view.obstacle.as_ref())
-        {
+        let stuck = follow(client, name, has_left).await?.filter(|view| !has_left(view));
+        if let Some(obstacle) = stuck.and_then(|view| view.obstacle) {
             let way_out = format!("\n`fabrun fleet delete --forget {name}` gives up on it");
-            bail!("{STILL_TRYING}: {obstacle}{}", if instances.is_empty() { &way_out } else { "" });
+            bail!("{STILL_TRYING}: {obstacle}{}", if is_whole { &way_out } else { "" });
         }
     }
     terminal::say(format_args!("Deleted {what}."));

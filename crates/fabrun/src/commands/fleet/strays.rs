@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use fabrun_protocol::api::{Stray, StrayList, StrayRemoval};
 use fabrun_protocol::cloud::Resource;
 use fabrun_spec::Problem;
@@ -50,15 +50,11 @@ pub async fn delete_lost(client: &Client, name_or_id: &str, yes: bool) -> Result
     strays.retain(|stray| stray.fleet == name_or_id || stray.fleet_id.to_string() == name_or_id);
     let Some(first) = strays.first() else {
         let message = format!("no cloud has a fleet `{name_or_id}` that this server has no record of");
-        return Err(Problem::new(message, "`fabrun fleet sweep --dry-run` lists them").into());
+        bail!(Problem::new(message, "`fabrun fleet sweep --dry-run` lists them"));
     };
     terminal::say(render(&strays));
     if strays.iter().any(|stray| stray.fleet_id != first.fleet_id) {
-        return Err(Problem::new(
-            format!("more than one fleet is named {name_or_id}"),
-            "give its id instead",
-        )
-        .into());
+        bail!(Problem::new(format!("more than one fleet is named {name_or_id}"), "give its id instead"));
     }
     if !terminal::confirm("Delete it, and end whatever runs on it?", yes).await? {
         return Ok(crate::FAILURE);
@@ -72,11 +68,8 @@ async fn remove(client: &Client, strays: Vec<Stray>, lost: bool) -> Result<()> {
     while !removals.is_empty() {
         let mut left = Vec::new();
         for mut removal in removals {
-            progress.show(format!(
-                "Removing {} of {}",
-                describe(&removal.stray.resources),
-                removal.stray.fleet
-            ));
+            let Stray { resources, fleet, .. } = &removal.stray;
+            progress.show(format!("Removing {} of {fleet}", describe(resources)));
             removal.stray.resources = client.call(Method::DELETE, "/strays", &removal).await?;
             left.extend((!removal.stray.resources.is_empty()).then_some(removal));
         }

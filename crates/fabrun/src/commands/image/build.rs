@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail};
 use fabrun_doctor::{Options, Severity, render};
 use fabrun_image::{Context, Recipe, docker};
 use fabrun_spec::{Configuration, Problem, Task, names_image_file};
@@ -29,19 +29,17 @@ fn located(file: &Option<UserFile>, error: impl Into<anyhow::Error>) -> anyhow::
 pub fn open(flags: &ImageFile) -> Result<(Recipe, Option<UserFile>, PathBuf)> {
     let (file, mut image) = match flags.file.as_deref().map(|path| UserFile::open(Some(path))).transpose()? {
         Some((file, Configuration::Image(image))) => (Some(file), *image),
-        Some(_) => {
-            return Err(Problem::new("this file is not an image file", "start it with `type: image`").into());
-        }
+        Some(_) => bail!(Problem::new("this file is not an image file", "start it with `type: image`")),
         None => (None, Default::default()),
     };
     image.machine = flags.machine.clone().or(image.machine);
     image.base = flags.base.clone().or(image.base);
     let folder = file.as_ref().map_or_else(std::env::current_dir, |file| Ok(file.folder.clone()))?;
     // A mistake in a flag is not shown as the file's.
-    let is_flag = |problem: &Problem| {
-        [("machine", &flags.machine), ("base", &flags.base)]
-            .iter()
-            .any(|(key, flag)| flag.is_some() && problem.key.as_deref() == Some(key))
+    let is_flag = |problem: &Problem| match problem.key.as_deref() {
+        Some("machine") => flags.machine.is_some(),
+        Some("base") => flags.base.is_some(),
+        _ => false,
     };
     let recipe = Recipe::new(image, &folder)
         .map_err(|problem| if is_flag(&problem) { problem.into() } else { located(&file, problem) })?;
@@ -102,16 +100,10 @@ impl Build {
         let parts = audit.stacks.iter().map(render::stack).chain(audit.findings.iter().map(render::finding));
         parts.for_each(|part| terminal::say(format_args!("{part}\n")));
         terminal::say(format_args!("{}.", render::summary(&audit.findings).unwrap_or("No findings".into())));
-        let error = audit
-            .findings
-            .iter()
-            .find(|finding| finding.severity == Severity::Error)
-            .map(|finding| finding.rule.name);
-        ensure!(
-            error.is_none(),
-            "the image failed its audit, and is kept with no name as {id}; `--ignore {}` accepts it",
-            error.unwrap_or_default()
-        );
+        if let Some(error) = audit.findings.iter().find(|finding| finding.severity == Severity::Error) {
+            let fix = format!("`--ignore {}` accepts it", error.rule.name);
+            bail!("the image failed its audit, and is kept with no name as {id}; {fix}");
+        }
         docker::tag(id, self.tag()).map(|()| true)
     }
 

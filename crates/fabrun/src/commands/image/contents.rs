@@ -13,11 +13,8 @@ use super::Build;
 use crate::terminal::{self, style};
 
 async fn read(name: &str) -> Result<(Image, Contents)> {
-    let name = if names_image_file(name) {
-        Build::of_file(Path::new(name))?.tag().to_owned()
-    } else {
-        name.to_owned()
-    };
+    let build = names_image_file(name).then(|| Build::of_file(Path::new(name))).transpose()?;
+    let name = build.map_or(name.to_owned(), |build| build.tag().to_owned());
     let (scheme, location) =
         name.split_once(':').filter(|(scheme, _)| SCHEMES.contains(scheme)).unwrap_or(("docker", &name));
     // Reading one may start a runtime of its own.
@@ -59,10 +56,9 @@ pub async fn diff(old: &str, new: &str, is_verbose: bool, is_json: bool) -> Resu
     if parts.is_empty() {
         parts.push("The fabric's stack is the same.".into());
     }
-    parts.extend(
-        (!is_verbose && !others.is_empty())
-            .then(|| format!("{} changed; -v lists them.", count(others.len(), "other package"))),
-    );
+    if !is_verbose && !others.is_empty() {
+        parts.push(format!("{} changed; -v lists them.", count(others.len(), "other package")));
+    }
     terminal::print(parts.join("\n\n"))
 }
 

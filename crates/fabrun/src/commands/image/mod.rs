@@ -5,6 +5,7 @@ mod contents;
 
 use anyhow::Result;
 pub use build::Build;
+use fabrun_image::docker;
 use serde_json::json;
 
 use self::build::open;
@@ -21,18 +22,14 @@ pub async fn run(action: Image) -> Result<i32> {
                 build.check_pushable()?;
             }
             let was_built = build.ensure_local(&ignored_rules(&ignore)?)?;
-            tag.iter().try_for_each(|name| fabrun_image::docker::tag(build.tag(), name))?;
-            let pushable = Some(build.tag()).filter(|_| build.check_pushable().is_ok());
-            pushable
-                .into_iter()
-                .chain(tag.iter().map(String::as_str))
-                .filter(|_| push)
-                .try_for_each(fabrun_image::docker::push)?;
-            if format.is_json() {
-                terminal::print_json(&json!({ "image": build.tag(), "built": was_built, "pushed": push }))?
-            } else {
-                terminal::print(build.tag())?
+            tag.iter().try_for_each(|name| docker::tag(build.tag(), name))?;
+            if push {
+                let pushable = build.check_pushable().is_ok().then(|| build.tag());
+                let mut names = pushable.into_iter().chain(tag.iter().map(String::as_str));
+                names.try_for_each(docker::push)?;
             }
+            let json = json!({ "image": build.tag(), "built": was_built, "pushed": push });
+            format.print(&json, || build.tag().to_owned())?
         }
         Image::Sbom { image, output, .. } => contents::sbom(&image, output.as_deref()).await?,
         Image::Diff { old, new, verbose, format } => {
