@@ -1,7 +1,5 @@
 //! `fabrun check`: what is asked for, and the report. What `--json` prints is public.
 
-use std::fmt;
-
 use crate::RunId;
 use fabrun_spec::Task;
 use jiff::Timestamp;
@@ -30,18 +28,6 @@ impl Method {
 
     pub fn uses_nccl(self) -> bool {
         matches!(self, Self::Pytorch | Self::NcclTests)
-    }
-}
-
-impl fmt::Display for Method {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(match self {
-            Self::Pytorch => "pytorch",
-            Self::NcclTests => "nccl-tests",
-            Self::Mpi => "mpi",
-            Self::Gloo => "gloo",
-            Self::Tcp => "tcp",
-        })
     }
 }
 
@@ -109,11 +95,7 @@ pub enum NodeStatus {
     Unknown,
 }
 
-impl fmt::Display for NodeStatus {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(&format!("{self:?}").to_lowercase())
-    }
-}
+display_as_serialized!(Method, NodeStatus);
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]

@@ -106,18 +106,6 @@ pub enum Market {
     CapacityBlock,
 }
 
-impl fmt::Display for Market {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(match self {
-            Self::OnDemand => "on-demand",
-            Self::Spot => "spot",
-            Self::FlexStart => "flex-start",
-            Self::Reserved => "reserved",
-            Self::CapacityBlock => "capacity-block",
-        })
-    }
-}
-
 /// One machine in one place, paid for in one way.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Offer {
@@ -178,8 +166,4 @@ impl ResourceKind {
     }
 }
 
-impl fmt::Display for ResourceKind {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.serialize(formatter)
-    }
-}
+display_as_serialized!(Market, ResourceKind);

@@ -1,7 +1,6 @@
 //! What is known of a run's use of the fabric, and of why it failed.
 
 use std::collections::BTreeMap;
-use std::fmt;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -21,11 +20,7 @@ pub enum Verdict {
     None,
 }
 
-impl fmt::Display for Verdict {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(&format!("{self:?}").to_lowercase())
-    }
-}
+display_as_serialized!(Verdict);
 
 /// What a job's supervisor is to watch.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]

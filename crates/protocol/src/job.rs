@@ -81,10 +81,8 @@ pub struct JobSpec {
     /// Folders of the host that must exist.
     pub host_folders: Vec<String>,
     /// Folders of the host that must have a file system mounted on them.
-    #[serde(default)]
     pub required_mounts: Vec<String>,
     /// The NCCL plugin whose libraries and variables the job gets.
-    #[serde(default)]
     pub host_plugin: Option<crate::node::HostPlugin>,
     /// Replaces the environment that the job would inherit from the agent.
     pub base_env: Option<Variables>,
@@ -106,19 +104,14 @@ pub struct JobSpec {
     pub stop_grace_seconds: Option<u64>,
     pub terminal_columns: u16,
     /// `None` leaves NCCL's log alone.
-    #[serde(default)]
     #[serde(rename = "guard")]
     pub monitor: Option<MonitorConfig>,
     /// Whether it holds a master's port although it is not node 0.
-    #[serde(default)]
     pub may_lead: bool,
     /// Whether a scheduler has put the supervisor in the task's image.
-    #[serde(default)]
     pub in_image: bool,
     /// Whether it gets a folder for Ray, and on node 0 a port.
-    #[serde(default)]
     pub starts_ray: bool,
-    #[serde(default)]
     #[serde(rename = "vigil")]
     pub watchdog: WatchdogConfig,
     /// The values that are masked in all that the job reports.
@@ -220,7 +213,6 @@ pub struct Start {
     pub env: Variables,
     pub peers: Vec<Peer>,
     /// Where node 0 listens for the peer heartbeat.
-    #[serde(default)]
     #[serde(rename = "roll_call")]
     pub peer_heartbeat: Option<SocketAddr>,
 }
@@ -244,7 +236,6 @@ pub enum Order {
     Kill,
     /// Sends the job SIGTERM, and kills it after its grace, because a scheduler is taking the node back.
     Evict,
-
     /// As `Evict`, ahead of time.
     Preempt,
     /// As `Evict`, because another node is being taken.
@@ -311,10 +302,8 @@ pub struct Ports {
     /// Only on a node that may lead.
     pub master: Option<u16>,
     /// Only on Ray's head.
-    #[serde(default)]
     pub ray: Option<u16>,
     /// Only on node 0.
-    #[serde(default)]
     #[serde(rename = "roll_call")]
     pub peer_heartbeat: Option<u16>,
 }

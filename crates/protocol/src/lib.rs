@@ -4,6 +4,17 @@
 //! a job outlives the binary that started it, so a new field needs a serde default, and any other
 //! change needs a new version number.
 
+/// Shows each variant of these enums by its name in JSON.
+macro_rules! display_as_serialized {
+    ($($name:ty),*) => {$(
+        impl std::fmt::Display for $name {
+            fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                serde::Serialize::serialize(self, formatter)
+            }
+        }
+    )*};
+}
+
 pub mod agent;
 pub mod allocation;
 pub mod api;

@@ -91,6 +91,10 @@ impl Placement {
         self.fleet.is_none() && self.scheduled.is_none()
     }
 
+    pub fn is_on_slurm(&self) -> bool {
+        self.scheduled.as_ref().is_some_and(|scheduled| scheduled.backend == Backend::Slurm)
+    }
+
     /// On one node, the settings of TCPX and TCPXO would only slow NCCL down.
     pub fn host_plugin(&self) -> Option<HostPlugin> {
         let rented = self.rented_fabric().filter(|fabric| fabric.is_rdma() || self.nodes.len() > 1);

@@ -49,7 +49,7 @@ pub struct FleetPlan {
     pub purchase: PurchasePlan,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct FleetView {
     pub name: String,
     /// Who created it.
@@ -89,7 +89,7 @@ impl FleetView {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct HostView {
     pub instance: u32,
     pub hostname: String,

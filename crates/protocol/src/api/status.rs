@@ -1,7 +1,5 @@
 //! The statuses of runs, jobs, fleets and hosts.
 
-use std::fmt;
-
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -11,11 +9,7 @@ macro_rules! statuses {
         #[serde(rename_all = "lowercase")]
         pub enum $name { #[default] $first, $($variant),* }
 
-        impl fmt::Display for $name {
-            fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-                formatter.write_str(&format!("{self:?}").to_lowercase())
-            }
-        }
+        display_as_serialized!($name);
     };
 }
 

@@ -45,6 +45,10 @@ impl CloudError {
         Self::new(ErrorKind::Setup, message, fix)
     }
 
+    pub fn rejected(message: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Rejected, message, fix)
+    }
+
     pub fn no_capacity(message: impl fmt::Display) -> Self {
         let fix = "allow more zones or machines, use a reservation, or set `retry` to wait";
         Self::new(ErrorKind::Capacity, format!("no capacity: {message}"), fix)
@@ -79,6 +83,6 @@ impl From<CloudError> for Problem {
 
 impl From<Problem> for CloudError {
     fn from(Problem { message, fix, key }: Problem) -> Self {
-        Self { key, ..Self::new(ErrorKind::Rejected, message, fix) }
+        Self { key, ..Self::rejected(message, fix) }
     }
 }

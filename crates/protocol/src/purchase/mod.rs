@@ -75,13 +75,9 @@ impl Request {
 
     /// The backend's tags under the request's, and fabrun's own.
     pub fn all_tags(&self, backends: &Option<Tags>) -> Tags {
-        backends
-            .iter()
-            .flatten()
-            .chain(&self.tags)
-            .map(|(key, value)| (key.clone(), value.clone()))
-            .chain(self.owner.tags())
-            .collect()
+        let mut tags = backends.clone().unwrap_or_default();
+        tags.extend(self.tags.clone().into_iter().chain(self.owner.tags()));
+        tags
     }
 }
 
@@ -97,7 +93,6 @@ pub struct Site {
     /// Whether the cloud itself ends the instances at the deadline, which then cannot move.
     pub fixes_deadline: bool,
     /// When the cloud begins to take the instances back by itself.
-    #[serde(default)]
     pub ends_at: Option<Millis>,
     /// Whether an instance has credentials with which it can try to delete itself.
     #[serde(default)]
@@ -115,11 +110,7 @@ pub struct Site {
 impl Site {
     pub fn details<T: DeserializeOwned>(&self) -> Result<T> {
         T::deserialize(&self.details).map_err(|error| {
-            CloudError::new(
-                ErrorKind::Rejected,
-                format!("the stored order is damaged: {error}"),
-                "apply the file again",
-            )
+            CloudError::rejected(format!("the stored order is damaged: {error}"), "apply the file again")
         })
     }
 }
