@@ -36,10 +36,8 @@ pub fn check(member: &Member<'_>, network: Option<IpNet>) -> Result<(), Problem>
         _ => return Ok(()),
     };
     let own: Vec<_> = member.inventory.addresses.iter().map(|own| own.address.to_string()).collect();
-    Err(Problem::new(
-        format!("{missing}; it has {}", own.join(", ")),
-        "correct the fleet file and apply it again",
-    ))
+    let message = format!("{missing}; it has {}", own.join(", "));
+    Err(Problem::new(message, "correct the fleet file and apply it again"))
 }
 
 /// An address and its interface for each member. What the fleet file says wins; after that, a private
@@ -48,19 +46,16 @@ pub fn check(member: &Member<'_>, network: Option<IpNet>) -> Result<(), Problem>
 pub fn choose(members: &[Member<'_>], network: Option<IpNet>) -> Vec<(IpAddr, Option<String>)> {
     let (mut hosts_in_network, mut hosts_with_address) = (HashMap::new(), HashMap::new());
     for member in members {
-        let mut networks: Vec<_> = usable(member).map(|own| own.address.trunc()).collect();
-        networks.sort();
-        networks.dedup();
-        for network in networks {
+        for network in HashSet::<_>::from_iter(usable(member.inventory).map(|own| own.address.trunc())) {
             *hosts_in_network.entry(network).or_insert(0) += 1;
         }
-        for own in usable(member) {
+        for own in usable(member.inventory) {
             *hosts_with_address.entry(own.address.addr()).or_insert(0) += 1;
         }
     }
     let dead = dead_networks(members);
     let best = |member: &Member<'_>| {
-        let unique = usable(member).filter(|own| hosts_with_address[&own.address.addr()] == 1);
+        let unique = usable(member.inventory).filter(|own| hosts_with_address[&own.address.addr()] == 1);
         let ranked = unique.min_by_key(|own| {
             let address = own.address.addr();
             let shared = hosts_in_network[&own.address.trunc()] == members.len();
@@ -100,8 +95,8 @@ pub fn choose(members: &[Member<'_>], network: Option<IpNet>) -> Vec<(IpAddr, Op
 /// The networks on which some member did not answer.
 fn dead_networks(members: &[Member<'_>]) -> HashSet<IpNet> {
     let unanswered: HashSet<_> = members.iter().flat_map(|member| &member.inventory.unreachable).collect();
-    let dead = members.iter().flat_map(usable).filter(|own| unanswered.contains(&own.address.addr()));
-    dead.map(|own| own.address.trunc()).collect()
+    let all = members.iter().flat_map(|member| usable(member.inventory));
+    all.filter(|own| unanswered.contains(&own.address.addr())).map(|own| own.address.trunc()).collect()
 }
 
 /// Open MPI's TCP uses every interface, and hangs on one that does not lead to the peer. Only those are
@@ -141,14 +136,12 @@ pub fn steer_mpi(nodes: &mut [PlacedNode], members: &[Member<'_>]) {
 /// The addresses of `peer` that `host` should try, which is none unless there is a choice to make.
 pub fn worth_trying(host: &Inventory, peer: &Inventory) -> Vec<IpAddr> {
     let is_foreign = |address: &IpAddr| host.addresses.iter().all(|own| own.address.addr() != *address);
-    let offered = usable(&Member { inventory: peer, internal_ip: None }).map(|own| own.address.addr());
-    Some(offered.filter(is_foreign).collect::<Vec<_>>())
-        .filter(|addresses| addresses.len() > 1)
-        .unwrap_or_default()
+    let offered: Vec<_> = usable(peer).map(|own| own.address.addr()).filter(is_foreign).collect();
+    if offered.len() > 1 { offered } else { Vec::new() }
 }
 
-fn usable<'a>(member: &Member<'a>) -> impl Iterator<Item = &'a InterfaceAddress> + use<'a> {
-    member.inventory.addresses.iter().filter(|own| {
+fn usable(inventory: &Inventory) -> impl Iterator<Item = &InterfaceAddress> {
+    inventory.addresses.iter().filter(|own| {
         let link_local = match own.address.addr() {
             IpAddr::V4(address) => address.is_link_local(),
             IpAddr::V6(address) => address.is_unicast_link_local(),

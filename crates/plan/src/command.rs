@@ -15,14 +15,12 @@ pub fn expanded(task: &Task, args: &[String]) -> Result<Vec<String>, Problem> {
         earlier.iter().any(|word| arguments::is_shell(word))
             && earlier.last().is_some_and(|word| arguments::is_script_flag(word))
     };
-    let as_words = as_words(task, args)?.into_iter().enumerate();
-    as_words
-        .map(|(index, word)| match is_script(index) {
-            true => arguments::fill(&task.commands[index], args, &task.commands)
-                .map_err(|problem| problem.at(format!("commands.{index}"))),
-            false => Ok(word),
-        })
-        .collect()
+    let mut commands = as_words(task, args)?;
+    for index in (0..commands.len()).filter(|index| is_script(*index)) {
+        commands[index] = arguments::fill(&task.commands[index], args, &task.commands)
+            .map_err(|problem| problem.at(format!("commands.{index}")))?;
+    }
+    Ok(commands)
 }
 
 /// The commands as the words of an `entrypoint`, which no shell reads.
@@ -33,10 +31,6 @@ fn as_words(task: &Task, args: &[String]) -> Result<Vec<String>, Problem> {
         interpolate::expand(command, |reference| Ok((reference.namespace == "run").then(|| args.clone())))
     };
     task.commands.iter().map(expand).collect()
-}
-
-pub fn check_arguments(task: &Task, args: &[String]) -> Result<(), Problem> {
-    expanded(task, args).map(drop)
 }
 
 /// Fills in the run's arguments and adds failure reporting, once for all nodes. Returns the lines' names.
@@ -57,18 +51,17 @@ pub fn split_last(mut commands: Vec<String>) -> (Vec<String>, String) {
     (commands, last)
 }
 
-/// For a prepared task. `ranks` is the node's first global rank and rank count, for `launch: gpu`.
+/// For a prepared task. The node's first global rank and rank count are for `launch: gpu`.
 pub fn command(
     task: &Task,
     args: &[String],
-    ranks: (u32, u32),
+    (first_rank, count): (u32, u32),
     has_kuberay: bool,
 ) -> Result<Command, Problem> {
     let commands = as_words(task, args)?;
     if let Some(entrypoint) = &task.entrypoint {
-        return Ok(Command::Program(
-            shlex::split(entrypoint).into_iter().flatten().chain(commands).collect(),
-        ));
+        let words = shlex::split(entrypoint).into_iter().flatten().chain(commands);
+        return Ok(Command::Program(words.collect()));
     }
     if commands.is_empty() {
         return Ok(Command::ImageDefault);
@@ -76,12 +69,7 @@ pub fn command(
     let (mut earlier, last) = split_last(commands);
     match task.launch.unwrap_or_default() {
         Launch::Gpu => {
-            return Ok(Command::Ranks {
-                setup: chain(&earlier),
-                command: last,
-                first_rank: ranks.0,
-                count: ranks.1,
-            });
+            return Ok(Command::Ranks { setup: chain(&earlier), command: last, first_rank, count });
         }
         Launch::Ray => earlier.extend([ray::before_driver(has_kuberay), last]),
         Launch::Node | Launch::Torchrun => earlier.push(last),
@@ -116,17 +104,17 @@ pub fn group(command: &str) -> String {
 /// that may depend on it is kept out of there.
 pub fn join(items: &[String], and: &str) -> String {
     let is_compound = |item: &String| item.trim_end_matches("\n}").contains(['\n', ';']);
-    let (mut text, mut depth, mut rest) = (String::new(), 0, items);
-    while let Some((item, later)) = rest.split_first() {
-        if is_compound(item) && !later.is_empty() {
+    let Some((last, earlier)) = items.split_last() else { return String::new() };
+    let (mut text, mut depth) = (String::new(), 0);
+    for item in earlier {
+        if is_compound(item) {
             text += &format!("{{ {item}\n(exit $?){and}");
             depth += 1;
         } else {
-            text += &format!("{item}{}", if later.is_empty() { "" } else { and });
+            text += &format!("{item}{and}");
         }
-        rest = later;
     }
-    text + &"\n}".repeat(depth)
+    text + last + &"\n}".repeat(depth)
 }
 
 pub fn shell(task: &Task) -> Option<String> {

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use fabrun_protocol::job::{JobId, LAUNCH_PYTHONPATH, MPI_TCP_INCLUDE, Ports, Roster, Variables};
 use fabrun_protocol::placement::{PlacedNode, Placement};
-use fabrun_spec::{Backend, Launch, Runtime, Task};
+use fabrun_spec::{Launch, Runtime, Task};
 
 /// A node with no GPU still runs one process.
 pub fn ranks_on(node: &PlacedNode) -> u32 {
@@ -13,6 +13,11 @@ pub fn ranks_on(node: &PlacedNode) -> u32 {
 
 fn variables<const N: usize>(pairs: [(&str, String); N]) -> Variables {
     pairs.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
+}
+
+/// A variable's name in dstack, and fabrun's own.
+pub fn both_names(name: &str) -> [String; 2] {
+    ["DSTACK", "FABRUN"].map(|prefix| format!("{prefix}_{name}"))
 }
 
 /// A placement with precomputed totals, so that building a job's variables does not scan all nodes.
@@ -56,16 +61,14 @@ pub fn assigned(task: &Task, layout: &Layout<'_>, job: JobId, run_name: &str, re
     ]);
     let mut env = variables([("MASTER_ADDR", master), ("FABRUN_ATTEMPT", job.attempt.to_string())]);
     for (name, value) in described {
-        env.extend(["DSTACK", "FABRUN"].map(|prefix| (format!("{prefix}_{name}"), value.clone())));
+        env.extend(both_names(&name).map(|name| (name, value.clone())));
     }
     // Docker passes in only the job's GPUs, unless the container is privileged.
     if node.host_has_gpus && (placement.runtime == Runtime::Process || task.privileged) {
         let indexes: Vec<_> = node.gpus.iter().map(|gpu| gpu.index.to_string()).collect();
         // CUDA numbers GPUs as nvidia-smi does only in this order.
-        env.extend(variables([
-            ("CUDA_VISIBLE_DEVICES", indexes.join(",")),
-            ("CUDA_DEVICE_ORDER", "PCI_BUS_ID".into()),
-        ]));
+        env.insert("CUDA_DEVICE_ORDER".into(), "PCI_BUS_ID".into());
+        env.insert("CUDA_VISIBLE_DEVICES".into(), indexes.join(","));
     }
     env.extend(torchrun_follows(task, &env));
     match task.launch.unwrap_or_default() {
@@ -119,12 +122,10 @@ pub fn defaults(task: &Task, placement: &Placement, rank: u32) -> Variables {
     if task.launch == Some(Launch::Ray) {
         env.insert("RAY_USAGE_STATS_ENABLED".into(), "0".into());
     }
-    if placement.scheduled.as_ref().is_some_and(|scheduled| scheduled.backend == Backend::Slurm) {
+    if placement.is_on_slurm() {
         // Ranks that mpirun started through srun would be outside the job's supervisors.
-        env.extend(
-            ["OMPI_MCA_plm", "OMPI_MCA_ras", "PRTE_MCA_plm", "PRTE_MCA_ras"]
-                .map(|name| (name.into(), "^slurm".into())),
-        );
+        let names = ["OMPI_MCA_plm", "OMPI_MCA_ras", "PRTE_MCA_plm", "PRTE_MCA_ras"];
+        env.extend(names.map(|name| (name.into(), "^slurm".into())));
     }
     if let Some(interface) =
         placement.nodes[rank as usize].interface.clone().filter(|_| placement.nodes.len() > 1)

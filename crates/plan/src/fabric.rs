@@ -112,26 +112,18 @@ struct Choice<'a> {
 
 impl Choice<'_> {
     fn settings(&self, node: &PlacedNode, inventory: &Inventory) -> Vec<Setting> {
-        let is_own = |name: &str| self.task.env.0.contains_key(name);
         let mut settings = Vec::new();
         let mut set = |name: &str, value: &str, why: &str| {
-            settings.extend((!is_own(name)).then(|| Setting {
-                name: name.into(),
-                value: value.into(),
-                why: why.into(),
-            }));
+            if !self.task.env.0.contains_key(name) {
+                settings.push(Setting { name: name.into(), value: value.into(), why: why.into() });
+            }
         };
         if let Some(interface) = node.interface.as_ref().filter(|_| self.is_remote) {
             // To NCCL a name is a prefix, so eth1 would take eth10 too.
-            let is_prefix = inventory
-                .addresses
-                .iter()
-                .any(|own| own.interface != *interface && own.interface.starts_with(interface));
-            set(
-                INTERFACE_VARIABLE,
-                &format!("{}{interface}", if is_prefix { "=" } else { "" }),
-                "the interface that reaches the other nodes",
-            );
+            let mut names = inventory.addresses.iter().map(|own| &own.interface);
+            let is_prefix = names.any(|name| name != interface && name.starts_with(interface));
+            let exact = format!("{}{interface}", if is_prefix { "=" } else { "" });
+            set(INTERFACE_VARIABLE, &exact, "the interface that reaches the other nodes");
             set("GLOO_SOCKET_IFNAME", interface, "the same for gloo, which would go by the host's name");
         }
         match self.fabric {
@@ -142,16 +134,11 @@ impl Choice<'_> {
             ),
             Some(Fabric::Infiniband | Fabric::Roce) => {
                 let all = &inventory.hardware.rdma_ports;
-                let used: Vec<_> = ports::on_fabric(all)
-                    .iter()
-                    .map(|port| format!("{}:{}", port.device, port.port))
-                    .collect();
+                let name = |port: &RdmaPort| format!("{}:{}", port.device, port.port);
+                let used: Vec<_> = ports::on_fabric(all).into_iter().map(name).collect();
                 if !used.is_empty() && used.len() < all.iter().filter(|port| port.is_active).count() {
-                    set(
-                        settings::HCA,
-                        &format!("={}", used.join(",")),
-                        "leaves out the ports that are slower or on another network",
-                    );
+                    let why = "leaves out the ports that are slower or on another network";
+                    set(settings::HCA, &format!("={}", used.join(",")), why);
                 }
             }
             Some(Fabric::Efa | Fabric::Tcpx | Fabric::Tcpxo) | None => {}
@@ -160,7 +147,7 @@ impl Choice<'_> {
     }
 }
 
-pub fn guard(task: &Task, placement: &Placement, node: &PlacedNode) -> Option<MonitorConfig> {
+pub fn monitor_config(task: &Task, placement: &Placement, node: &PlacedNode) -> Option<MonitorConfig> {
     let fabric = placement.fabric.filter(|_| placement.nodes.len() > 1);
     placement.has_monitor(node).then(|| MonitorConfig {
         fabric,

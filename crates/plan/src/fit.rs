@@ -99,11 +99,8 @@ pub fn resources(task: &Task, host: &Inventory, disk_bytes: u64) -> Result<(), M
 }
 
 /// A rented node is judged by the disk that it was bought with, some of which its image takes.
-pub fn rented(
-    task: &Task,
-    host: &Inventory,
-    Rented { offer, disk_gb, .. }: Rented<'_>,
-) -> Result<(), Misfit> {
+pub fn rented(task: &Task, host: &Inventory, rented: Rented<'_>) -> Result<(), Misfit> {
+    let Rented { offer, disk_gb, .. } = rented;
     if let Some(key) = offers::ruled_out_by(&task.selection(), offer) {
         return refuse(key, format!("is {offer}, which `{key}` rules out"), &format!("change `{key}`"));
     }
@@ -152,10 +149,8 @@ pub fn check_member(
     internal_ip: Option<IpAddr>,
     inventory: &Inventory,
 ) -> Result<(), Problem> {
-    address::check(
-        &Member { inventory, internal_ip },
-        fleet.ssh_config.as_ref().and_then(SshConfig::network),
-    )?;
+    let network = fleet.ssh_config.as_ref().and_then(SshConfig::network);
+    address::check(&Member { inventory, internal_ip }, network)?;
     if fleet.runtime == Some(Runtime::Docker) { docker(inventory) } else { Ok(()) }
 }
 
@@ -173,11 +168,8 @@ fn plain_process(task: &Task, host: &Inventory) -> Result<(), Problem> {
         return cannot("privileged", NEEDS_CONTAINER);
     }
     if task.user.as_ref().is_some_and(|user| *user != host.user && *user != host.uid.to_string()) {
-        return refuse(
-            "user",
-            format!("runs plain processes as {}, not as another `user`", host.user),
-            NEEDS_CONTAINER,
-        );
+        let message = format!("runs plain processes as {}, not as another `user`", host.user);
+        return refuse("user", message, NEEDS_CONTAINER);
     }
     if task.nvcc == Some(true) && !host.has_nvcc {
         return refuse("nvcc", "has no `nvcc`".into(), "install the CUDA toolkit, or use Docker");

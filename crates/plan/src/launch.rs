@@ -13,7 +13,7 @@ use fabrun_protocol::job::{
 use fabrun_protocol::node::HostPlugin;
 use fabrun_protocol::placement::Placement;
 use fabrun_spec::interpolate::{self, Reference};
-use fabrun_spec::{Arch, Backend, Env, ImageNeeds, Launch, Limit, Mount, Problem, Runtime, Task};
+use fabrun_spec::{Arch, Env, ImageNeeds, Launch, Limit, Mount, Problem, Runtime, Task};
 use serde::{Deserialize, Serialize};
 
 use crate::environment::Layout;
@@ -135,7 +135,7 @@ impl Launcher {
         let task =
             Workload::of(self.task()).nodes().nth(job.rank as usize).map_or(self.task(), |group| group.task);
         let node = &placement.nodes[job.rank as usize];
-        let first_rank = layout.first_ranks[job.rank as usize];
+        let ranks = (layout.first_ranks[job.rank as usize], environment::ranks_on(node));
         let repo_id = submission.repo_id.as_deref().unwrap_or("none");
         let mut env = environment::assigned(task, layout, job, &self.run_name, repo_id);
         env.extend(environment::torchrun_follows(task, &self.user_env));
@@ -149,12 +149,9 @@ impl Launcher {
         let mut default_env = environment::defaults(task, placement, job.rank);
         for Setting { name, value, .. } in node.settings.iter().cloned() {
             // A host or an image may know its own stack better, but no image knows the host's interfaces.
-            if (in_docker || in_image) && name == fabric::INTERFACE_VARIABLE {
-                &mut env
-            } else {
-                &mut default_env
-            }
-            .insert(name, value);
+            let overrides = (in_docker || in_image) && name == fabric::INTERFACE_VARIABLE;
+            let variables = if overrides { &mut env } else { &mut default_env };
+            variables.insert(name, value);
         }
         env.extend(self.user_env.clone());
         let mounts = task.volumes.iter().filter_map(|mount| match mount {
@@ -172,14 +169,14 @@ impl Launcher {
                 mounts.push((on_host, path));
             }
         }
-        let in_job = task
-            .volumes
-            .iter()
-            .filter(|_| in_image)
-            .map(|(Mount::Instance { path, .. } | Mount::Volume { path, .. })| path.clone());
-        let volumes = mounts.iter().map(|(_, path)| path.clone()).chain(in_job).collect();
-        // The scheduler has mounted them.
-        mounts.retain(|_| !in_image);
+        let mut volumes: Vec<_> = mounts.iter().map(|(_, path)| path.clone()).collect();
+        if in_image {
+            // The scheduler has mounted them.
+            mounts.clear();
+            for Mount::Instance { path, .. } | Mount::Volume { path, .. } in &task.volumes {
+                volumes.push(path.clone());
+            }
+        }
         let is_callers_process = placement.is_local() && !in_docker;
         let wants_venv = task.python.is_some() || ((in_docker || in_image) && task.image.is_none());
         // Slurm's nodes share one cache, on a file system whose locks may not reach across them.
@@ -192,14 +189,9 @@ impl Launcher {
             volumes,
             removes_files: submission.is_among_team,
             lines: self.lines.clone(),
-            is_on_slurm: placement.scheduled.as_ref().is_some_and(|own| own.backend == Backend::Slurm),
+            is_on_slurm: placement.is_on_slurm(),
             run_name: self.run_name.clone(),
-            command: command::command(
-                task,
-                &submission.args,
-                (first_rank, environment::ranks_on(node)),
-                has_kuberay,
-            )?,
+            command: command::command(task, &submission.args, ranks, has_kuberay)?,
             shell: command::shell(task),
             working_dir: task.working_dir.clone(),
             host_folders: mounts.iter().map(|(on_host, _)| on_host.clone()).collect(),
@@ -231,7 +223,7 @@ impl Launcher {
             max_duration_seconds: Limit::seconds(task.profile.max_duration, None),
             stop_grace_seconds: stop_grace_seconds(task),
             terminal_columns: submission.terminal_columns.unwrap_or(DEFAULT_COLUMNS),
-            monitor: fabric::guard(task, placement, node),
+            monitor: fabric::monitor_config(task, placement, node),
             may_lead: false,
             in_image,
             starts_ray,

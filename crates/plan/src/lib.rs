@@ -22,7 +22,6 @@ mod shell;
 mod workload;
 
 pub use address::worth_trying;
-pub use command::check_arguments;
 pub use environment::Layout;
 pub use fabrun_fabric::count;
 pub use fit::{Misfit, MisfitKind, check_member};

@@ -145,21 +145,21 @@ impl<'a> Gang<'a> {
             return events.pop();
         }
         let mut successes = Vec::new();
-        for (rank, job) in self.jobs.iter().enumerate() {
+        for (rank, job) in (0..).zip(self.jobs) {
             match (job.stop, &job.exit) {
                 (Some(stop), _) => events.push(match stop.cause {
                     StopCause::MaxDuration => (stop.at, Ending::MaxDuration),
-                    StopCause::Signalled => (stop.at, Ending::Signalled { rank: rank as u32 }),
-                    StopCause::Fallback => (stop.at, Ending::Fallback { rank: rank as u32 }),
+                    StopCause::Signalled => (stop.at, Ending::Signalled { rank }),
+                    StopCause::Fallback => (stop.at, Ending::Fallback { rank }),
                     StopCause::Preempted => (stop.at, Ending::Preempted),
                     StopCause::Hung => (stop.at, Ending::Hung),
-                    StopCause::LeaseExpired => (stop.at, Ending::LeaseExpired { rank: rank as u32 }),
+                    StopCause::LeaseExpired => (stop.at, Ending::LeaseExpired { rank }),
                     // Sorts last, since whatever caused the warning happened earlier.
                     StopCause::Warned => (Millis::MAX - 1, Ending::Preempted),
                     StopCause::Ordered => (Millis::MAX, Ending::Stopped),
                 }),
                 (None, Some(exit)) if exit.code == Some(0) => successes.push((rank, exit.at)),
-                (None, Some(exit)) => events.push((exit.at, Ending::Failed { rank: rank as u32 })),
+                (None, Some(exit)) => events.push((exit.at, Ending::Failed { rank })),
                 (None, None) => {}
             }
         }
@@ -170,13 +170,12 @@ impl<'a> Gang<'a> {
             }
         };
         // A mismatch dooms the gang from its start, so it sorts before the errors that it causes.
-        let mismatch =
-            (self.stops_on_mismatch && done_at.is_none()).then(|| self.mismatched_rank()).flatten();
-        events.extend(
-            mismatch.map(|rank| {
-                (self.jobs[rank].started_at.unwrap_or(0), Ending::Fallback { rank: rank as u32 })
-            }),
-        );
+        if self.stops_on_mismatch
+            && done_at.is_none()
+            && let Some(rank) = self.mismatched_rank()
+        {
+            events.push((self.jobs[rank].started_at.unwrap_or(0), Ending::Fallback { rank: rank as u32 }));
+        }
         events.extend(done_at.map(|at| (at, Ending::Done)));
         events.into_iter().min_by_key(|(at, ending)| (*at, *ending != Ending::Done))
     }
@@ -185,9 +184,8 @@ impl<'a> Gang<'a> {
         let everyone = |step| vec![step; self.jobs.len()];
         if let Some(ending) = self.ending() {
             let awaits_evidence = || {
-                self.jobs
-                    .iter()
-                    .any(|job| job.inspection.is_none() && job.exit.is_none() && job.phase != Phase::Ended)
+                let mut live = self.jobs.iter().filter(|job| job.exit.is_none() && job.phase != Phase::Ended);
+                live.any(|job| job.inspection.is_none())
             };
             return everyone(match ending {
                 _ if self.user_stop.is_some_and(|stop| stop.abort) => Step::Kill,
@@ -233,13 +231,8 @@ impl Driver {
     pub fn advance(&mut self, gang: &Gang<'_>) -> Vec<(usize, Step)> {
         self.told.resize(gang.jobs.len(), None);
         let mut orders = Vec::new();
-        for (node, (step, job)) in gang
-            .steps()
-            .into_iter()
-            .zip(gang.jobs)
-            .enumerate()
-            .filter(|(_, (_, job))| job.phase != Phase::Ended)
-        {
+        let steps = gang.steps().into_iter().zip(gang.jobs).enumerate();
+        for (node, (step, job)) in steps.filter(|(_, (_, job))| job.phase != Phase::Ended) {
             // Killing a lost job also ends the renewal of its lease.
             let step = if job.is_lost { Step::Kill } else { step };
             let told = Some((step, job.ports.is_some()));

@@ -23,7 +23,7 @@ spare|gpu:l40s:4";
 
 fn options(lines: &str) -> Result<String, Problem> {
     let (task, facts) = (task(lines), Facts { kinds: NodeKind::parse_all(SINFO), has_pyxis: false });
-    Ok(slurm::request(&task, &SlurmCluster::default(), Some(&facts))?.with_tasks(&task, 1).join(" "))
+    Ok(slurm::request(&task, &SlurmCluster::default(), &facts)?.with_tasks(&task, 1).join(" "))
 }
 
 #[test]
@@ -48,9 +48,8 @@ fn gpus_are_asked_for_as_the_site_counts_them() {
         "--nodes=2 --ntasks-per-node=1 --gres=gpu:nvidia_h100_80gb:1,nvme:1 --partition=big --propagate=NONE"
     );
     let facts = Facts { kinds: NodeKind::parse_all("dev*|(null)"), has_pyxis: false };
-    let asked = |lines| {
-        slurm::request(&task(lines), &SlurmCluster::default(), Some(&facts)).unwrap().options.join(" ")
-    };
+    let asked =
+        |lines| slurm::request(&task(lines), &SlurmCluster::default(), &facts).unwrap().options.join(" ");
     assert_eq!(asked("resources: {gpu: H100:2}"), "--nodes=2 --mem=0 --exclusive --propagate=NONE");
     assert!(asked("resources: {gpu: 2}\nslurm: {partition: hidden}").contains("--gpus-per-node=2"));
 }
@@ -99,7 +98,7 @@ fn cluster(nodes: Option<&[KnownNode]>) -> kubernetes::Facts {
 }
 
 fn needs_in(lines: &str, facts: &kubernetes::Facts) -> Needs {
-    Needs::of(&task(&format!("resources: {{gpu: 8}}\n{lines}")), Some(facts)).unwrap()
+    Needs::of(&task(&format!("resources: {{gpu: 8}}\n{lines}")), facts).unwrap()
 }
 
 fn needs(lines: &str, nodes: Option<&[KnownNode]>) -> Needs {
@@ -170,7 +169,7 @@ fn gke_pods_get_their_nics_as_the_cluster_offers_them() {
 fn a_compute_domain_is_made_only_where_it_is_needed_and_can_be() {
     let of = |model: &str, lacks_compute_domains| {
         let facts = kubernetes::Facts { lacks_compute_domains, ..cluster(None) };
-        Needs::of(&task(&format!("resources: {{gpu: {model}:4}}")), Some(&facts)).unwrap()
+        Needs::of(&task(&format!("resources: {{gpu: {model}:4}}")), &facts).unwrap()
     };
     assert!(of("GB300", false).claims.has_compute_domain && !of("B200", false).claims.has_compute_domain);
     let without = of("GB300", true);
@@ -187,9 +186,8 @@ fn a_fabric_that_cannot_be_asked_for_is_pointed_out() {
 #[test]
 fn pods_keep_to_the_model_of_gpu() {
     let nodes = [node("p4d.24xlarge", &[]), node("p5.48xlarge", &[])];
-    let of = |model: &str| {
-        Needs::of(&task(&format!("resources: {{gpu: {model}:8}}")), Some(&cluster(Some(&nodes))))
-    };
+    let of =
+        |model: &str| Needs::of(&task(&format!("resources: {{gpu: {model}:8}}")), &cluster(Some(&nodes)));
     assert_eq!(of("H100").unwrap().choices["node.kubernetes.io/instance-type"], ["p5.48xlarge"]);
     assert!(of("B200").unwrap_err().message.contains("no node has B200"));
 }

@@ -38,13 +38,9 @@ impl Export<'_> {
     }
 
     fn first_create(&self, secret: &str) -> String {
-        let namespace = self
-            .task
-            .kubernetes
-            .as_ref()
-            .and_then(|own| own.namespace.as_ref())
-            .map(|own| format!("-n {own} "));
-        format!("First: kubectl {}create secret {secret}", namespace.unwrap_or_default())
+        let namespace = self.task.kubernetes.as_ref().and_then(|own| own.namespace.as_ref());
+        let option = namespace.map(|name| format!("-n {name} ")).unwrap_or_default();
+        format!("First: kubectl {option}create secret {secret}")
     }
 
     fn needs(&self) -> Result<Needs, Problem> {
@@ -53,7 +49,7 @@ impl Export<'_> {
         let rented = self.machine.filter(|machine| !machine.name.starts_with("hgx-"));
         task.profile.instance_types =
             rented.map(|machine| vec![machine.name.clone()]).or(task.profile.instance_types);
-        let mut needs = Needs::of(&task, None)?;
+        let mut needs = Needs::of(&task, &Facts::default())?;
         // No namespace can be asked what it allows, so only a pod that is past the `baseline` standard gets more.
         if needs.has_gib() || !needs.capabilities.is_empty() {
             let most = needs.capability_choices(&task, &Facts::default()).into_iter().next();
@@ -68,11 +64,8 @@ impl Export<'_> {
     fn parts<'a>(&'a self, needs: &'a Needs) -> Result<Parts<'a>, Problem> {
         self.refuse_variables(&["RUN_ID", "JOB_ID", "REPO_ID", "VENV_DIR", "MPI_HOSTFILE"])?;
         if self.task.repos.first().is_some_and(|repo| repo.url.is_none()) {
-            return Err(Problem::new(
-                "a manifest cannot hold a local repository",
-                "name its URL, put it in the image, or pass --no-repo",
-            )
-            .at("repos.0"));
+            let fix = "name its URL, put it in the image, or pass --no-repo";
+            return Err(Problem::new("a manifest cannot hold a local repository", fix).at("repos.0"));
         }
         let name = self.object_name();
         let mut comments =
@@ -87,14 +80,11 @@ impl Export<'_> {
         comments
             .extend(pull_secret.iter().map(|name| self.first_create(&format!("docker-registry {name} ..."))));
         comments.extend(needs.notes.iter().map(|note| format!("Note: {note}.")));
+        let default_image = self.config.default_image(needs.image_needs(self.task));
         let mut pod = Pod {
             task: self.task,
             needs,
-            image: self
-                .task
-                .image
-                .as_deref()
-                .unwrap_or(self.config.default_image(needs.image_needs(self.task))),
+            image: self.task.image.as_deref().unwrap_or(default_image),
             selector: ("app.kubernetes.io/name", name),
             labels: Default::default(),
             env,
@@ -102,9 +92,9 @@ impl Export<'_> {
             pull_secret,
         };
         let config_map = self.config_map(&pod)?;
-        pod.volumes.extend(
-            config_map.iter().map(|_| Volume::new("files", FILES, "configMap", json!({"name": name}))),
-        );
+        if config_map.is_some() {
+            pod.volumes.push(Volume::new("files", FILES, "configMap", json!({"name": name})));
+        }
 
         let (commands, last) =
             self.commands(needs.has_gib(), self.task.python.is_some() || self.task.image.is_none())?;
@@ -114,11 +104,9 @@ impl Export<'_> {
             self.task.working_dir.is_none() && (!clone.is_empty() || self.task.image.is_none());
         let enter = needs_folder.then(|| format!("mkdir -p {WORKING_DIR} && cd {WORKING_DIR}"));
         let copies = self.files.iter().enumerate().flat_map(|(index, file)| {
-            let (path, folder) =
-                (quote_path(&file.path), file.path.rsplit_once('/').map(|(folder, _)| folder));
-            let folder = folder
-                .filter(|own| !matches!(*own, "" | "."))
-                .map(|own| format!("mkdir -p {}", quote_path(own)));
+            let path = quote_path(&file.path);
+            let folder = file.path.rsplit_once('/').filter(|(folder, _)| !matches!(*folder, "" | "."));
+            let folder = folder.map(|(folder, _)| format!("mkdir -p {}", quote_path(folder)));
             let copy = format!("cp {FILES}/{} {path}", file_key(index, &file.path));
             folder.into_iter().chain([copy]).chain(file.is_executable.then(|| format!("chmod +x {path}")))
         });
@@ -130,13 +118,10 @@ impl Export<'_> {
     fn variables(&self, needs: &Needs) -> Result<(Vec<Value>, Vec<String>), Problem> {
         let (settings, mut keys) = (self.settings()?, Vec::new());
         let mut assigned = about_the_run(self.task, self.name, needs.gpus);
-        assigned.extend(
-            self.fabric_variables(
-                needs.fabric.or(self.machine.and_then(|own| own.fabric)).filter(|_| needs.gpus > 0),
-            )
-            .into_iter()
-            .map(|(name, value)| (name.into(), value.into())),
-        );
+        let fabric = needs.fabric.or(self.machine.and_then(|own| own.fabric)).filter(|_| needs.gpus > 0);
+        for (name, value) in self.fabric_variables(fabric) {
+            assigned.insert(name.into(), value.into());
+        }
         assigned.retain(|name, _| !settings.contains_key(name.as_str()));
         let mut env: Vec<_> = assigned.iter().map(|(name, value)| variable(name, value)).collect();
         let mut from_secret = |name: &str, key: &str| {
@@ -176,18 +161,14 @@ impl Export<'_> {
             if file.path.starts_with("~/.")
                 || file.path.split('/').any(|part| CREDENTIALS.contains(&part) || part.starts_with(".env."))
             {
+                let message = format!("{} may hold a secret, and the manifest would show it", file.path);
                 let fix = "remove it, and give the job a Secret under `kubernetes.secrets`";
-                return Err(Problem::new(
-                    format!("{} may hold a secret, and the manifest would show it", file.path),
-                    fix,
-                )
-                .at("files"));
+                return Err(Problem::new(message, fix).at("files"));
             }
+            let key = file_key(index, &file.path);
             match str::from_utf8(&file.content) {
-                Ok(text) => texts.insert(file_key(index, &file.path), json!(text)),
-                Err(_) => {
-                    binaries.insert(file_key(index, &file.path), json!(BASE64_STANDARD.encode(&file.content)))
-                }
+                Ok(text) => texts.insert(key, json!(text)),
+                Err(_) => binaries.insert(key, json!(BASE64_STANDARD.encode(&file.content))),
             };
         }
         let map = compact(
@@ -210,8 +191,8 @@ impl Export<'_> {
     pub fn indexed_job(&self) -> Result<String, Problem> {
         let (needs, name) = (self.needs()?, self.object_name());
         let Parts { mut pod, mut comments, config_map, mut earlier, last } = self.parts(&needs)?;
-        let (nodes, ranks, master) =
-            (self.task.node_count(), self.ranks_on_node(), format!("{name}-0.{name}"));
+        let nodes = self.task.node_count();
+        let master = format!("{name}-0.{name}");
         let mut lines = self.node_rank_variables("$JOB_COMPLETION_INDEX");
         lines.extend([
             export_both("MASTER_NODE_IP", &master),
@@ -239,13 +220,12 @@ impl Export<'_> {
                     variable("RAY_AUTH_MODE", "token"),
                     secret_variable("RAY_AUTH_TOKEN", &format!("{name}-ray"), "token"),
                 ]);
-                comments.push(self.first_create(&format!(
-                    "generic {name}-ray --from-literal=token=$(openssl rand -hex 32)"
-                )));
+                let secret = format!("generic {name}-ray --from-literal=token=$(openssl rand -hex 32)");
+                comments.push(self.first_create(&secret));
                 lines.push(format!("export RAY_ADDRESS={master}:{RAY_PORT} FABRUN_RAY_ADDRESS={master}:{RAY_PORT} RAY_USAGE_STATS_ENABLED=0"));
                 earlier.extend([ray::before_driver(false), last]);
             }
-            Launch::Gpu => earlier.push(once_for_each_gpu(&last, ranks, nodes)),
+            Launch::Gpu => earlier.push(once_for_each_gpu(&last, self.ranks_on_node(), nodes)),
         }
         lines.push(in_order(&earlier));
         let mut spec = self.limits();
@@ -256,31 +236,20 @@ impl Export<'_> {
             comments.push("backoffLimit counts failed pods, and Kubernetes replaces each by itself, not the whole gang.".into());
         }
         let command = [self.shell(needs.has_gib()), "-c".into(), literal(&(lines.join("\n") + "\n"))];
-        let job = pod.indexed_job(
-            name,
-            &command,
-            stop_grace_seconds(self.task).unwrap_or(DEFAULT_GRACE_SECONDS),
-            spec,
-        )?;
-        let service = format!("Gives each pod the name {name}-RANK.{name}.");
-        Ok(documents(
-            &comments,
-            config_map,
-            pod.claim_sources(name),
-            [
-                (service.as_str(), pod.service(name)),
-                ("One pod on each node. Its index is the node's rank.", job),
-            ],
-        ))
+        let grace = stop_grace_seconds(self.task).unwrap_or(DEFAULT_GRACE_SECONDS);
+        let job = pod.indexed_job(name, &command, grace, spec)?;
+        let about_service = format!("Gives each pod the name {name}-RANK.{name}.");
+        let objects = [
+            (about_service.as_str(), pod.service(name)),
+            ("One pod on each node. Its index is the node's rank.", job),
+        ];
+        Ok(documents(&comments, config_map, pod.claim_sources(name), objects))
     }
 
     pub fn ray_job(&self) -> Result<String, Problem> {
         if self.launch() != Launch::Ray {
-            return Err(Problem::new(
-                "a RayJob runs a task that has `launch: ray`",
-                "add it, or export it with `--to kubernetes`",
-            )
-            .at("launch"));
+            let fix = "add it, or export it with `--to kubernetes`";
+            return Err(Problem::new("a RayJob runs a task that has `launch: ray`", fix).at("launch"));
         }
         self.refuse_variables(&["NODE_RANK", "NODES_IPS", "MASTER_NODE_IP"])?;
         let needs = self.needs()?;
@@ -299,31 +268,20 @@ impl Export<'_> {
         let about =
             "The head and the workers have one template. Each runs `args`, and then KubeRay starts Ray.";
         let name = self.object_name();
-        Ok(documents(
-            &comments,
-            config_map,
-            pod.claim_sources(name),
-            [(about, pod.ray_job(name, setup, spec)?)],
-        ))
+        let job = pod.ray_job(name, setup, spec)?;
+        Ok(documents(&comments, config_map, pod.claim_sources(name), [(about, job)]))
     }
 }
 
 pub fn too_many_files() -> Problem {
-    Problem::new(
-        "these files are more than the 240 KiB that a manifest can hold",
-        "put them in the image, or on a volume",
-    )
-    .at("files")
+    let message = "these files are more than the 240 KiB that a manifest can hold";
+    Problem::new(message, "put them in the image, or on a volume").at("files")
 }
 
 fn file_key(index: usize, path: &str) -> String {
-    let name = path
-        .rsplit('/')
-        .next()
-        .unwrap_or(path)
-        .chars()
-        .filter(|own| own.is_ascii_alphanumeric() || "._-".contains(*own));
-    format!("{index}-{}", name.take(100).collect::<String>())
+    let name = path.rsplit('/').next().unwrap_or(path);
+    let allowed = name.chars().filter(|own| own.is_ascii_alphanumeric() || "._-".contains(*own));
+    format!("{index}-{}", allowed.take(100).collect::<String>())
 }
 
 /// Ends with the code of the first rank that fails, in any shell.

@@ -15,6 +15,7 @@ use fabrun_spec::{
 };
 
 pub use self::kubernetes::too_many_files;
+use crate::environment::both_names;
 use crate::schedulers::gpus;
 use crate::shell::quote;
 use crate::{command, fabric};
@@ -47,8 +48,18 @@ enum Setting {
     Inherited(String),
 }
 
-fn both_names(name: &str) -> [String; 2] {
-    ["DSTACK", "FABRUN"].map(|prefix| format!("{prefix}_{name}"))
+impl Setting {
+    fn of(value: &EnvValue) -> Result<Self, Problem> {
+        let template = match value {
+            EnvValue::Inherited { key } => return Ok(Self::Inherited(key.clone())),
+            EnvValue::Template(template) => template,
+        };
+        let marked = interpolate::expand(template, |secret| Ok(Some(format!("\0{}\0", secret.name))))?;
+        if marked.contains('\0') {
+            return Ok(Self::WithSecrets(marked.split('\0').map(str::to_owned).collect()));
+        }
+        Ok(Self::Text(marked))
+    }
 }
 
 /// The variables that are known before any node is.
@@ -108,52 +119,26 @@ impl Export<'_> {
     }
 
     fn mentions(&self, variable: &str) -> bool {
-        self.task
-            .commands
-            .iter()
-            .any(|command| both_names(variable).iter().any(|name| command.contains(name)))
+        let names = both_names(variable);
+        self.task.commands.iter().any(|command| names.iter().any(|name| command.contains(name)))
     }
 
     /// Variables that only a running fabrun has a value for.
     fn refuse_variables(&self, names: &[&str]) -> Result<(), Problem> {
-        match names.iter().find(|name| self.mentions(name)) {
-            Some(name) => Err(Problem::new(
-                format!("this kind of file cannot set `DSTACK_{name}`"),
-                "do without it, or run the task with `fabrun apply`",
-            )
-            .at("commands")),
-            None => Ok(()),
-        }
+        let Some(name) = names.iter().find(|name| self.mentions(name)) else { return Ok(()) };
+        let message = format!("this kind of file cannot set `DSTACK_{name}`");
+        Err(Problem::new(message, "do without it, or run the task with `fabrun apply`").at("commands"))
     }
 
     fn settings(&self) -> Result<BTreeMap<&str, Setting>, Problem> {
-        let setting = |value: &EnvValue| -> Result<_, Problem> {
-            match value {
-                EnvValue::Inherited { key } => Ok(Setting::Inherited(key.clone())),
-                EnvValue::Template(template) => {
-                    let marked =
-                        interpolate::expand(template, |secret| Ok(Some(format!("\0{}\0", secret.name))))?;
-                    Ok(match marked.contains('\0') {
-                        true => Setting::WithSecrets(marked.split('\0').map(str::to_owned).collect()),
-                        false => Setting::Text(marked),
-                    })
-                }
-            }
-        };
-        let inherited = self
-            .task
-            .env
-            .0
+        let env = &self.task.env.0;
+        let inherited = env
             .values()
             .filter_map(|value| if let EnvValue::Inherited { key } = value { Some(key) } else { None });
-        self.task
-            .env
-            .0
-            .keys()
-            .chain(inherited)
-            .try_for_each(|name| check_variable_name(name))
-            .map_err(|problem| problem.at("env"))?;
-        self.task.env.0.iter().map(|(name, value)| Ok((name.as_str(), setting(value)?))).collect()
+        for name in env.keys().chain(inherited) {
+            check_variable_name(name).map_err(|problem| problem.at("env"))?;
+        }
+        env.iter().map(|(name, value)| Ok((name.as_str(), Setting::of(value)?))).collect()
     }
 
     /// Shell that exports each of these, unless the task's own `env` has it.
@@ -216,23 +201,16 @@ impl Export<'_> {
 
     /// For a repository with a URL.
     fn clone_commands(&self) -> Result<Vec<String>, Problem> {
-        let Some((repo, url)) = self.task.repos.first().and_then(|repo| Some((repo, repo.url.as_ref()?)))
-        else {
-            return Ok(Vec::new());
-        };
-        let authority = url
-            .split_once("://")
-            .filter(|(scheme, _)| scheme.starts_with("http"))
-            .and_then(|(_, rest)| rest.split('/').next());
+        let Some(repo) = self.task.repos.first() else { return Ok(Vec::new()) };
+        let Some(url) = &repo.url else { return Ok(Vec::new()) };
+        let http = url.split_once("://").filter(|(scheme, _)| scheme.starts_with("http"));
+        let authority = http.and_then(|(_, rest)| rest.split('/').next());
         if authority.is_some_and(|authority| authority.contains('@')) {
-            return Err(Problem::new(
-                "this URL holds a login, which the file would show",
-                "remove it from the URL",
-            )
-            .at("repos.0"));
+            let message = "this URL holds a login, which the file would show";
+            return Err(Problem::new(message, "remove it from the URL").at("repos.0"));
         }
-        let (path, branch) =
-            (quote_path(&repo.path), repo.branch.as_ref().map(|name| format!("--branch={} ", quote(name))));
+        let path = quote_path(&repo.path);
+        let branch = repo.branch.as_ref().map(|name| format!("--branch={} ", quote(name)));
         let checkout = repo.hash.as_ref().map(|hash| format!("git -C {path} checkout -q {}", quote(hash)));
         let clone = format!("git clone -q {}-- {} {path}", branch.unwrap_or_default(), quote(url));
         Ok([clone].into_iter().chain(checkout).collect())

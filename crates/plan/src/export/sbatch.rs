@@ -1,12 +1,13 @@
 //! A batch script. It runs in the folder that it is submitted from, which stands for the working folder.
 
+use std::fmt::Display;
 use std::path::Path;
 
 use fabrun_protocol::cloud::Fabric;
 use fabrun_protocol::node::GIB;
 use fabrun_spec::{Launch, Mount, Problem, SlurmCluster, StopCriteria};
 
-use super::{Export, Setting, about_the_run, in_order, quote, quote_path};
+use super::{Export, Setting, about_the_run, both_names, in_order, quote, quote_path};
 use crate::ray;
 use crate::schedulers::slurm::{self, Facts, NodeKind, pyxis};
 
@@ -25,20 +26,19 @@ impl Script {
     }
 
     /// Each value is a shell expression.
-    fn export<N: ToString>(&mut self, variables: impl IntoIterator<Item = (N, String)>) {
-        let variables: Vec<_> =
-            variables.into_iter().map(|(name, value)| (name.to_string(), value)).collect();
-        if !variables.is_empty() {
-            self.say(format!(
-                "export {}",
-                variables.iter().map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>().join(" ")
-            ));
+    fn export(&mut self, variables: impl IntoIterator<Item = (impl Display, impl Display)>) {
+        let mut assignments = String::new();
+        for (name, value) in variables {
+            assignments += &format!(" {name}={value}");
+            self.exported.push(name.to_string());
         }
-        self.exported.extend(variables.into_iter().map(|(name, _)| name));
+        if !assignments.is_empty() {
+            self.say(format!("export{assignments}"));
+        }
     }
 
     fn export_both(&mut self, name: &str, value: &str) {
-        self.export(super::both_names(name).map(|name| (name, value.to_owned())));
+        self.export(both_names(name).map(|name| (name, value)));
     }
 }
 
@@ -69,7 +69,7 @@ impl Export<'_> {
             kinds: self.machine.map(|machine| kind(machine.gpus)).into_iter().collect(),
             has_pyxis: true,
         };
-        let request = slurm::request(self.task, &SlurmCluster::default(), Some(&facts))?;
+        let request = slurm::request(self.task, &SlurmCluster::default(), &facts)?;
         let per_node = if self.launch() == Launch::Gpu { self.ranks_on_node() } else { 1 };
         let may_restart = self.task.max_restarts.is_some_and(|count| count > 0);
         let requeue: &[_] =
@@ -80,11 +80,9 @@ impl Export<'_> {
             "# The task {}, exported by fabrun. Submit it with sbatch from the folder of the task's file.",
             self.name
         ));
-        let options = [format!("--job-name={}", self.name)]
-            .into_iter()
-            .chain(request.with_tasks(self.task, per_node))
-            .chain(requeue.iter().map(|own| (*own).to_owned()));
-        options.for_each(|option| script.say(directive(&option)));
+        script.say(directive(&format!("--job-name={}", self.name)));
+        script.lines.extend(request.with_tasks(self.task, per_node).iter().map(|option| directive(option)));
+        script.lines.extend(requeue.iter().copied().map(directive));
         script.say("set -euo pipefail");
         self.describe_gang(&mut script, request.gpus);
         self.set_own_variables(&mut script)?;
@@ -97,47 +95,36 @@ impl Export<'_> {
     fn describe_gang(&self, script: &mut Script, gpus: u32) {
         script.say("\n# Where the ranks meet. The port differs between jobs that share a node.");
         script.say("nodes=$(scontrol show hostnames \"$SLURM_JOB_NODELIST\")");
-        script.say(format!(
-            "master={}",
-            if self.launch() == Launch::Ray { FIRST_ADDRESS } else { "$(head -n 1 <<<\"$nodes\")" }
-        ));
-        script.export([
-            ("MASTER_ADDR", "$master".to_owned()),
-            ("MASTER_PORT", "$((20000 + SLURM_JOB_ID % 9000))".to_owned()),
-        ]);
+        let master = if self.launch() == Launch::Ray { FIRST_ADDRESS } else { "$(head -n 1 <<<\"$nodes\")" };
+        script.say(format!("master={master}"));
+        script.export([("MASTER_ADDR", "$master"), ("MASTER_PORT", "$((20000 + SLURM_JOB_ID % 9000))")]);
         script.say("\n# What fabrun would set.");
         script.export_both("MASTER_NODE_IP", "$master");
         script.export_both("NODES_IPS", "$nodes");
+        let variables = about_the_run(self.task, self.name, gpus);
         for prefix in ["DSTACK", "FABRUN"] {
-            let own = about_the_run(self.task, self.name, gpus)
-                .into_iter()
-                .filter(|(name, _)| name.starts_with(prefix));
-            script.export(own.map(|(name, value)| (name, quote(&value))));
+            let own = variables.iter().filter(|(name, _)| name.starts_with(prefix));
+            script.export(own.map(|(name, value)| (name, quote(value))));
         }
-        script.export([("FABRUN_ATTEMPT", "$((${SLURM_RESTART_COUNT:-0} + 1))".to_owned())]);
+        script.export([("FABRUN_ATTEMPT", "$((${SLURM_RESTART_COUNT:-0} + 1))")]);
         if self.mentions("MPI_HOSTFILE") {
             script.export_both("MPI_HOSTFILE", "\"$PWD/hostfile-$SLURM_JOB_ID\"");
-            script.say(format!(
-                "sed 's/$/ slots={}/' <<<\"$nodes\" >\"$FABRUN_MPI_HOSTFILE\"",
-                self.ranks_on_node()
-            ));
+            let slots = self.ranks_on_node();
+            script.say(format!("sed 's/$/ slots={slots}/' <<<\"$nodes\" >\"$FABRUN_MPI_HOSTFILE\""));
             script.say("trap 'rm -f \"$FABRUN_MPI_HOSTFILE\"' EXIT");
             script.say("# mpirun starts its daemons as a second step.");
-            script.export(
-                ["SLURM_OVERLAP", "OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM"]
-                    .map(|name| (name, "1".to_owned())),
-            );
+            let names = ["SLURM_OVERLAP", "OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM"];
+            script.export(names.map(|name| (name, "1")));
         }
         if self.launch() == Launch::Ray {
-            script.export(
-                ["RAY_ADDRESS", "FABRUN_RAY_ADDRESS"]
-                    .map(|name| (name, "$master:$((MASTER_PORT + 1))".to_owned())),
-            );
+            let head = "$master:$((MASTER_PORT + 1))";
+            script.export([("RAY_ADDRESS", head), ("FABRUN_RAY_ADDRESS", head)]);
             script.say("token=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \\n')");
-            script.export(
-                [("RAY_AUTH_MODE", "token"), ("RAY_AUTH_TOKEN", "$token"), ("RAY_USAGE_STATS_ENABLED", "0")]
-                    .map(|(name, value)| (name, value.to_owned())),
-            );
+            script.export([
+                ("RAY_AUTH_MODE", "token"),
+                ("RAY_AUTH_TOKEN", "$token"),
+                ("RAY_USAGE_STATS_ENABLED", "0"),
+            ]);
         }
         let variables = self.fabric_variables(self.fabric());
         if !variables.is_empty() {
@@ -185,45 +172,34 @@ impl Export<'_> {
         let repo = self.task.repos.first().and_then(|repo| Some((repo.local_path.as_ref()?, &repo.path)));
         if repo.is_some() && self.task.repos.iter().any(|repo| repo.hash.is_some() || repo.branch.is_some()) {
             let message = "a batch script runs a local repository as it is, and not its `hash` or `branch`";
-            return Err(Problem::new(
-                message,
-                "check that out and remove the key, or name the repository's URL",
-            )
-            .at("repos.0"));
+            let fix = "check that out and remove the key, or name the repository's URL";
+            return Err(Problem::new(message, fix).at("repos.0"));
         }
+        let is_absolute = |path: &str| path.starts_with(['/', '~']);
         let mut lines = Vec::new();
         for (source, target) in self.task.files.iter().map(|file| (&file.local_path, &file.path)).chain(repo)
         {
-            let is_in_place = Path::new(".").join(source) == Path::new(".").join(target);
-            if self.task.image.is_some()
-                && (target.starts_with(['/', '~']) || self.task.working_dir.is_some())
-            {
+            let (from, to) = (Path::new(".").join(source), Path::new(".").join(target));
+            let is_in_place = from == to;
+            if self.task.image.is_some() && (is_absolute(target) || self.task.working_dir.is_some()) {
+                let message = format!("a batch script cannot put {source} at {target} in an image");
                 let fix = "use paths in the working folder and no `working_dir`, or mount it with `volumes`";
-                return Err(Problem::new(
-                    format!("a batch script cannot put {source} at {target} in an image"),
-                    fix,
-                )
-                .at("image"));
+                return Err(Problem::new(message, fix).at("image"));
             }
-            let is_relative = ![source, target].iter().any(|path| path.starts_with(['/', '~']));
-            if is_relative
-                && folder.is_none()
-                && !is_in_place
-                && Path::new(".").join(target).starts_with(Path::new(".").join(source))
-            {
+            let is_relative = !is_absolute(source) && !is_absolute(target);
+            if is_relative && folder.is_none() && !is_in_place && to.starts_with(from) {
                 let message =
                     format!("a batch script starts in your own folder, and cannot copy {source} into itself");
-                return Err(
-                    Problem::new(message, "list the files one by one, or set `working_dir`").at("files")
-                );
+                let fix = "list the files one by one, or set `working_dir`";
+                return Err(Problem::new(message, fix).at("files"));
             }
-            let source = if source.starts_with(['/', '~']) {
+            let source = if is_absolute(source) {
                 quote_path(source)
             } else {
                 format!("\"$SLURM_SUBMIT_DIR\"/{}", quote(source))
             };
             // Only in `working_dir` may a differing file be from an earlier job. Elsewhere it is the user's.
-            let if_it_differs = match folder.filter(|_| !target.starts_with(['/', '~'])) {
+            let if_it_differs = match folder.filter(|_| !is_absolute(target)) {
                 Some(_) => "keep=--backup=numbered".to_owned(),
                 None => format!(
                     "{{ echo {} >&2; exit 1; }}",
@@ -241,11 +217,8 @@ impl Export<'_> {
         if !clone.is_empty() {
             lines.splice(0..0, enter("\"job-$SLURM_JOB_ID-$FABRUN_ATTEMPT\"").into_iter().chain(clone));
             if !self.task.files.is_empty() {
-                return Err(Problem::new(
-                    "a batch script cannot have both `files` and a repository's URL",
-                    "clone it, and name its folder in `repos`",
-                )
-                .at("repos.0"));
+                let message = "a batch script cannot have both `files` and a repository's URL";
+                return Err(Problem::new(message, "clone it, and name its folder in `repos`").at("repos.0"));
             }
         }
         lines.splice(0..0, folder.into_iter().flat_map(|folder| enter(&quote(folder))));
@@ -259,18 +232,15 @@ impl Export<'_> {
     /// What each task runs.
     fn task_script(&self) -> Result<String, Problem> {
         let (mut earlier, last) = self.commands(self.has_gib(), self.task.python.is_some())?;
+        let ranks = self.ranks_on_node();
         let mut lines = self.node_rank_variables("$SLURM_NODEID");
         // Pyxis sets these in NVIDIA's PyTorch images, as if each task were a rank.
-        lines.extend(
-            (self.task.image.is_some() && matches!(self.launch(), Launch::Node | Launch::Ray))
-                .then(|| "unset RANK LOCAL_RANK".into()),
-        );
+        if self.task.image.is_some() && matches!(self.launch(), Launch::Node | Launch::Ray) {
+            lines.push("unset RANK LOCAL_RANK".into());
+        }
         if self.mentions("MPI_HOSTFILE") {
             lines.push("# mpirun would take the one task on each node for one slot.".into());
-            lines.push(format!(
-                "export SLURM_TASKS_PER_NODE=\"{}(x$SLURM_JOB_NUM_NODES)\"",
-                self.ranks_on_node()
-            ));
+            lines.push(format!("export SLURM_TASKS_PER_NODE=\"{ranks}(x$SLURM_JOB_NUM_NODES)\""));
         }
         match self.launch() {
             Launch::Node => lines.extend(
@@ -284,10 +254,10 @@ impl Export<'_> {
                 earlier.push(ray::before_driver(false));
             }
             Launch::Gpu => {
-                if !earlier.is_empty() && self.ranks_on_node() > 1 {
-                    lines.push(once_on_each_node(&std::mem::take(&mut earlier), self.ranks_on_node()));
+                if !earlier.is_empty() && ranks > 1 {
+                    lines.push(once_on_each_node(&std::mem::take(&mut earlier), ranks));
                 }
-                lines.push(format!("export RANK=$SLURM_PROCID WORLD_SIZE=$SLURM_NTASKS LOCAL_RANK=$SLURM_LOCALID LOCAL_WORLD_SIZE={}", self.ranks_on_node()));
+                lines.push(format!("export RANK=$SLURM_PROCID WORLD_SIZE=$SLURM_NTASKS LOCAL_RANK=$SLURM_LOCALID LOCAL_WORLD_SIZE={ranks}"));
             }
         }
         earlier.push(last);
@@ -316,23 +286,17 @@ impl Export<'_> {
         let mut container: Vec<_> =
             pyxis::options(&task, None, &names)?.iter().map(|option| quote(option)).collect();
         if task.image.is_some() {
-            let own = "--container-mounts=\"$PWD:$PWD\"";
             match container.iter_mut().find(|option| option.contains("--container-mounts=")) {
                 Some(mounts) => mounts.push_str(",\"$PWD:$PWD\""),
-                None => container.push(own.into()),
+                None => container.push("--container-mounts=\"$PWD:$PWD\"".into()),
             }
-            container.push(format!(
-                "--container-workdir={}",
-                task.working_dir.as_deref().map_or("\"$PWD\"".into(), quote)
-            ));
+            let folder = task.working_dir.as_deref().map_or("\"$PWD\"".into(), quote);
+            container.push(format!("--container-workdir={folder}"));
         }
         let master_decides = task.stop_criteria() == StopCriteria::MasterDone && task.node_count() > 1;
         if master_decides && self.launch() == Launch::Gpu {
-            return Err(Problem::new(
-                "a batch script cannot have `master-done` with `launch: gpu`",
-                "remove `stop_criteria`",
-            )
-            .at("stop_criteria"));
+            let message = "a batch script cannot have `master-done` with `launch: gpu`";
+            return Err(Problem::new(message, "remove `stop_criteria`").at("stop_criteria"));
         }
         script.say(match self.launch() {
             Launch::Gpu => "\n# One task for each GPU. Each sees all its node's GPUs, and uses the one that LOCAL_RANK names.",

@@ -52,13 +52,9 @@ fn has_started(jobs: &[JobState], terms: PeerHeartbeat) -> bool {
 
 /// The nodes that nobody hears. Empty if the server hears no node of the gang.
 pub fn missing(gang: &Gang<'_>, terms: PeerHeartbeat, hosts: &[Liveness]) -> Vec<usize> {
-    let reporting_peers: Vec<_> = gang
-        .jobs
-        .iter()
-        .zip(hosts)
-        .filter(|(job, host)| !job.is_lost && host.has_been_in_touch_for(terms.timeout / 2))
-        .map(|(job, _)| job)
-        .collect();
+    let is_reporting =
+        |(job, host): &(&JobState, &Liveness)| !job.is_lost && host.has_been_in_touch_for(terms.timeout / 2);
+    let reporting_peers: Vec<_> = gang.jobs.iter().zip(hosts).filter(is_reporting).collect();
     // The peer heartbeat runs only while the whole gang does, so before and after that use a timeout.
     let silence_limit = match gang.ending() {
         Some(_) => Some(terms.timeout),
@@ -68,7 +64,7 @@ pub fn missing(gang: &Gang<'_>, terms: PeerHeartbeat, hosts: &[Liveness]) -> Vec
         .filter(|span| terms.is_leased && hosts.iter().any(|host| host.has_been_in_touch_for(*span)));
     let is_lost = |rank: &usize| {
         let job = &gang.jobs[*rank];
-        let is_missed = || reporting_peers.iter().any(|witness| witness.unheard.contains(&(*rank as u32)));
+        let is_missed = || reporting_peers.iter().any(|(peer, _)| peer.unheard.contains(&(*rank as u32)));
         job.phase != Phase::Ended
             && !job.is_lost
             && hosts[*rank].silent_for >= terms.timeout

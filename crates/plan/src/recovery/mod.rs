@@ -9,7 +9,7 @@ mod steps;
 use fabrun_protocol::Millis;
 use fabrun_protocol::placement::{CloudPlacement, Placement};
 use fabrun_protocol::watchdog::{PeerHeartbeat, WatchdogConfig};
-use fabrun_spec::{Backend, Duration, Limit, RetryEvent, StopCriteria, Task};
+use fabrun_spec::{Duration, Limit, RetryEvent, StopCriteria, Task};
 
 pub use self::restart::{Failure, FailureClass, GiveUp, restart_decision, signature};
 pub use self::steps::StepReader;
@@ -39,11 +39,8 @@ impl Policy {
             (None, None) => task.max_restarts.map(|_| (Some(None), Some(None)))?,
             windows => windows,
         };
-        (task.max_restarts != Some(0)).then_some(Self {
-            on_error,
-            on_interruption,
-            budget: task.max_restarts,
-        })
+        let budget = task.max_restarts;
+        (budget != Some(0)).then_some(Self { on_error, on_interruption, budget })
     }
 
     /// `None` if such a failure is not restarted.
@@ -92,8 +89,7 @@ pub fn slurm_warning_seconds(task: &Task) -> Option<u64> {
 
 pub(crate) fn watchdog(task: &Task, placement: &Placement, attempt: u32) -> WatchdogConfig {
     let spot_of = placement.cloud.as_ref().filter(|cloud| cloud.is_spot).map(|cloud| cloud.backend);
-    let is_on_slurm = placement.scheduled.as_ref().is_some_and(|own| own.backend == Backend::Slurm);
-    let has_notice = spot_of.is_some() || (is_on_slurm && Policy::of(task).is_some());
+    let has_notice = spot_of.is_some() || (placement.is_on_slurm() && Policy::of(task).is_some());
     let warn_at = placement.cloud.as_ref().and_then(|cloud| cloud.ends_at).map(|end| end - ADVANCE_WARNING);
     let notice_seconds =
         warn_at.map(|_| ADVANCE_WARNING as u64 / 1000).or(has_notice.then_some(WARNED_GRACE_SECONDS));

@@ -48,11 +48,8 @@ pub struct Leader {
 
 impl Leader {
     pub fn new(nodes: u32, timeout: Millis, now: Millis) -> Self {
-        Self {
-            timeout,
-            peers: vec![PeerState { answer: None, heard_at: now }; nodes as usize - 1],
-            is_leaving: false,
-        }
+        let peers = vec![PeerState { answer: None, heard_at: now }; nodes as usize - 1];
+        Self { timeout, peers, is_leaving: false }
     }
 
     pub fn hear(&mut self, rank: u32, answer: Answer, now: Millis) {
@@ -104,11 +101,8 @@ impl Leader {
     }
 
     pub fn unheard_since(&self, time: Millis) -> Vec<u32> {
-        let peers = (1..).zip(&self.peers);
-        peers
-            .filter(|(rank, peer)| peer.heard_at <= time && !self.is_excused(*rank))
-            .map(|(rank, _)| rank)
-            .collect()
+        let silent = (1..).zip(&self.peers).filter(|(_, peer)| peer.heard_at <= time);
+        silent.map(|(rank, _)| rank).filter(|rank| !self.is_excused(*rank)).collect()
     }
 }
 
@@ -132,12 +126,8 @@ impl Follower {
     }
 
     pub fn answer(&self, now: Millis) -> Answer {
-        Answer {
-            sent_at: now,
-            call: self.call.map(|call| call.sent_at),
-            is_excused: self.is_excused,
-            grace: self.grace,
-        }
+        let call = self.call.map(|call| call.sent_at);
+        Answer { sent_at: now, call, is_excused: self.is_excused, grace: self.grace }
     }
 
     pub fn lease_end(&self) -> Millis {
@@ -159,6 +149,6 @@ impl Follower {
 }
 
 /// Computes `JobState::gang_lease_left` for a job that ends at `now`.
-pub fn lease_left(vouched_until: Millis, now: Millis) -> Option<Millis> {
-    (vouched_until != FOREVER).then(|| (vouched_until - now).max(0))
+pub fn lease_left(granted_until: Millis, now: Millis) -> Option<Millis> {
+    (granted_until != FOREVER).then(|| (granted_until - now).max(0))
 }

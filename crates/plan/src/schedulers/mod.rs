@@ -33,12 +33,8 @@ fn driver_variables(task: &Task) -> Vec<(&'static str, &str)> {
 
 /// The models that the task allows; none means any.
 fn gpu_names(task: &Task) -> &[String] {
-    task.resources
-        .gpu
-        .as_ref()
-        .and_then(|gpu| gpu.name.as_deref())
-        .filter(|_| gpus(task) > 0)
-        .unwrap_or_default()
+    let names = task.resources.gpu.as_ref().and_then(|gpu| gpu.name.as_deref());
+    names.filter(|_| gpus(task) > 0).unwrap_or_default()
 }
 
 /// Whether a scheduler's name for a GPU, such as `nvidia_h100_80gb` or `NVIDIA-RTX-A6000`, is one of `names`.

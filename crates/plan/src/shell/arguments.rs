@@ -157,11 +157,13 @@ impl<'a> Place<'a> {
                 write(&shlex::split(word)?.join(" "), self.mark, self.args, self.commands)?
             }
             (word, None) => {
+                // The grammar takes all the words after a redirection for its targets.
+                let target =
+                    self.within("file_redirect").and_then(|own| own.child_by_field_name("destination"));
                 let is_value = (self.within("variable_assignment").is_some()
                     && self.within("array").is_none())
                     || self.within("herestring_redirect").is_some()
-// The grammar takes all the words after a redirection for its targets.
-|| self.within("file_redirect").and_then(|own| own.child_by_field_name("destination")).is_some_and(|target| self.own.contains(&target))
+                    || target.is_some_and(|target| self.own.contains(&target))
                     || (program == "env" && word.is_some_and(|word| word.contains('=')));
                 if !is_value {
                     return Some(words(self.args));

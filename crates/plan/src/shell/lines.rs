@@ -84,27 +84,21 @@ impl<'a> Walk<'a> {
             if STATEMENT_KINDS.contains(&node.kind()) {
                 let next = all[index + 1..].iter().find(|next| !matches!(next.kind(), "comment" | ";"));
                 let outer = || std::iter::successors(Some(block), Node::parent).find_map(next_of);
-                self.statement(
-                    node,
-                    next.copied().or_else(outer).filter(|next| !matches!(next.kind(), "}" | ")")),
-                );
+                let next = next.copied().or_else(outer).filter(|next| !matches!(next.kind(), "}" | ")"));
+                self.statement(node, next);
             }
         }
     }
 
     /// Walks the blocks within a statement.
     fn enter(&mut self, node: Node<'_>) {
-        let body = node.child_by_field_name("body").into_iter();
-        match node.kind() {
-            "for_statement" | "c_style_for_statement" | "while_statement" => {
-                body.for_each(|body| self.block(body))
-            }
-            "redirected_statement" | "function_definition" => body.for_each(|body| self.enter(body)),
-            "pipeline" | "list" => children(node).into_iter().for_each(|part| self.enter(part)),
-            "if_statement" | "elif_clause" | "else_clause" | "case_statement" | "case_item" | "subshell" => {
-                self.block(node)
-            }
-            "compound_statement" if self.text(node).starts_with('{') => self.block(node),
+        match (node.kind(), node.child_by_field_name("body")) {
+            ("for_statement" | "c_style_for_statement" | "while_statement", Some(body)) => self.block(body),
+            ("redirected_statement" | "function_definition", Some(body)) => self.enter(body),
+            ("pipeline" | "list", _) => children(node).into_iter().for_each(|part| self.enter(part)),
+            ("if_statement" | "elif_clause" | "else_clause", _) => self.block(node),
+            ("case_statement" | "case_item" | "subshell", _) => self.block(node),
+            ("compound_statement", _) if self.text(node).starts_with('{') => self.block(node),
             _ => {}
         }
     }
@@ -131,23 +125,20 @@ impl<'a> Walk<'a> {
 
     /// `train | tee log` has the exit code of `tee`.
     fn before_tee(&mut self, statement: Node<'_>) -> Option<()> {
-        let last = |node: Node<'_>| children(node).len().checked_sub(1);
         let mut pipeline = statement;
         while pipeline.kind() != "pipeline" {
             pipeline = match pipeline.kind() {
-                "list" => children(pipeline)[last(pipeline)?],
+                "list" => children(pipeline).pop()?,
                 "redirected_statement" => pipeline.child_by_field_name("body")?,
                 _ => return None,
             };
         }
         let [stage, _, tee] = children(pipeline)[..] else { return None };
         // The grammar has a redirection take in the whole list before it.
-        let mut command = stage
-            .child_by_field_name("body")
-            .filter(|_| stage.kind() == "redirected_statement")
-            .unwrap_or(stage);
+        let body = stage.child_by_field_name("body").filter(|_| stage.kind() == "redirected_statement");
+        let mut command = body.unwrap_or(stage);
         if command.kind() == "list" {
-            command = children(command)[last(command)?];
+            command = children(command).pop()?;
         }
         let is_plain = command.kind() == "command"
             && self.first_word(command) != "time"

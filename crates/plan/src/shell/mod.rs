@@ -18,8 +18,8 @@ fn children(node: Node<'_>) -> Vec<Node<'_>> {
 /// As one word, which is plain if it can be.
 pub fn quote(text: &str) -> String {
     let is_plain = |own: char| own.is_ascii_alphanumeric() || "_-./:=,@+".contains(own);
-    match !text.is_empty() && text.chars().all(is_plain) {
-        true => text.to_owned(),
-        false => format!("'{}'", text.replace('\'', r"'\''")),
+    if !text.is_empty() && text.chars().all(is_plain) {
+        return text.to_owned();
     }
+    format!("'{}'", text.replace('\'', r"'\''"))
 }

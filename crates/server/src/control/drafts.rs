@@ -185,7 +185,7 @@ impl Handles {
             submission.task.profile.availability_zones.get_or_insert_with(|| vec![partition.clone()]);
         }
         let task = &submission.task;
-        let mut asked = planned::slurm::request(task, &cluster, Some(&facts))?;
+        let mut asked = planned::slurm::request(task, &cluster, &facts)?;
         let avoided: Vec<_> =
             retry.unfit_nodes.iter().chain(&retry.suspect_nodes).map(String::as_str).collect();
         asked.exclude(avoided.iter().copied());
@@ -273,7 +273,7 @@ impl Handles {
         let most_gpus = survey.facts.nodes.iter().flatten().map(|node| node.gpus()).max();
         take_all_gpus(&mut submission.task, purpose, most_gpus);
         let task = &submission.task;
-        let mut needs = Needs::of(task, Some(&survey.facts))?;
+        let mut needs = Needs::of(task, &survey.facts)?;
         (needs.broken_nodes, needs.suspect_nodes) = (retry.unfit_nodes.clone(), retry.suspect_nodes.clone());
         let launcher = state.launcher(submission, name, user, None, needs.image_needs(task))?;
         let wanted = needs.capabilities.clone();

@@ -1,6 +1,6 @@
 //! What each pod asks of its node: GPUs, the fabric's devices, and the nodes that have them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use fabrun_fabric::machines::{self, Machine};
 use fabrun_protocol::cloud::Fabric;
@@ -58,12 +58,9 @@ impl KnownNode {
         let text = self.allocatable.get(resource).map_or("", String::as_str);
         let units =
             [("Ki", 1 << 10), ("Mi", 1 << 20), ("Gi", 1 << 30), ("Ti", 1 << 40), ("k", 1000), ("", 1)];
-        units
-            .into_iter()
-            .find_map(|(unit, size): (_, u64)| {
-                text.strip_suffix(unit)?.parse::<u64>().ok()?.checked_mul(size)
-            })
-            .unwrap_or(0)
+        let in_unit =
+            |(unit, size): (_, u64)| text.strip_suffix(unit)?.parse::<u64>().ok()?.checked_mul(size);
+        units.into_iter().find_map(in_unit).unwrap_or(0)
     }
 
     pub fn gpus(&self) -> u32 {
@@ -130,10 +127,7 @@ fn replaces(own: &KubernetesOptions, facts: &Facts, is_of_kind: fn(&str) -> bool
 }
 
 impl Needs {
-    /// `facts` is `None` for a file that is to be exported.
-    pub fn of(task: &Task, facts: Option<&Facts>) -> Result<Self, Problem> {
-        let unknown = Facts::default();
-        let facts = facts.unwrap_or(&unknown);
+    pub fn of(task: &Task, facts: &Facts) -> Result<Self, Problem> {
         schedulers::check(task, Backend::Kubernetes)?;
         let own = task.kubernetes.clone().unwrap_or_default();
         let mut needs = Self { gpus: gpus(task), ..Self::default() };
@@ -154,13 +148,9 @@ impl Needs {
         };
         let mut fitting: Vec<_> = facts.nodes.iter().flatten().filter(fits).collect();
         needs.keep_to_model(task, &mut fitting)?;
-        let named_machine = task
-            .profile
-            .instance_types
-            .iter()
-            .flatten()
-            .chain(own.node_selector.get(INSTANCE_TYPE))
-            .find_map(|name| machines::named(name));
+        let types = task.profile.instance_types.iter().flatten();
+        let named_machine =
+            types.chain(own.node_selector.get(INSTANCE_TYPE)).find_map(|name| machines::named(name));
         let machine = named_machine.or(fitting.first().and_then(|node| node.machine()));
         let is_rack_gpu = |model: &str| is_named(model, &RACK_GPUS.map(String::from));
         let is_in_rack = match (machine, fitting.first().and_then(|node| node.model()), gpu_names(task)) {
@@ -196,16 +186,14 @@ impl Needs {
             || (!needs.claims.templates.is_empty() && replaces(&own, facts, is_nic));
         needs.devices.extend(own.resources);
         needs.devices.retain(|_, amount| amount != "0");
-        needs.fabric = match () {
-            () if !needs.rdma_networks.is_empty() || (roce_nics.is_some() && claims_nics) => {
-                Some(Fabric::Roce)
-            }
-            () if needs.devices.contains_key(EFA) => Some(Fabric::Efa),
-            () => needs.devices.keys().any(|name| is_rdma(name)).then_some(Fabric::Infiniband),
-        };
-        needs
-            .capabilities
-            .extend((needs.fabric == Some(Fabric::Infiniband) && !is_restricted(task)).then_some("IPC_LOCK"));
+        if !needs.rdma_networks.is_empty() || (roce_nics.is_some() && claims_nics) {
+            needs.fabric = Some(Fabric::Roce);
+        } else if needs.devices.contains_key(EFA) {
+            needs.fabric = Some(Fabric::Efa);
+        } else if needs.devices.keys().any(|name| is_rdma(name)) {
+            needs.fabric = Some(Fabric::Infiniband);
+            needs.capabilities.extend((!is_restricted(task)).then_some("IPC_LOCK"));
+        }
         if wants_fabric
             && needs.fabric.is_none()
             && !claims_nics
@@ -224,11 +212,8 @@ impl Needs {
 
     /// What decides the image of a task that names none.
     pub fn image_needs(&self, task: &Task) -> ImageNeeds {
-        ImageNeeds {
-            efa: self.fabric == Some(Fabric::Efa),
-            arm: self.is_arm,
-            ..crate::image_needs(task, None)
-        }
+        let efa = self.fabric == Some(Fabric::Efa);
+        ImageNeeds { efa, arm: self.is_arm, ..crate::image_needs(task, None) }
     }
 
     pub fn without_compute_domain(&self) -> Option<Self> {
@@ -258,14 +243,10 @@ impl Needs {
         // Pods would wait forever for a claim template that does not exist.
         let is_absent =
             |name: &&String| facts.claim_templates.as_ref().is_some_and(|all| !all.contains_key(*name));
-        match self.claims.templates.iter().find(is_absent) {
-            Some(name) => Err(Problem::new(
-                format!("the namespace has no ResourceClaimTemplate `{name}`"),
-                "correct `kubernetes.resource_claims`; `kubectl get resourceclaimtemplates` lists them",
-            )
-            .at("kubernetes.resource_claims")),
-            None => Ok(()),
-        }
+        let Some(name) = self.claims.templates.iter().find(is_absent) else { return Ok(()) };
+        let message = format!("the namespace has no ResourceClaimTemplate `{name}`");
+        let fix = "correct `kubernetes.resource_claims`; `kubectl get resourceclaimtemplates` lists them";
+        Err(Problem::new(message, fix).at("kubernetes.resource_claims"))
     }
 
     /// A node pool has either DRANET, or networks that a pod names.
@@ -294,23 +275,14 @@ impl Needs {
         };
         fitting.retain(|node| !is_other(node));
         if fitting.is_empty() {
-            let message = format!(
-                "no node has {}; there is {}",
-                names.join(" or "),
-                other.model().map_or("", |(.., model)| model)
-            );
-            return Err(Problem::new(
-                message,
-                "change `gpu`; for nodes that are started on demand, set `instance_types`",
-            )
-            .at("resources.gpu"));
+            let model = other.model().map_or("", |(.., model)| model);
+            let message = format!("no node has {}; there is {model}", names.join(" or "));
+            let fix = "change `gpu`; for nodes that are started on demand, set `instance_types`";
+            return Err(Problem::new(message, fix).at("resources.gpu"));
         }
         if let Some((label, ..)) = fitting.iter().find_map(|node| node.model()) {
-            let mut values: Vec<_> =
-                fitting.iter().filter_map(|node| node.labels.get(label).cloned()).collect();
-            values.sort();
-            values.dedup();
-            self.choices.insert(label.to_owned(), values);
+            let values: BTreeSet<_> = fitting.iter().filter_map(|node| node.labels.get(label)).collect();
+            self.choices.insert(label.to_owned(), values.into_iter().cloned().collect());
         }
         Ok(())
     }
@@ -336,20 +308,16 @@ impl Needs {
             self.devices.extend((pages > 0).then(|| (HUGE_PAGES.into(), format!("{}Mi", pages >> 20))));
         } else {
             // Two pools may name theirs differently, and no node would have both.
-            let names = |node: &KnownNode| {
-                node.allocatable
-                    .keys()
-                    .filter(|name| is_rdma(name) && node.has(name) > 0)
-                    .cloned()
-                    .collect::<Vec<_>>()
-            };
             let mut pools = BTreeMap::<_, usize>::new();
-            fitting
-                .iter()
-                .map(|node| names(node))
-                .filter(|own| !own.is_empty())
-                .for_each(|own| *pools.entry(own).or_default() += 1);
-            for name in pools.iter().max_by_key(|(_, size)| **size).into_iter().flat_map(|(names, _)| names) {
+            for node in fitting {
+                let names: Vec<_> =
+                    node.allocatable.keys().filter(|name| is_rdma(name) && node.has(name) > 0).collect();
+                if !names.is_empty() {
+                    *pools.entry(names).or_default() += 1;
+                }
+            }
+            let Some((largest_pool, _)) = pools.into_iter().max_by_key(|(_, size)| *size) else { return };
+            for name in largest_pool {
                 let all = offered(name).unwrap_or(0);
                 let amount = if all > MOST_NICS || name.contains("shared") { all.min(1) } else { all };
                 self.devices.insert(name.clone(), amount.to_string());

@@ -11,6 +11,7 @@ use super::needs::{GPU, HUGE_PAGES};
 use super::{CONTAINER, Needs};
 use crate::schedulers::driver_variables;
 
+const ARCH_LABEL: &str = "kubernetes.io/arch";
 /// Where GKE's installers put gIB and the driver's libraries, and where pods expect them.
 const GKE_MOUNTS: [(&str, &str, &str); 2] = [
     ("gib", "/home/kubernetes/bin/gib", GIB),
@@ -25,7 +26,6 @@ pub struct Pod<'a> {
     pub selector: (&'a str, &'a str),
     pub labels: BTreeMap<String, String>,
     pub env: Vec<Value>,
-    /// Each volume's name, where it is mounted, and its source's key and value.
     pub volumes: Vec<Volume>,
     pub pull_secret: Option<String>,
 }
@@ -71,7 +71,9 @@ fn quantity(size: Gigabytes) -> String {
 /// Drops the keys of this one object that have nothing to say.
 pub fn compact(mut object: Value) -> Value {
     let is_empty = |value: &Value| value.is_null() || *value == json!([]) || *value == json!({});
-    object.as_object_mut().into_iter().for_each(|map| map.retain(|_, value| !is_empty(value)));
+    if let Some(map) = object.as_object_mut() {
+        map.retain(|_, value| !is_empty(value));
+    }
     object
 }
 
@@ -84,7 +86,8 @@ pub(super) fn is_restricted(task: &Task) -> bool {
 impl Pod<'_> {
     /// `container` and `spec` have the keys that depend on what makes the pod, whose name is `workload`.
     pub fn template(&self, workload: &str, container: Value, spec: Value) -> Result<Value, Problem> {
-        let (own, volumes) = (self.task.kubernetes.clone().unwrap_or_default(), self.all_volumes());
+        let own = self.task.kubernetes.clone().unwrap_or_default();
+        let volumes = self.all_volumes();
         let claims = self.needs.claims.of_pod(workload);
         let container = merged(
             container,
@@ -100,23 +103,17 @@ impl Pod<'_> {
             }),
         );
         let mut tolerations: Vec<_> = own.tolerations.iter().map(|own| json!(own)).collect();
-        tolerations.extend(
-            (self.needs.gpus > 0).then(|| json!({"key": GPU, "operator": "Exists", "effect": "NoSchedule"})),
-        );
+        if self.needs.gpus > 0 {
+            tolerations.push(json!({"key": GPU, "operator": "Exists", "effect": "NoSchedule"}));
+        }
         // GKE keeps other pods off its Arm nodes.
-        tolerations.extend(
-            self.needs
-                .is_arm
-                .then(|| json!({"key": "kubernetes.io/arch", "value": "arm64", "effect": "NoSchedule"})),
-        );
+        if self.needs.is_arm {
+            tolerations.push(json!({"key": ARCH_LABEL, "value": "arm64", "effect": "NoSchedule"}));
+        }
         let mut node_selector = own.node_selector;
-        let arch = self
-            .task
-            .resources
-            .cpu
-            .and_then(|cpu| cpu.arch)
-            .map(|arch| if arch == Arch::Arm { "arm64" } else { "amd64" });
-        node_selector.extend(arch.map(|arch| ("kubernetes.io/arch".into(), arch.into())));
+        if let Some(arch) = self.task.resources.cpu.and_then(|cpu| cpu.arch) {
+            node_selector.insert(ARCH_LABEL.into(), if arch == Arch::Arm { "arm64" } else { "amd64" }.into());
+        }
         let pull_secrets =
             own.image_pull_secrets.iter().chain(&self.pull_secret).map(|name| json!({"name": name}));
         let spec = merged(
@@ -138,9 +135,8 @@ impl Pod<'_> {
                 "enableServiceLinks": false,
             }),
         );
-        Ok(
-            json!({"metadata": {"labels": self.all_labels(), "annotations": self.annotations()}, "spec": spec}),
-        )
+        let metadata = json!({"labels": self.all_labels(), "annotations": self.annotations()});
+        Ok(json!({"metadata": metadata, "spec": spec}))
     }
 
     fn all_variables(&self) -> Vec<Value> {
@@ -156,11 +152,8 @@ impl Pod<'_> {
         // NCCL fails to start where it finds NVLink between nodes and cannot use it.
         defaults.extend(self.needs.lacks_imex.then_some(("NCCL_MNNVL_ENABLE", "0")));
         defaults.retain(|(name, _)| self.env.iter().all(|own| own["name"] != *name));
-        self.env
-            .iter()
-            .cloned()
-            .chain(defaults.into_iter().map(|(name, value)| variable(name, value)))
-            .collect()
+        let defaults = defaults.into_iter().map(|(name, value)| variable(name, value));
+        self.env.iter().cloned().chain(defaults).collect()
     }
 
     pub fn all_labels(&self) -> BTreeMap<String, String> {
@@ -172,12 +165,10 @@ impl Pod<'_> {
 
     fn annotations(&self) -> BTreeMap<String, String> {
         // Autoscalers move pods to pack nodes, which would end the whole gang.
-        let mut annotations: BTreeMap<String, String> = [
-            ("cluster-autoscaler.kubernetes.io/safe-to-evict", "false"),
-            ("karpenter.sh/do-not-disrupt", "true"),
-        ]
-        .map(|(key, value)| (key.into(), value.into()))
-        .into();
+        let mut annotations = BTreeMap::from([
+            ("cluster-autoscaler.kubernetes.io/safe-to-evict".into(), "false".into()),
+            ("karpenter.sh/do-not-disrupt".into(), "true".into()),
+        ]);
         if !self.needs.rdma_networks.is_empty() {
             let rdma = (2..).zip(self.needs.rdma_networks.iter().map(String::as_str));
             let interfaces = [(0, "default")]
@@ -214,19 +205,14 @@ impl Pod<'_> {
 
     fn security(&self) -> Result<Value, Problem> {
         let number = |name: &str| {
-            let not_a_number = || {
-                Problem::new("Kubernetes takes a `user` only by number", "write `UID` or `UID:GID`")
-                    .at("user")
-            };
-            if name == "root" { Ok(0) } else { name.parse::<u32>().map_err(|_| not_a_number()) }
+            let problem =
+                Problem::new("Kubernetes takes a `user` only by number", "write `UID` or `UID:GID`");
+            if name == "root" { Ok(0) } else { name.parse::<u32>().map_err(|_| problem.at("user")) }
         };
         let mut ids = self.task.user.iter().flat_map(|user| user.split(':')).map(number);
         let (user, group) = (ids.next().transpose()?, ids.next().transpose()?);
         let is_restricted = is_restricted(self.task);
-        let capabilities = json!({
-            "add": self.needs.capabilities,
-            "drop": is_restricted.then_some(["ALL"]),
-        });
+        let capabilities = json!({"add": self.needs.capabilities, "drop": is_restricted.then_some(["ALL"])});
         Ok(compact(json!({
             "privileged": self.task.privileged.then_some(true),
             "runAsUser": user,
@@ -264,31 +250,20 @@ impl Pod<'_> {
     fn affinity(&self, has_host_network: bool) -> Value {
         const REQUIRED: &str = "requiredDuringSchedulingIgnoredDuringExecution";
         const PREFERRED: &str = "preferredDuringSchedulingIgnoredDuringExecution";
-        let choices: Vec<_> = self
-            .needs
-            .choices
-            .iter()
-            .map(|(key, values)| json!({"key": key, "operator": "In", "values": values}))
-            .collect();
+        let one_of = |(key, values)| json!({"key": key, "operator": "In", "values": values});
+        let choices: Vec<_> = self.needs.choices.iter().map(one_of).collect();
         let apart = json!({"labelSelector": {"matchLabels": {self.selector.0: self.selector.1}}, "topologyKey": "kubernetes.io/hostname"});
         // With no GPU to share, a gang may also run on a cluster of one node.
-        let apart = match self.needs.gpus > 0 || has_host_network {
-            true => json!({REQUIRED: [apart]}),
-            false => {
-                json!({PREFERRED: [{"weight": 100, "podAffinityTerm": apart}]})
-            }
+        let apart = if self.needs.gpus > 0 || has_host_network {
+            json!({REQUIRED: [apart]})
+        } else {
+            json!({PREFERRED: [{"weight": 100, "podAffinityTerm": apart}]})
         };
         // A field selector takes one value.
-        let none_of = |nodes: &[String]| {
-            nodes
-                .iter()
-                .map(|node| json!({"key": "metadata.name", "operator": "NotIn", "values": [node]}))
-                .collect::<Vec<_>>()
-        };
-        let (required, suspects) = (
-            compact(json!({"matchExpressions": choices, "matchFields": none_of(&self.needs.broken_nodes)})),
-            none_of(&self.needs.suspect_nodes),
-        );
+        let is_not = |node: &String| json!({"key": "metadata.name", "operator": "NotIn", "values": [node]});
+        let broken: Vec<_> = self.needs.broken_nodes.iter().map(is_not).collect();
+        let suspects: Vec<_> = self.needs.suspect_nodes.iter().map(is_not).collect();
+        let required = compact(json!({"matchExpressions": choices, "matchFields": broken}));
         compact(json!({
             "nodeAffinity": compact(json!({
                 REQUIRED: (required != json!({})).then(|| json!({"nodeSelectorTerms": [required]})),

@@ -77,13 +77,8 @@ pub fn objects(
     }
     if has_kuberay {
         let assigned = crate::export::about_the_run(task, launcher.run_name(), needs.gpus);
-        env.splice(
-            0..0,
-            assigned
-                .iter()
-                .filter(|(key, _)| !hidden.contains_key(*key))
-                .map(|(key, value)| variable(key, value)),
-        );
+        let visible = assigned.iter().filter(|(key, _)| !hidden.contains_key(*key));
+        env.splice(0..0, visible.map(|(key, value)| variable(key, value)));
     }
     let pull_secret = launcher.registry_login().map(|_| format!("{name}-registry"));
     let labels = [
@@ -108,11 +103,8 @@ pub fn objects(
             .filter(|first| (first.contains(['.', ':']) || *first == "localhost") && *first != "docker.io");
         let auth = BASE64_STANDARD.encode(format!("{}:{}", login.username, login.password));
         let config = json!({"auths": {registry.unwrap_or(DOCKER_HUB): {"auth": auth}}});
-        secrets.push(secret(
-            &name,
-            "kubernetes.io/dockerconfigjson",
-            json!({".dockerconfigjson": config.to_string()}),
-        ));
+        let data = json!({".dockerconfigjson": config.to_string()});
+        secrets.push(secret(&name, "kubernetes.io/dockerconfigjson", data));
     }
     let workload = if has_kuberay {
         let spec = json!({

@@ -17,16 +17,14 @@ impl Pod<'_> {
         compact(json!({"name": name, "namespace": namespace, "labels": self.all_labels()}))
     }
 
-    fn queued_metadata(&self, name: &str) -> Value {
+    /// With a queue, it is suspended until Kueue admits it.
+    fn workload(&self, api_version: &str, kind: &str, name: &str, mut spec: Value) -> Value {
         let mut metadata = self.metadata(name);
-        if let Some(queue) = self.queue() {
+        if let Some(queue) = self.task.kubernetes.as_ref().and_then(|own| own.queue.as_ref()) {
             metadata["labels"][QUEUE_LABEL] = json!(queue);
+            spec["suspend"] = json!(true);
         }
-        metadata
-    }
-
-    fn queue(&self) -> Option<&String> {
-        self.task.kubernetes.as_ref()?.queue.as_ref()
+        json!({"apiVersion": api_version, "kind": kind, "metadata": metadata, "spec": spec})
     }
 
     /// Gives each pod of a Job the DNS name `NAME-INDEX.NAME`.
@@ -49,13 +47,10 @@ impl Pod<'_> {
                 "completionMode": "Indexed",
                 "completions": self.task.node_count(),
                 "parallelism": self.task.node_count(),
-                "suspend": self.queue().map(|_| true),
                 "template": self.template(name, json!({"command": command}), pod)?,
             }),
         );
-        Ok(
-            json!({"apiVersion": "batch/v1", "kind": "Job", "metadata": self.queued_metadata(name), "spec": spec}),
-        )
+        Ok(self.workload("batch/v1", "Job", name, spec))
     }
 
     /// The head trains too, so it has the workers' template. KubeRay runs `setup` there before `ray start`.
@@ -87,12 +82,7 @@ impl Pod<'_> {
             "headGroupSpec": {"rayStartParams": parameters, "template": template},
             "workerGroupSpecs": (workers > 0).then_some([group]),
         }));
-        let spec = merged(
-            spec,
-            json!({"shutdownAfterJobFinishes": true, "suspend": self.queue().map(|_| true), "rayClusterSpec": cluster}),
-        );
-        Ok(
-            json!({"apiVersion": "ray.io/v1", "kind": "RayJob", "metadata": self.queued_metadata(name), "spec": spec}),
-        )
+        let own = json!({"shutdownAfterJobFinishes": true, "rayClusterSpec": cluster});
+        Ok(self.workload("ray.io/v1", "RayJob", name, merged(spec, own)))
     }
 }

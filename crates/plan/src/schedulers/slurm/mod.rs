@@ -36,7 +36,6 @@ pub struct Order {
     pub scheduled: Scheduled,
     #[serde(default)]
     pub past: Past,
-    #[serde(default)]
     pub node_timeout_seconds: Option<u64>,
 }
 
@@ -62,20 +61,17 @@ fn refuse_what_slurm_cannot_do(task: &Task) -> Result<(), Problem> {
         return refuse("user", "remove it; a job runs as you, or with `image`, as the image's root");
     }
     let is_moved = |mount: &Mount| matches!(mount, Mount::Instance { instance_path, path, optional: false } if instance_path != path);
-    match task.volumes.iter().position(is_moved).filter(|_| task.image.is_none()) {
-        Some(index) => Err(Problem::new(
-            "plain processes cannot have a folder under another path",
-            "use one path on both sides, or name an `image`",
-        )
-        .at(format!("volumes.{index}"))),
-        None => Ok(()),
+    if let Some(index) = task.volumes.iter().position(is_moved).filter(|_| task.image.is_none()) {
+        let message = "plain processes cannot have a folder under another path";
+        let fix = "use one path on both sides, or name an `image`";
+        return Err(Problem::new(message, fix).at(format!("volumes.{index}")));
     }
+    Ok(())
 }
 
-/// `facts` is `None` for a file that is to be exported.
-pub fn request(task: &Task, cluster: &SlurmCluster, facts: Option<&Facts>) -> Result<Request, Problem> {
+pub fn request(task: &Task, cluster: &SlurmCluster, facts: &Facts) -> Result<Request, Problem> {
     refuse_what_slurm_cannot_do(task)?;
-    if task.image.is_some() && facts.is_some_and(|facts| !facts.has_pyxis) {
+    if task.image.is_some() && !facts.has_pyxis {
         let fix = "remove `image` to run plain processes; `python` gives them an environment";
         return Err(Problem::new("this cluster has no Pyxis, so it cannot run an `image`", fix).at("image"));
     }
@@ -86,7 +82,7 @@ pub fn request(task: &Task, cluster: &SlurmCluster, facts: Option<&Facts>) -> Re
         names.iter().try_for_each(|name| check_slurm_name(name)).map_err(|problem| problem.at(key))?;
     }
     let (own, gpus) = (task.slurm.clone().unwrap_or_default(), super::gpus(task));
-    let choice = partitions::choose(task, cluster, facts.map_or(&[], |facts| &facts.kinds))?;
+    let choice = partitions::choose(task, cluster, &facts.kinds)?;
     let is_directed = |start: &str| own.directives.iter().any(|directive| directive.starts_with(start));
     // Where Slurm counts no GPUs, only a whole node keeps two jobs off the same ones.
     let takes_all_gpus = gpus > 0
@@ -103,11 +99,8 @@ pub fn request(task: &Task, cluster: &SlurmCluster, facts: Option<&Facts>) -> Re
     });
     let is_exclusive = own.exclusive.unwrap_or(takes_all_gpus && !is_directed("--oversubscribe"))
         && !is_directed("--exclusive");
-    let memory = task
-        .resources
-        .memory
-        .and_then(|memory| memory.min)
-        .map(|size| format!("{}M", size.bytes().div_ceil(1 << 20)));
+    let memory = task.resources.memory.and_then(|memory| memory.min);
+    let memory = memory.map(|size| format!("{}M", size.bytes().div_ceil(1 << 20)));
     let limit = Limit::seconds(task.profile.max_duration, None).map(SlurmTime::at_least);
     let valued = [
         ("nodes", Some(task.node_count().to_string())),
@@ -135,11 +128,9 @@ impl Request {
     /// Adds to the nodes that the user's own directives leave out, since `sbatch` takes only the last list.
     pub fn exclude<'a>(&mut self, nodes: impl Iterator<Item = &'a str>) {
         const OPTION: &str = "--exclude=";
-        let mut names: Vec<_> = nodes.map(str::to_owned).collect();
+        let mut names: Vec<_> = nodes.collect();
         if !names.is_empty() {
-            names.extend(
-                self.options.iter().rev().find_map(|own| own.strip_prefix(OPTION)).map(str::to_owned),
-            );
+            names.extend(self.options.iter().rev().find_map(|own| own.strip_prefix(OPTION)));
             self.options.push(format!("{OPTION}{}", names.join(",")));
         }
     }
@@ -148,13 +139,12 @@ impl Request {
     pub fn with_tasks(&self, task: &Task, per_node: u32) -> Vec<String> {
         let has = |start: &str| self.options.iter().any(|option| option.starts_with(start));
         let wanted = task.resources.cpu.and_then(|cpu| cpu.count?.min);
-        let cpus = match has("--exclusive") {
+        let cpus = if has("--exclusive") {
             // From 23.11 on, a count for each task would hold the step to it, and leave the rest of the node idle.
-            true => wanted.map(|cpus| format!("--mincpus={cpus}")),
-            false => {
-                let each = wanted.unwrap_or(self.gpus).div_ceil(per_node);
-                (each > 1 && !has("--cpus-per")).then(|| format!("--cpus-per-task={each}"))
-            }
+            wanted.map(|cpus| format!("--mincpus={cpus}"))
+        } else {
+            let each = wanted.unwrap_or(self.gpus).div_ceil(per_node);
+            (each > 1 && !has("--cpus-per")).then(|| format!("--cpus-per-task={each}"))
         };
         let mut options = self.options.clone();
         let tasks = [format!("--ntasks-per-node={per_node}")].into_iter();

@@ -57,11 +57,8 @@ pub struct Choice {
 /// What config.yml says, as dstack reads it.
 fn configured(task: &Task, cluster: &SlurmCluster) -> Result<Option<String>, Problem> {
     let Some(listed) = cluster.gpu_partitions.as_ref().filter(|_| gpus(task) > 0) else {
-        return Ok(cluster
-            .cpu_partitions
-            .as_ref()
-            .filter(|own| gpus(task) == 0 && !own.is_empty())
-            .map(|own| own.join(",")));
+        let for_cpus = cluster.cpu_partitions.as_ref().filter(|own| gpus(task) == 0 && !own.is_empty());
+        return Ok(for_cpus.map(|own| own.join(",")));
     };
     let names = gpu_names(task);
     let fits = |written: &str| {
@@ -72,11 +69,8 @@ fn configured(task: &Task, cluster: &SlurmCluster) -> Result<Option<String>, Pro
         listed.iter().filter(|entry| fits(&entry.gpu)).flat_map(|entry| entry.partitions.clone()).collect();
     if fitting.is_empty() {
         let has: Vec<_> = listed.iter().map(|entry| entry.gpu.as_str()).collect();
-        let message = format!(
-            "`gpu_partitions` in config.yml has no {}; it has {}",
-            names.join(" or "),
-            has.join(", ")
-        );
+        let (wanted, has) = (names.join(" or "), has.join(", "));
+        let message = format!("`gpu_partitions` in config.yml has no {wanted}; it has {has}");
         return Err(Problem::new(message, "change `gpu`, or set `slurm.partition`").at("resources.gpu"));
     }
     Ok(Some(fitting.join(",")))
@@ -93,8 +87,8 @@ pub fn choose(task: &Task, cluster: &SlurmCluster, kinds: &[NodeKind]) -> Result
     let is_chosen = |kind: &&NodeKind| {
         partitions.as_ref().is_none_or(|names| names.split(',').any(|name| name == kind.partition))
     };
-    let (chosen, wanted, names) =
-        (kinds.iter().filter(is_chosen).collect::<Vec<_>>(), gpus(task), gpu_names(task));
+    let chosen: Vec<_> = kinds.iter().filter(is_chosen).collect();
+    let (wanted, names) = (gpus(task), gpu_names(task));
     let counts_none = !chosen.is_empty() && kinds.iter().all(|kind| kind.gpus == 0);
     let usual = if counts_none { GpuOption::None } else { GpuOption::GpusPerNode };
     let gpu_option = own.gpu_option.or(cluster.gpu_option).unwrap_or(usual);
@@ -106,14 +100,14 @@ pub fn choose(task: &Task, cluster: &SlurmCluster, kinds: &[NodeKind]) -> Result
         |kind: &NodeKind| names.is_empty() || kind.gpu_type.as_ref().is_none_or(|own| is_named(own, names));
     // A site may call its GPUs anything, such as `tesla`. Then config.yml knows better.
     let trusts_config = cluster.gpu_partitions.is_some() && !chosen.iter().any(|kind| is_model(kind));
-    let mut fitting: Vec<_> =
-        chosen.iter().filter(|kind| kind.gpus >= wanted && (trusts_config || is_model(kind))).collect();
-    let describe = |kinds: &mut dyn Iterator<Item = &NodeKind>| {
-        kinds.map(NodeKind::describe).collect::<BTreeSet<_>>().into_iter().collect::<Vec<_>>().join(", ")
+    let mut fitting = chosen.clone();
+    fitting.retain(|kind| kind.gpus >= wanted && (trusts_config || is_model(kind)));
+    let describe = |kinds: &[&NodeKind]| {
+        Vec::from_iter(BTreeSet::from_iter(kinds.iter().map(|kind| kind.describe()))).join(", ")
     };
     if fitting.is_empty() {
         let asked = task.resources.gpu.as_ref().unwrap_or(&Gpu::ANY);
-        let message = format!("no node fits `gpu: {asked}`: {}", describe(&mut chosen.iter().copied()));
+        let message = format!("no node fits `gpu: {asked}`: {}", describe(&chosen));
         let fix = "change `gpu` or `slurm.partition`; for GPUs that Slurm does not count, set `slurm.gpu_option: none`";
         return Err(Problem::new(message, fix).at("resources.gpu"));
     }
@@ -122,10 +116,8 @@ pub fn choose(task: &Task, cluster: &SlurmCluster, kinds: &[NodeKind]) -> Result
     } else if partitions.is_none() {
         // Partitions differ in price and in being preempted, so that choice is the user's.
         if fitting.iter().any(|kind| kind.partition != fitting[0].partition) {
-            let message = format!(
-                "the default partition has no such GPUs, and several others do: {}",
-                describe(&mut fitting.iter().map(|kind| **kind))
-            );
+            let others = describe(&fitting);
+            let message = format!("the default partition has no such GPUs, and several others do: {others}");
             return Err(Problem::new(message, "name one in `slurm.partition`").at("resources.gpu"));
         }
         partitions = Some(fitting[0].partition.clone());

@@ -27,14 +27,10 @@ pub fn image_uri(image: &str) -> String {
 
 fn mount(source: &str, target: &str) -> Result<String, Problem> {
     // Pyxis splits the list, and enroot passes each line through a shell and splits it at spaces.
-    if [source, target]
-        .iter()
-        .any(|path| path.contains([',', ':', '$', '`', '"', '\\']) || path.contains(char::is_whitespace))
-    {
-        return Err(Problem::new(
-            format!("Pyxis cannot mount {source:?} on {target:?}"),
-            "use paths with no space, and none of , : $ ` \" \\",
-        ));
+    let is_special = |own: char| ",:$`\"\\".contains(own) || own.is_whitespace();
+    if source.contains(is_special) || target.contains(is_special) {
+        let fix = "use paths with no space, and none of , : $ ` \" \\";
+        return Err(Problem::new(format!("Pyxis cannot mount {source:?} on {target:?}"), fix));
     }
     Ok(format!("{source}:{target}"))
 }

@@ -39,10 +39,8 @@ pub fn explain_rejection(task: &Task, said: &str) -> Problem {
         lines.filter(|line| !line.is_empty() && !line.starts_with("Try \"")).collect::<Vec<_>>().join("; ");
     let lowered = words.to_lowercase();
     let has_directives = task.slurm.as_ref().is_some_and(|own| !own.directives.is_empty());
-    let (_, key, fix) =
-        CAUSES.into_iter().find(|(sign, ..)| lowered.contains(sign)).unwrap_or(match has_directives {
-            true => CAUSES[0],
-            false => ("", "slurm", "give what it asks for under `slurm`"),
-        });
+    let otherwise =
+        if has_directives { CAUSES[0] } else { ("", "slurm", "give what it asks for under `slurm`") };
+    let (_, key, fix) = CAUSES.into_iter().find(|(sign, ..)| lowered.contains(sign)).unwrap_or(otherwise);
     Problem::new(format!("Slurm refuses the job: {words}"), fix).at(key)
 }
