@@ -68,13 +68,9 @@ impl State {
         });
         let values =
             self.secret_values(of_fleet.chain(secrets_of(&submission.task).map(|name| (name, user))))?;
-        Launcher::new(
-            submission,
-            name,
-            fleet.map_or(&Env::default(), |fleet| &fleet.spec.env),
-            &values,
-            self.config.default_image(needs),
-        )
+        let no_env = Env::default();
+        let fleet_env = fleet.map_or(&no_env, |fleet| &fleet.spec.env);
+        Launcher::new(submission, name, fleet_env, &values, self.config.default_image(needs))
     }
 
     /// Omits missing secrets, so that the launcher can name the key that refers to one.
@@ -93,10 +89,8 @@ impl State {
                     ),
                 ));
             }
-            let value = secret
-                .value
-                .clone()
-                .map_err(|why| Problem::new(why, format!("or run `fabrun secret set {name}`")))?;
+            let undecryptable = |why| Problem::new(why, format!("or run `fabrun secret set {name}`"));
+            let value = secret.value.clone().map_err(undecryptable)?;
             values.insert(name, value);
         }
         Ok(values)
@@ -104,9 +98,8 @@ impl State {
 
     /// Whether `user` can have all the secrets in a fleet's `env`.
     pub(crate) fn check_secrets_in(&self, env: &Env, user: &str) -> Result<(), Problem> {
-        let values = self
-            .secret_values(names_in(env).map(|name| (name, user)))
-            .map_err(|problem| problem.at("env"))?;
+        let uses = names_in(env).map(|name| (name, user));
+        let values = self.secret_values(uses).map_err(|problem| problem.at("env"))?;
         Launcher::new(&Submission::default(), "", env, &values, "").map(drop)
     }
 
@@ -131,22 +124,14 @@ impl Step<'_> {
             },
             (None, Some(old)) if request.shared.is_some() => Secret { is_shared, ..old },
             (None, _) => {
-                return Err(Problem::new(
-                    "no value was given",
-                    "type it, pipe it in, or pass \"\" for an empty one",
-                )
-                .at("value")
-                .into());
+                let fix = "type it, pipe it in, or pass \"\" for an empty one";
+                return Err(Problem::new("no value was given", fix).at("value").into());
             }
         };
         self.state.secrets.insert(name.to_owned(), secret.clone().into());
         self.write(Write::Secret(name.to_owned(), Some(secret)));
-        self.audit(self.audit_event(
-            Some(&caller.user),
-            "secret.set",
-            name,
-            if is_shared { "shared" } else { "" },
-        ));
+        let detail = if is_shared { "shared" } else { "" };
+        self.audit(self.audit_event(Some(&caller.user), "secret.set", name, detail));
         Ok(())
     }
 

@@ -68,12 +68,8 @@ impl Step<'_> {
             AllocationEvent::Finished(node) => drop(allocation.finished_nodes.insert(node)),
             AllocationEvent::Evicted(eviction) => self.evict(owner, eviction),
             AllocationEvent::Placed(placement) => {
-                let order = if let AllocationRequest::Slurm(request) = &*allocation.record.request {
-                    request.order.as_ref()
-                } else {
-                    None
-                };
-                if let Some(peer_key) = order.map(|order| order.peer_key.clone())
+                if let AllocationRequest::Slurm(request) = &*allocation.record.request
+                    && let Some(peer_key) = request.order.as_ref().map(|order| order.peer_key.clone())
                     && self.run(owner).is_some_and(Run::awaits_placement)
                 {
                     self.place_run(owner, *placement, Some(peer_key));
@@ -91,32 +87,24 @@ impl Step<'_> {
                     let (state, tail) = handover
                         .map(|(handover, tail)| (handover.status.state, (handover.offset, tail)))
                         .unzip();
-                    step.close_log(
-                        run,
-                        rank as usize,
-                        state.unwrap_or_else(|| JobState::lost(&why, step.now.wall)),
-                        why,
-                        tail,
-                    );
+                    let state = state.unwrap_or_else(|| JobState::lost(&why, step.now.wall));
+                    step.close_log(run, rank as usize, state, why, tail);
                 });
             }
         }
     }
 
     fn granted(&mut self, owner: RunId, grant: Grant) {
-        let (is_in_use, is_placed) =
-            (self.is_in_use(owner), self.run(owner).is_some_and(|run| run.attempt().is_some()));
+        let is_in_use = self.is_in_use(owner);
+        let is_placed = self.is_placed(owner);
         let Some(allocation) = self.state.allocations.edit(&owner) else { return };
         let known = allocation.record.grant.nodes.len();
         // The executor may have released those nodes just before it learnt that the gang was placed.
         if is_placed && known > 0 {
             return self.with_run(owner, |step, run| {
                 for node in (0..known).filter(|node| grant.nodes.get(*node).is_none_or(Option::is_none)) {
-                    step.update_job(
-                        run,
-                        node,
-                        JobState::lost("its pod was taken back as the job began", step.now.wall),
-                    );
+                    let lost = JobState::lost("its pod was taken back as the job began", step.now.wall);
+                    step.update_job(run, node, lost);
                 }
             });
         }
@@ -139,14 +127,10 @@ impl Step<'_> {
     /// Records an eviction. Only the first one that affects the run is kept.
     pub(super) fn evict(&mut self, owner: RunId, eviction: Eviction) {
         let is_decided = self.run(owner).is_some_and(|run| run.has_own_end_before(&eviction));
-        let Some(allocation) = self
-            .state
-            .allocations
-            .edit(&owner)
-            .filter(|allocation| allocation.record.eviction.is_none() && !is_decided)
-        else {
+        let Some(allocation) = self.state.allocations.edit(&owner) else { return };
+        if is_decided || allocation.record.eviction.is_some() {
             return;
-        };
+        }
         allocation.record.eviction = Some(eviction.clone());
         let record = allocation.record.clone();
         self.write(Write::AllocationChanged(record));

@@ -86,6 +86,10 @@ impl State {
             .is_some_and(|(run, allocation)| run.has_spent(allocation.record.id))
     }
 
+    fn is_placed(&self, owner: RunId) -> bool {
+        self.run(owner).is_some_and(|run| run.attempt().is_some())
+    }
+
     fn is_in_use(&self, owner: RunId) -> bool {
         self.run(owner)
             .map_or_else(|| self.is_being_checked(owner), |run| !run.is_over() && !self.is_spent(owner))
@@ -95,9 +99,8 @@ impl State {
     pub(crate) fn awaits_allocations(&self) -> bool {
         let is_connecting =
             |(id, _): (HostId, _)| self.host(id).is_some_and(|host| host.contact == Contact::Connecting);
-        let is_placed = |owner: &RunId| self.run(*owner).is_some_and(|run| run.attempt().is_some());
         self.allocations.iter().any(|(owner, allocation)| {
-            !allocation.has_answered || (is_placed(owner) && allocation.nodes().any(is_connecting))
+            !allocation.has_answered || (self.is_placed(*owner) && allocation.nodes().any(is_connecting))
         })
     }
 
@@ -214,14 +217,11 @@ impl Step<'_> {
         }) else {
             return;
         };
-        let placed = match self.granted_nodes(id) {
-            Some(nodes) => self
-                .place_on_granted(id, &run.record.submission.task, &nodes)
-                .map_err(|problem| problem.to_string()),
-            None => match self.unusable_node(id) {
-                Some(why) => Err(why),
-                None => return,
-            },
+        let placed = if let Some(nodes) = self.granted_nodes(id) {
+            self.place_on_granted(id, &run.record.submission.task, &nodes).map_err(|why| why.to_string())
+        } else {
+            let Some(why) = self.unusable_node(id) else { return };
+            Err(why)
         };
         match placed {
             Ok(placement) => self.place_run(id, placement, None),
@@ -268,20 +268,15 @@ impl Step<'_> {
         };
         run.phase = Phase::Allocating(Draft::InProgress { last_error });
         let blamed = |is_unfit| {
-            run.record
-                .blames()
-                .filter(|blame| blame.is_unfit == is_unfit)
-                .map(|blame| blame.node.clone())
-                .collect()
+            let blames = run.record.blames().filter(|blame| blame.is_unfit == is_unfit);
+            blames.map(|blame| blame.node.clone()).collect()
         };
-        self.effect(Effect::DraftAllocation(
-            run.record.clone(),
-            RetryContext {
-                past: run.record.history(),
-                unfit_nodes: blamed(true),
-                suspect_nodes: blamed(false),
-            },
-        ));
+        let context = RetryContext {
+            past: run.record.history(),
+            unfit_nodes: blamed(true),
+            suspect_nodes: blamed(false),
+        };
+        self.effect(Effect::DraftAllocation(run.record.clone(), context));
     }
 
     pub(crate) fn drafted(&mut self, id: RunId, result: Result<AllocationRecord, String>) {

@@ -115,7 +115,6 @@ pub struct KubernetesRequest {
     /// Until this time, a gang that was released because only some pods started is submitted again.
     pub retry_until: Option<Millis>,
     /// The request to use instead if the queue cannot admit the ComputeDomain's claim.
-    #[serde(default)]
     pub without_compute_domain: Option<Box<KubernetesRequest>>,
 }
 

@@ -13,6 +13,7 @@ use fabrun_spec::{Backend, Runtime};
 
 use super::{Check, NAME};
 use crate::run::{Kind, Run, RunRecord};
+use crate::state::Edit;
 use crate::{State, Step};
 
 impl State {
@@ -74,13 +75,8 @@ impl Step<'_> {
             self.place_on_hosts(fleet, &submission, hosts, runtime)?
         };
         let needs = image_needs(&submission.task, Some(&placement));
-        self.launcher(
-            &submission,
-            NAME,
-            user,
-            placement.fleet.as_ref().map(|name| &*self.fleets[name]),
-            needs,
-        )?;
+        let placed_on = placement.fleet.as_ref().map(|name| &*self.fleets[name]);
+        self.launcher(&submission, NAME, user, placed_on, needs)?;
         let in_docker = (placement.runtime == Runtime::Docker).then(|| {
             submission.task.image.clone().unwrap_or_else(|| self.config.default_image(needs).to_owned())
         });
@@ -102,7 +98,7 @@ impl Step<'_> {
         run.kind = Kind::Check(env.into());
         self.add_run(run);
         self.place_run(id, placement, None);
-        if let Some(check) = crate::state::Edit::edit(&mut self.state.checks, fleet) {
+        if let Some(check) = self.state.checks.edit(fleet) {
             check.gang = Some(id);
         }
         Ok((id, image))

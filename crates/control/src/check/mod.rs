@@ -71,10 +71,7 @@ pub struct CheckNode<'a> {
 
 impl State {
     pub fn running_check(&self, fleet: &str) -> Option<&Check> {
-        self.checks
-            .get(fleet)
-            .map(|check| &**check)
-            .filter(|check| !matches!(check.phase, CheckPhase::Finished(_)))
+        Some(&**self.checks.get(fleet)?).filter(|check| !matches!(check.phase, CheckPhase::Finished(_)))
     }
 
     pub fn has_check(&self, id: RunId) -> bool {
@@ -95,24 +92,18 @@ impl State {
 
     /// The fleet's status text, while new nodes wait for their check or are still held by it.
     pub(crate) fn awaited_check(&self, name: &str) -> Option<String> {
-        let gang = self
-            .checks
-            .get(name)
-            .filter(|check| !check.newcomers.is_empty())
-            .and_then(|check| self.run(check.gang?));
-        (gang.is_some() || self.fleets.get(name)?.host_ids().any(|host| self.awaits_check(host)))
+        let automatic = self.checks.get(name).filter(|check| !check.newcomers.is_empty());
+        let gang = automatic.and_then(|check| self.run(check.gang?));
+        (gang.is_some() || self.hosts_of(name).any(|host| self.awaits_check(host)))
             .then(|| self.check_activity(name).unwrap_or("checking the new nodes".into()))
     }
 
     fn progress_of(&self, check: &Check) -> CheckProgress {
-        let waiting = || {
-            self.allocations
-                .get(&check.request.id)
-                .and_then(|allocation| allocation.failure.as_deref().or(allocation.waiting.as_deref()))
-        };
         let (activity, report) = match &check.phase {
             CheckPhase::Allocating => {
-                (format!("waiting: {}", waiting().unwrap_or("it is being submitted")), None)
+                let allocation = self.allocations.get(&check.request.id);
+                let why = allocation.and_then(|own| own.failure.as_deref().or(own.waiting.as_deref()));
+                (format!("waiting: {}", why.unwrap_or("it is being submitted")), None)
             }
             CheckPhase::Testing { activity, .. } => (format!("checking {activity}"), None),
             CheckPhase::Finished(report) => ("finished".into(), Some((**report).clone())),
@@ -131,10 +122,8 @@ impl State {
             progress.report.as_ref().is_none_or(|report| report.finished_at >= timestamp(created_at))
         });
         progress.ok_or_else(|| {
-            not_found(
-                format!("this server has not checked the fleet {fleet}"),
-                format!("run `fabrun check {fleet}`"),
-            )
+            let message = format!("this server has not checked the fleet {fleet}");
+            not_found(message, format!("run `fabrun check {fleet}`"))
         })
     }
 
@@ -161,40 +150,20 @@ impl State {
                     format!("it is busy with {holder}, and was left alone")
                 })
             });
-            Some(CheckNode {
-                host,
-                number,
-                name: &self.host(host)?.name,
-                left_out,
-                is_new: self.awaits_check(host),
-                offer,
-                findings,
-            })
+            let (name, is_new) = (&self.host(host)?.name, self.awaits_check(host));
+            Some(CheckNode { host, number, name, left_out, is_new, offer, findings })
         };
-        match self.fleets.get(name).filter(|_| !is_on_scheduler) {
-            Some(fleet) => {
-                let members = fleet.members.iter().zip(self.offers_of(fleet)).enumerate();
-                (
-                    members
-                        .filter_map(|(index, (member, offer))| {
-                            node(member.id, member.number, offer, self.findings_of(fleet, index).into())
-                        })
-                        .collect(),
-                    fleet.spec.is_cluster(),
-                )
-            }
-            None => {
-                let (hosts, inventories): (Vec<_>, Vec<_>) =
-                    hosts.iter().filter_map(|id| Some((*id, self.host(*id)?.inventory.as_deref()?))).unzip();
-                let nodes = (0..).zip(hosts).zip(fabrun_plan::findings_of_granted(&inventories));
-                (
-                    nodes
-                        .filter_map(|((number, host), findings)| node(host, number, None, findings))
-                        .collect(),
-                    true,
-                )
-            }
+        if let Some(fleet) = self.fleets.get(name).filter(|_| !is_on_scheduler) {
+            let members = fleet.members.iter().zip(self.offers_of(fleet)).enumerate();
+            let nodes = members.filter_map(|(index, (member, offer))| {
+                node(member.id, member.number, offer, self.findings_of(fleet, index).into())
+            });
+            return (nodes.collect(), fleet.spec.is_cluster());
         }
+        let (hosts, inventories): (Vec<_>, Vec<_>) =
+            hosts.iter().filter_map(|id| Some((*id, self.host(*id)?.inventory.as_deref()?))).unzip();
+        let granted = (0..).zip(hosts).zip(fabrun_plan::findings_of_granted(&inventories));
+        (granted.filter_map(|((number, host), findings)| node(host, number, None, findings)).collect(), true)
     }
 }
 
@@ -229,9 +198,8 @@ impl Step<'_> {
         }
         // Fails early on a bad submission, such as one that uses a missing secret.
         self.launcher(submission, NAME, &caller.user, None, Default::default())?;
-        self.audit(
-            self.audit_event(Some(&caller.user), "fleet.check_started", fleet, "").once_for(request.id),
-        );
+        let event = self.audit_event(Some(&caller.user), "fleet.check_started", fleet, "");
+        self.audit(event.once_for(request.id));
         self.add_check(fleet, request, caller.user.clone(), Vec::new(), allocation);
         self.check_progress(fleet)
     }
@@ -250,8 +218,7 @@ impl Step<'_> {
                 claim.holder.run().is_none_or(|run| self.run(run.id).is_some_and(|run| !run.is_stored()))
             }) && (newcomers.is_empty() || newcomers.contains(host) || self.cordon_of(*host).is_none())
         };
-        let hosts =
-            self.fleets.get(fleet).into_iter().flat_map(|fleet| fleet.host_ids()).filter(is_free).collect();
+        let hosts = self.hosts_of(fleet).filter(is_free).collect();
         let earlier = self.checks.get(fleet).map(|check| self.progress_of(check).into());
         let check = Check {
             request: request.into(),
@@ -280,11 +247,8 @@ impl Step<'_> {
     }
 
     pub fn cancel_check(&mut self, fleet: &str, caller: &Caller) -> Result<()> {
-        let owner = self
-            .fleets
-            .get(fleet)
-            .map(|fleet| &fleet.user)
-            .or(self.checks.get(fleet).map(|check| &check.user));
+        let owner = self.fleets.get(fleet).map(|fleet| &fleet.user);
+        let owner = owner.or(self.checks.get(fleet).map(|check| &check.user));
         caller.check_owns(owner.unwrap_or(&caller.user), format_args!("the check of {fleet}"))?;
         if let Some(check) = self.state.checks.edit(fleet) {
             check.is_cancelled |= check.newcomers.is_empty();
@@ -310,13 +274,7 @@ impl Step<'_> {
         }
         for cloud in self.cloud_fleets.clone().values().filter(|cloud| cloud.record.ending.is_none()) {
             let name = cloud.record.name();
-            let newcomers: Vec<_> = self
-                .fleets
-                .get(name)
-                .into_iter()
-                .flat_map(|fleet| fleet.host_ids())
-                .filter(|host| self.awaits_check(*host))
-                .collect();
+            let newcomers: Vec<_> = self.hosts_of(name).filter(|host| self.awaits_check(*host)).collect();
             // If no new node is reachable, the server may be offline, and a check would only fail them all.
             let is_last_one_over = self.running_check(name).is_none()
                 && self.checks.get(name).and_then(|check| self.run(check.gang?)).is_none();
@@ -326,20 +284,11 @@ impl Step<'_> {
                 let (task, origin) = run
                     .map(|run| (run.submission.task.clone(), run.submission.origin.clone()))
                     .unwrap_or_default();
-                let request = CheckRequest {
-                    id: RunId(self.new_id()),
-                    task,
-                    origin,
-                    method: None,
-                    scheduler_env: Default::default(),
-                };
-                self.add_check(
-                    name,
-                    request,
-                    run.map_or(&cloud.record.user, |run| &run.user).clone(),
-                    newcomers,
-                    None,
-                );
+                let id = RunId(self.new_id());
+                let request =
+                    CheckRequest { id, task, origin, method: None, scheduler_env: Default::default() };
+                let user = run.map_or(&cloud.record.user, |run| &run.user).clone();
+                self.add_check(name, request, user, newcomers, None);
                 has_changed = true;
             }
         }
@@ -348,21 +297,12 @@ impl Step<'_> {
 
     fn await_granted_nodes(&mut self, name: &str, check: &Check) -> bool {
         let owner = check.request.id;
-        let eviction = self
-            .allocations
-            .get(&owner)
-            .and_then(|allocation| allocation.record.eviction.as_ref())
-            .map(|eviction| eviction.reason.clone());
-        if let Some(why) = eviction
-            .or_else(|| self.unusable_node(owner))
-            .or(check.is_cancelled.then(|| "the check was cancelled".into()))
-        {
-            self.finish_check(
-                name,
-                &[],
-                CheckReport { fleet: name.to_owned(), problems: vec![why], ..CheckReport::default() },
-                false,
-            );
+        let eviction = self.allocations.get(&owner).and_then(|allocation| allocation.record.eviction.clone());
+        let failure = eviction.map(|eviction| eviction.reason).or_else(|| self.unusable_node(owner));
+        if let Some(why) = failure.or(check.is_cancelled.then(|| "the check was cancelled".into())) {
+            let report =
+                CheckReport { fleet: name.to_owned(), problems: vec![why], ..CheckReport::default() };
+            self.finish_check(name, &[], report, false);
         } else if let Some(nodes) = self.granted_nodes(owner) {
             self.begin_tests(name, nodes.iter().map(|node| node.host).collect());
         } else {
@@ -420,10 +360,9 @@ impl Step<'_> {
         if let CheckPhase::Testing { hosts, .. } = &check.phase {
             hosts.iter().for_each(|host| self.state.claims.remove(*host, &Holder::Check));
         }
-        self.state
-            .checks
-            .insert(fleet.to_owned(), Check { phase: CheckPhase::Finished(report), ..check.clone() }.into());
         self.state.dirty.runs.insert(check.request.id);
+        let finished = Check { phase: CheckPhase::Finished(report), ..check };
+        self.state.checks.insert(fleet.to_owned(), finished.into());
         self.state.queue.invalidate();
     }
 }

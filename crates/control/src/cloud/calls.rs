@@ -7,7 +7,7 @@ use fabrun_protocol::{FleetId, HostId, Millis};
 use uuid::Uuid;
 
 use super::schedule::{Moment, RegionPoll};
-use super::{CloudFleet, FailedOffer, Purchase, Stage, explain_failed_offers};
+use super::{CloudFleet, FailedOffer, Instance, Purchase, Stage, explain_failed_offers};
 use crate::state::Edit;
 use crate::{Effect, Step};
 
@@ -44,9 +44,8 @@ pub enum CloudResult {
 impl Step<'_> {
     /// Starts each fleet's next call, if that is due.
     pub(crate) fn call_clouds(&mut self) {
-        for id in Vec::from_iter(
-            self.cloud_fleets.iter().filter(|(_, cloud)| cloud.call_in_progress.is_none()).map(|(id, _)| *id),
-        ) {
+        let idle = self.cloud_fleets.iter().filter(|(_, cloud)| cloud.call_in_progress.is_none());
+        for id in Vec::from_iter(idle.map(|(id, _)| *id)) {
             let (now, next) = (self.now.steady, self.next_call(id));
             let Some(cloud) = self.state.cloud_fleets.edit(&id) else { continue };
             cloud.next_call_at = next.as_ref().map(|(due, _)| *due).filter(|due| *due > now);
@@ -59,15 +58,11 @@ impl Step<'_> {
 
     /// The call that is due first.
     fn next_call(&mut self, id: FleetId) -> Option<(crate::Instant, CloudCall)> {
-        let (record, now, wall) =
-            (self.cloud_fleets.get(&id)?.record.clone(), self.now.steady, self.now.wall);
+        let record = self.cloud_fleets.get(&id)?.record.clone();
+        let (now, wall) = (self.now.steady, self.now.wall);
         let is_held_up = self.cloud_fleets_named(record.name()).any(CloudFleet::is_vacating);
         let is_suspicious = record.incoming().is_some()
-            || record
-                .batches
-                .iter()
-                .flat_map(|batch| &batch.nodes)
-                .any(|node| self.hosts[&node.host].failure().is_some());
+            || record.instances().any(|node| self.hosts[&node.host].failure().is_some());
         let schedule = &mut self.state.cloud_fleets.edit(&id)?.schedule;
 
         let retry = schedule.purchase.due.unwrap_or(now);
@@ -80,42 +75,27 @@ impl Step<'_> {
         let mut calls = Vec::from_iter(purchase_due.map(|due| (due, CloudCall::Buy(record.clone()))));
 
         // Until an order's instances are recorded and have their addresses, they would look like garbage.
-        let ordering = record
-            .purchase
-            .as_ref()
-            .filter(|purchase| !matches!(purchase.stage, Stage::Booting(_)))
-            .and_then(Purchase::order)
-            .map(Order::scope);
-        schedule.polls.retain(|scope, _| record.uses_region(scope) && Some(scope) != ordering.as_ref());
-        for scope in record
-            .regions
-            .iter()
-            .map(|region| &region.scope)
-            .filter(|scope| Some(*scope) != ordering.as_ref())
-        {
-            let (poll, desired) =
-                (schedule.polls.entry(scope.clone()).or_default(), record.desired_resources(scope, wall));
+        let before_boot =
+            record.purchase.as_ref().filter(|purchase| !matches!(purchase.stage, Stage::Booting(_)));
+        let ordering = before_boot.and_then(Purchase::order).map(Order::scope);
+        let may_poll = |scope: &&Scope| Some(*scope) != ordering.as_ref();
+        schedule.polls.retain(|scope, _| record.uses_region(scope) && may_poll(&scope));
+        for scope in record.regions.iter().map(|region| &region.scope).filter(may_poll) {
+            let poll = schedule.polls.entry(scope.clone()).or_default();
+            let desired = record.desired_resources(scope, wall);
             if poll.desired != desired {
                 *poll = RegionPoll::of(desired.clone());
             }
-            let sooner = poll
-                .polled_at
-                .filter(|_| is_suspicious && poll.retry.error.is_none())
-                .map(|at| at + SUSPICIOUS_POLL);
-            let due = poll.retry.due.unwrap_or(now);
-            calls.push((
-                sooner.map_or(due, |sooner| sooner.min(due)),
-                CloudCall::GarbageCollect(scope.clone(), desired.into()),
-            ));
+            let mut due = poll.retry.due.unwrap_or(now);
+            if let Some(at) = poll.polled_at.filter(|_| is_suspicious && poll.retry.error.is_none()) {
+                due = due.min(at + SUSPICIOUS_POLL);
+            }
+            calls.push((due, CloudCall::GarbageCollect(scope.clone(), desired.into())));
         }
         if record.all_batches().next().is_some() {
             let is_urgent = is_suspicious || matches!(schedule.firewall_error, Some((_, false)));
-            calls.push((
-                schedule
-                    .refreshed_at
-                    .map_or(now, |at| at + if is_urgent { URGENT_REFRESH } else { ROUTINE_REFRESH }),
-                CloudCall::Refresh(record),
-            ));
+            let interval = if is_urgent { URGENT_REFRESH } else { ROUTINE_REFRESH };
+            calls.push((schedule.refreshed_at.map_or(now, |at| at + interval), CloudCall::Refresh(record)));
         }
         calls.into_iter().min_by_key(|(due, _)| *due)
     }
@@ -148,11 +128,9 @@ impl Step<'_> {
                 cloud.schedule.refreshed_at = Some(now);
                 self.change_cloud_fleet(id, |record| {
                     for order in record.batches.iter_mut().map(|batch| &mut batch.order) {
-                        order.site.ends_at = ends
-                            .iter()
-                            .find(|(token, _)| *token == order.token)
-                            .map(|(_, end)| *end)
-                            .or(order.site.ends_at);
+                        if let Some((_, end)) = ends.iter().find(|(token, _)| *token == order.token) {
+                            order.site.ends_at = Some(*end);
+                        }
                     }
                 });
             }
@@ -188,12 +166,8 @@ impl Step<'_> {
                 self.change_cloud_fleet(id, |record| record.launched(instances, now))
             }
             CloudResult::Launched(_) => {
-                let error = CloudError::no_capacity(format!(
-                    "the cloud gave {} of {} instances",
-                    instances.len(),
-                    asked.count
-                ));
-                self.change_cloud_fleet(id, |record| record.offer_failed(error));
+                let message = format!("the cloud gave {} of {} instances", instances.len(), asked.count);
+                self.change_cloud_fleet(id, |record| record.offer_failed(CloudError::no_capacity(message)));
             }
             CloudResult::Reached(Some(reached)) => {
                 self.change_cloud_fleet(id, |record| record.reached(reached))
@@ -227,10 +201,8 @@ impl Step<'_> {
     ) {
         let (record, now, moment) = (self.cloud_fleets[&id].record.clone(), self.now.wall, self.moment());
         // A node that answers exists, even if the listing omits it.
-        let nodes = record
-            .all_batches()
-            .flat_map(|batch| &batch.nodes)
-            .filter(|node| desired.instances.contains(&node.instance) && !running.contains(&node.instance));
+        let unlisted = &desired.instances - &running;
+        let nodes = record.all_instances().filter(|node| unlisted.contains(&node.instance));
         let missing =
             nodes.filter(|node| !self.is_connected(node.host)).map(|node| node.instance.clone()).collect();
         // A result covers only the region that was polled.
@@ -241,18 +213,11 @@ impl Step<'_> {
         if has_unrecorded || is_only_region {
             cloud.unrecorded = spared;
         }
-        let confirmed = cloud.schedule.polls.entry(scope.clone()).or_default().answered(
-            found,
-            missing,
-            has_garbage,
-            moment,
-        );
+        let poll = cloud.schedule.polls.entry(scope.clone()).or_default();
+        let confirmed = poll.answered(found, missing, has_garbage, moment);
         if !confirmed.lost.is_empty() {
-            self.effect(Effect::Warn(format!(
-                "the cloud has ended {:?} of the fleet {}",
-                confirmed.lost,
-                record.name()
-            )));
+            let warning = format!("the cloud has ended {:?} of the fleet {}", confirmed.lost, record.name());
+            self.effect(Effect::Warn(warning));
         }
         self.change_cloud_fleet(id, |record| {
             record.is_restored &= has_unrecorded || !is_only_region;
@@ -263,19 +228,15 @@ impl Step<'_> {
             if confirmed.is_clean {
                 record.found_clean(scope, now);
             }
-            if let Some(node) = record
-                .incoming()
-                .into_iter()
-                .flat_map(|batch| &batch.nodes)
-                .find(|node| confirmed.lost.contains(&node.instance))
+            let is_lost = |node: &Instance| confirmed.lost.contains(&node.instance);
+            if let Some(node) =
+                record.incoming().and_then(|batch| batch.nodes.iter().find(|node| is_lost(node)))
             {
-                record.offer_failed(CloudError::no_capacity(format!(
-                    "{} ended while it was booting",
-                    node.instance
-                )));
+                let message = format!("{} ended while it was booting", node.instance);
+                record.offer_failed(CloudError::no_capacity(message));
             }
             if !confirmed.lost.is_empty() {
-                record.release(|node| confirmed.lost.contains(&node.instance));
+                record.release(is_lost);
             }
         });
     }

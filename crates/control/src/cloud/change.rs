@@ -20,9 +20,8 @@ impl Step<'_> {
     /// Rolls back the purchase that an `apply` waits for, if it is still under way.
     pub fn cancel_purchase(&mut self, name: &str, caller: &Caller) -> Result<()> {
         self.check_fleet_owner(name, caller)?;
-        if let Some(record) = self
-            .cloud_record(name)?
-            .filter(|record| record.purchase.as_ref().is_some_and(Purchase::is_awaited))
+        if let Some(record) = self.cloud_record(name)?
+            && record.purchase.as_ref().is_some_and(Purchase::is_awaited)
         {
             self.change_cloud_fleet(record.id(), |record| record.give_up(None));
         }
@@ -50,7 +49,8 @@ impl Step<'_> {
     fn changed_in_place(&self, mut record: CloudFleet, request: &FleetRequest) -> Result<CloudFleet> {
         check_ttl(&record, &request.fleet, self.now.wall)?;
         let previous = std::mem::replace(&mut record.spec, request.fleet.clone()).nodes;
-        (record.origin, record.error, record.is_halted) = (request.origin.clone(), None, false);
+        record.origin.clone_from(&request.origin);
+        record.resume();
         let (counts, is_resized) = (record.counts(), previous != record.spec.nodes);
         if record.purchase.is_some() && !is_resized {
             return Ok(record);
@@ -62,7 +62,7 @@ impl Step<'_> {
         };
         let wanted = if is_resized { counts.at_first() } else { counts.min };
         record.buy(wanted.saturating_sub(record.size()), purpose, self.new_id(), self.now.wall);
-        let mut nodes: Vec<_> = record.nodes().iter().map(|(_, node)| (node.host, node.number)).collect();
+        let mut nodes: Vec<_> = record.instances().map(|node| (node.host, node.number)).collect();
         nodes.sort_by_key(|(host, number)| (self.claims.on(*host).is_empty(), *number));
         let excess: Vec<_> =
             nodes.into_iter().skip(counts.max.map_or(usize::MAX, |max| max as usize)).collect();
@@ -73,16 +73,12 @@ impl Step<'_> {
     /// The record after these instances are released, and as many replacements requested.
     pub(crate) fn cloud_fleet_replacing(&self, name: &str, instances: &[u32]) -> Result<CloudFleet> {
         let mut record = self.cloud_record(name)?.cloned().ok_or_else(|| {
-            Problem::new(
-                format!("the fleet {name} has SSH hosts, which fabrun cannot replace"),
-                "cordon the host, or change the fleet's file",
-            )
+            let message = format!("the fleet {name} has SSH hosts, which fabrun cannot replace");
+            Problem::new(message, "cordon the host, or change the fleet's file")
         })?;
         if record.purchase.is_some() {
-            return Err(conflict(
-                format!("the fleet {name} is buying nodes now"),
-                "wait until `fabrun fleet` shows them",
-            ));
+            let message = format!("the fleet {name} is buying nodes now");
+            return Err(conflict(message, "wait until `fabrun fleet` shows them"));
         }
         record.replace(instances, self.new_id(), self.now.wall);
         Ok(record)
@@ -104,10 +100,8 @@ impl Step<'_> {
 
     /// The records after these instances are released, or the whole fleet if none are named.
     pub(crate) fn cloud_fleets_without(&self, name: &str, instances: &[u32]) -> Vec<CloudFleet> {
-        let undeleted = self
-            .cloud_fleets_named(name)
-            .filter(|record| record.ending != Some(FleetEnding::Deleted))
-            .cloned();
+        let undeleted =
+            self.cloud_fleets_named(name).filter(|record| record.ending != Some(FleetEnding::Deleted));
         let change = |mut record: CloudFleet| {
             match instances {
                 [] => record.end(FleetEnding::Deleted),
@@ -115,19 +109,14 @@ impl Step<'_> {
             }
             record
         };
-        undeleted.map(change).collect()
+        undeleted.cloned().map(change).collect()
     }
 }
 
 fn check_ttl(record: &CloudFleet, spec: &Fleet, now: Millis) -> Result<(), Problem> {
     let deadline = deadline_of(spec, record.created_at);
-    let orders = record
-        .batches
-        .iter()
-        .map(|batch| &batch.order)
-        .chain(record.purchase.as_ref().and_then(Purchase::order));
-    let fixed =
-        orders.filter(|order| order.site.fixes_deadline).filter_map(|order| order.request.deadline).min();
+    let orders = record.orders().filter(|order| order.site.fixes_deadline);
+    let fixed = orders.filter_map(|order| order.request.deadline).min();
     let problem = match (deadline, fixed) {
         (Some(deadline), _) if deadline <= now => Problem::new(
             "this `ttl` has run out, since it counts from when the fleet was made",

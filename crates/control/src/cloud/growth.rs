@@ -5,7 +5,7 @@ use fabrun_protocol::purchase::{CloudError, ErrorKind};
 use fabrun_protocol::{FleetId, HostId, RunId};
 use fabrun_spec::Problem;
 
-use super::{CloudFleet, CloudFleetState, FleetEnding, Purchase, Purpose, run_idle_limit};
+use super::{CloudFleet, CloudFleetState, FleetEnding, Purpose, run_idle_limit};
 use crate::run::{Run, RunRecord};
 use crate::state::Edit;
 use crate::{Effect, Instant, State, Step};
@@ -21,17 +21,15 @@ pub struct GrowthRefusal {
 impl State {
     pub(crate) fn cloud_capacity(&self, cloud: &CloudFleetState) -> CloudCapacity {
         let record = &cloud.record;
-        let refusals = cloud
-            .refusals
-            .iter()
-            .filter(|(_, refusal)| refusal.until.is_none_or(|until| self.now.steady < until));
+        let holds = |refusal: &GrowthRefusal| refusal.until.is_none_or(|until| self.now.steady < until);
+        let refusals = cloud.refusals.iter().filter(|(_, refusal)| holds(refusal));
         let is_buying = record.purchase.is_some() || record.shortfall() > 0;
         let buying = is_buying.then(|| self.activity(cloud).unwrap_or_else(|| "replacing nodes".into()));
         CloudCapacity {
             selection: record.selection(),
             room: record.counts().max.map_or(u32::MAX, |max| max.saturating_sub(record.size())),
             buying: buying.or_else(|| self.awaited_check(record.name())),
-            buying_for: record.purchase.as_ref().and_then(Purchase::run),
+            buying_for: record.buying_for(),
             mounts: record.spec.mounts.iter().flatten().map(|mount| mount.mount_point()).collect(),
             refusals: refusals
                 .map(|(run, refusal)| (*run, (refusal.problem.clone(), refusal.until.is_none())))
@@ -53,10 +51,8 @@ impl State {
 impl Step<'_> {
     /// The record as it would be while it buys `growth`.
     pub(crate) fn grown_fleet(&self, run: &RunRecord, growth: Growth) -> Option<CloudFleet> {
-        let (mut record, profile) = (
-            (*self.cloud_fleet_of(self.fleets.get(&growth.fleet)?)?.record).clone(),
-            &run.submission.task.profile,
-        );
+        let mut record = (*self.cloud_fleet_of(self.fleets.get(&growth.fleet)?)?.record).clone();
+        let profile = &run.submission.task.profile;
         let purpose = Purpose::Run {
             id: run.id,
             selection: growth.selection.into(),
@@ -70,12 +66,8 @@ impl Step<'_> {
     /// Call before each new pass over the queue.
     pub(crate) fn forget_growth_requests(&mut self) {
         for (id, known) in self.cloud_fleets.clone() {
-            let left: Vec<_> = known
-                .refusals
-                .keys()
-                .chain(known.bought.keys())
-                .filter(|run| self.queued_run(**run).is_none())
-                .collect();
+            let runs = known.refusals.keys().chain(known.bought.keys());
+            let left: Vec<_> = runs.filter(|run| self.queued_run(**run).is_none()).collect();
             if (known.growth_request.is_some() || !left.is_empty())
                 && let Some(cloud) = self.state.cloud_fleets.edit(&id)
             {
@@ -108,22 +100,19 @@ impl Step<'_> {
             "apply the file again to rent others; with `check: false` in the fleet's file, nodes are kept as they come",
         ));
         self.change_cloud_fleet(id, |record| record.checked(problem.as_ref().map(Problem::to_string)));
-        if let Some(cloud) = self.state.cloud_fleets.edit(&id).filter(|cloud| cloud.record.is_halted) {
-            cloud.refusals.extend(
-                cloud
-                    .bought_for
-                    .zip(problem)
-                    .map(|(run, problem)| (run, GrowthRefusal { problem, until: None })),
-            );
+        if let Some(cloud) = self.state.cloud_fleets.edit(&id).filter(|cloud| cloud.record.is_halted)
+            && let Some((run, problem)) = cloud.bought_for.zip(problem)
+        {
+            cloud.refusals.insert(run, GrowthRefusal { problem, until: None });
         }
     }
 
     pub(super) fn fail_purchase(&mut self, id: FleetId, error: CloudError) {
         let Some(record) = self.cloud_fleets.get(&id).map(|cloud| cloud.record.clone()) else { return };
         self.effect(Effect::Warn(format!("fleet {} gives up a purchase: {error}", record.name())));
-        if let Some(run) = record.purchase.as_ref().and_then(Purchase::run).and_then(|run| self.run(run)) {
-            let (run, pause) =
-                (run.record.id, CloudFleet::search_pause(self.now.wall - run.record.submitted_at));
+        if let Some(run) = record.buying_for().and_then(|run| self.run(run)) {
+            let pause = CloudFleet::search_pause(self.now.wall - run.record.submitted_at);
+            let run = run.record.id;
             let refusal = GrowthRefusal {
                 problem: Problem::new(&error.message, &error.fix),
                 until: (error.kind == ErrorKind::Capacity).then_some(self.now.steady + pause),

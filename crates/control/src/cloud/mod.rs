@@ -104,9 +104,8 @@ impl Step<'_> {
     /// Makes the hosts and the fleet agree with the record.
     pub(crate) fn adopt_cloud_fleet(&mut self, record: Arc<CloudFleet>) {
         let (id, now) = (record.id(), self.now.steady);
-        let hosts_of = |record: &CloudFleet| {
-            BTreeSet::from_iter(record.all_batches().flat_map(|batch| &batch.nodes).map(|node| node.host))
-        };
+        let hosts_of =
+            |record: &CloudFleet| BTreeSet::from_iter(record.all_instances().map(|node| node.host));
         let before = self.cloud_fleets.get(&id).map(|cloud| cloud.record.clone());
         for host in before.iter().flat_map(|before| &hosts_of(before) - &hosts_of(&record)) {
             self.remove_host(host);
@@ -142,9 +141,10 @@ impl Step<'_> {
 
     fn adopt_batch(&mut self, record: &CloudFleet, batch: &InstanceBatch) {
         for node in &batch.nodes {
-            let Some(reached) = node.reached.as_ref().filter(|_| !self.hosts.contains_key(&node.host)) else {
+            let Some(reached) = &node.reached else { continue };
+            if self.hosts.contains_key(&node.host) {
                 continue;
-            };
+            }
             let endpoint = Endpoint::Instance {
                 fleet: record.id(),
                 key_seed: record.key_seed.clone(),

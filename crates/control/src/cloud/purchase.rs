@@ -27,7 +27,6 @@ pub struct Purchase {
     /// When the next search begins, and why the last one found nothing.
     pub pause: Option<(Millis, String)>,
     pub stage: Stage,
-    #[serde(default)]
     pub replaces: Option<Replaced>,
 }
 
@@ -96,16 +95,15 @@ pub fn explain_failed_offers(failed_offers: &[FailedOffer]) -> CloudError {
     let kind = if is_capacity { ErrorKind::Capacity } else { first.kind };
     let (mut lines, mut fixes) = (Vec::new(), Vec::new());
     for (error, offers) in causes.iter().take(CAUSES_SHOWN) {
-        let others = offers[1..].iter().map(|offer| {
-            match offer.machine.instance_type == offers[0].machine.instance_type {
-                true => format!(", {}", offer.place()),
-                false => format!(", {offer}"),
-            }
-        });
-        lines.push(match offers.len() == 1 && error.message.contains(offers[0].place()) {
-            true => error.message.clone(),
-            false => format!("{} [{}{}]", error.message, offers[0], others.collect::<String>()),
-        });
+        let offer = offers[0];
+        let mut names = vec![offer.to_string()];
+        for other in &offers[1..] {
+            let is_alike = other.machine.instance_type == offer.machine.instance_type;
+            names.push(if is_alike { other.place().to_owned() } else { other.to_string() });
+        }
+        let is_named = offers.len() == 1 && error.message.contains(offer.place());
+        let places = if is_named { String::new() } else { format!(" [{}]", names.join(", ")) };
+        lines.push(format!("{}{places}", error.message));
         if !fixes.contains(&error.fix) {
             fixes.push(error.fix.clone());
         }
@@ -131,10 +129,6 @@ impl Purchase {
         }
     }
 
-    pub fn run(&self) -> Option<RunId> {
-        if let Purpose::Run { id, .. } = self.purpose { Some(id) } else { None }
-    }
-
     pub fn run_idle_limit(&self) -> Option<Limit> {
         match self.purpose {
             Purpose::Run { idle_limit, .. } => Some(idle_limit),
@@ -149,6 +143,16 @@ impl Purchase {
 }
 
 impl CloudFleet {
+    /// The run that the purchase in progress is for.
+    pub fn buying_for(&self) -> Option<RunId> {
+        if let Purpose::Run { id, .. } = self.purchase.as_ref()?.purpose { Some(id) } else { None }
+    }
+
+    /// Forgets the last failure, so that the fleet may buy again.
+    pub fn resume(&mut self) {
+        (self.error, self.is_halted) = (None, false);
+    }
+
     pub fn buy(&mut self, count: u32, purpose: Purpose, id: Uuid, now: Millis) {
         self.purchase = (count > 0).then(|| Purchase {
             id,
@@ -170,7 +174,7 @@ impl CloudFleet {
             run_idle_limit: batch.run_idle_limit,
         });
         self.release(|node| numbers.contains(&node.number));
-        (self.error, self.is_halted) = (None, false);
+        self.resume();
         self.buy(numbers.len() as u32, Purpose::Replacement, id, now);
         if let Some(purchase) = &mut self.purchase {
             purchase.replaces = replaces;
@@ -194,13 +198,15 @@ impl CloudFleet {
     pub fn ordered(&mut self, order: Order, failed_offers: Vec<FailedOffer>) {
         self.region(&order.scope());
         if let Some(purchase) = &mut self.purchase {
-            (purchase.stage, purchase.failed_offers, purchase.pause) =
-                (Stage::Ordered(order), failed_offers, None);
+            purchase.stage = Stage::Ordered(order);
+            purchase.failed_offers = failed_offers;
+            purchase.pause = None;
         }
     }
 
     fn new_batch(&self, order: &Order, instances: Vec<(HostId, String)>, now: Millis) -> InstanceBatch {
-        let taken: Vec<_> = self.nodes().iter().map(|(_, node)| node.number).collect();
+        let taken: Vec<_> = self.instances().map(|node| node.number).collect();
+        let free_numbers = (0..).filter(|number| !taken.contains(number));
         let node = |((host, instance), number)| Instance {
             host,
             number,
@@ -213,21 +219,14 @@ impl CloudFleet {
             order: order.clone(),
             launched_at: now,
             run_idle_limit: self.purchase.as_ref().and_then(Purchase::run_idle_limit),
-            nodes: instances
-                .into_iter()
-                .zip((0..).filter(|number| !taken.contains(number)))
-                .map(node)
-                .collect(),
+            nodes: instances.into_iter().zip(free_numbers).map(node).collect(),
         }
     }
 
     pub fn launched(&mut self, instances: Vec<(HostId, String)>, now: Millis) {
-        let batch = self
-            .purchase
-            .as_ref()
-            .and_then(Purchase::order)
-            .map(|order| self.new_batch(order, instances, now));
-        if let Some((purchase, batch)) = self.purchase.as_mut().zip(batch) {
+        let Some(order) = self.purchase.as_ref().and_then(Purchase::order) else { return };
+        let batch = self.new_batch(order, instances, now);
+        if let Some(purchase) = &mut self.purchase {
             purchase.stage = Stage::Starting(batch);
         }
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use fabrun_protocol::agent::Limits;
-use fabrun_protocol::purchase::{CloudError, ErrorKind};
+use fabrun_protocol::purchase::CloudError;
 use fabrun_protocol::{FleetId, HostId, Millis};
 use fabrun_spec::ServerConfig;
 
@@ -49,43 +49,31 @@ impl Step<'_> {
         let (record, now) = (&*cloud.record, self.now.wall);
         let purchase = record.purchase.as_ref();
         let nodes_where = |holds: &dyn Fn(&Instance) -> bool| {
-            BTreeSet::from_iter(
-                record
-                    .batches
-                    .iter()
-                    .flat_map(|batch| &batch.nodes)
-                    .filter(|node| holds(node))
-                    .map(|node| node.host),
-            )
+            BTreeSet::from_iter(record.instances().filter(|node| holds(node)).map(|node| node.host))
         };
-        let (unfit, expired) =
-            (nodes_where(&|node| self.is_unfit(record, node.host)), self.idle_for_too_long(record));
-        let turned = nodes_where(&|node| node.idle_since.is_some() == self.is_claimed(node.host));
+        let unfit = nodes_where(&|node| self.is_unfit(record, node.host));
+        let expired = self.idle_for_too_long(record);
+        // The nodes that have become idle, or busy again.
+        let changed = nodes_where(&|node| node.idle_since.is_some() == self.is_claimed(node.host));
         if record.ending.is_none() && record.deadline().is_some_and(|deadline| now >= deadline) {
             self.change_cloud_fleet(id, |record| record.end(FleetEnding::Expired));
-        } else if purchase.and_then(Purchase::run).is_some_and(|run| self.queued_run(run).is_none()) {
+        } else if record.buying_for().is_some_and(|run| self.queued_run(run).is_none()) {
             self.change_cloud_fleet(id, |record| record.give_up(None));
         } else if record.is_purchase_overdue(now) {
-            self.fail_purchase(
-                id,
-                CloudError::new(
-                    ErrorKind::Rejected,
-                    "the nodes were not bought in time",
-                    "apply the file again",
-                ),
-            );
+            let error = CloudError::rejected("the nodes were not bought in time", "apply the file again");
+            self.fail_purchase(id, error);
         } else if let Some(error) = record.incoming().and_then(|batch| self.boot_failure(cloud, batch)) {
             self.fail_purchase(id, error);
         } else if let Some(batch) = purchase.and_then(|purchase| self.booted(purchase)) {
-            let (run, hosts) =
-                (purchase.and_then(Purchase::run), Vec::from_iter(batch.nodes.iter().map(|node| node.host)));
-            for host in hosts.iter().filter(|_| record.spec.is_cluster() && record.spec.check != Some(false))
-            {
-                self.change_conditions(*host, |conditions| conditions.awaits_check = true);
+            let hosts: Vec<_> = batch.nodes.iter().map(|node| node.host).collect();
+            if record.spec.is_cluster() && record.spec.check != Some(false) {
+                for host in &hosts {
+                    self.change_conditions(*host, |conditions| conditions.awaits_check = true);
+                }
             }
             if let Some(cloud) = self.state.cloud_fleets.edit(&id) {
-                cloud.bought_for = run;
-                cloud.bought.extend(run.map(|run| (run, hosts)));
+                cloud.bought_for = record.buying_for();
+                cloud.bought.extend(cloud.bought_for.map(|run| (run, hosts)));
             }
             self.change_cloud_fleet(id, |record| record.joined(batch));
         } else if !unfit.is_empty() {
@@ -102,14 +90,10 @@ impl Step<'_> {
                 self.queued_run(*run).and_then(|run| self.grown_fleet(&run.record, growth.clone()))
         {
             self.store_cloud_fleet(grown);
-        } else if !turned.is_empty() {
+        } else if !changed.is_empty() {
             self.change_cloud_fleet(id, |record| {
-                for node in record
-                    .batches
-                    .iter_mut()
-                    .flat_map(|batch| &mut batch.nodes)
-                    .filter(|node| turned.contains(&node.host))
-                {
+                let nodes = record.batches.iter_mut().flat_map(|batch| &mut batch.nodes);
+                for node in nodes.filter(|node| changed.contains(&node.host)) {
                     node.idle_since = node.idle_since.xor(Some(now));
                 }
             });
@@ -123,23 +107,13 @@ impl Step<'_> {
 
     /// Marks runs whose node `after` lacks: it may have finished its job unseen, then shut down as idle.
     pub(super) fn doubt_runs_that_may_have_idled_out(&mut self, before: &CloudFleet, after: &CloudFleet) {
-        let staying: BTreeSet<_> = after.nodes().iter().map(|(_, node)| node.host).collect();
+        let staying: BTreeSet<_> = after.instances().map(|node| node.host).collect();
         for (node, limit) in before.idle_limits() {
             let Some(limit) = limit.filter(|_| !staying.contains(&node.host)) else { continue };
-            let Some(run) = self
-                .claims
-                .on(node.host)
-                .iter()
-                .find_map(|claim| self.run(claim.holder.run()?.id))
-                .filter(|run| run.record.doubt.is_none() && run.is_stored())
-            else {
-                continue;
-            };
-            let heard_at = self
-                .environment
-                .last_seen(node.host)
-                .and_then(|seen| seen.date)
-                .or(run.attempt().map(|attempt| attempt.record.placed_at));
+            let run = self.claims.on(node.host).iter().find_map(|claim| self.run(claim.holder.run()?.id));
+            let Some(run) = run.filter(|run| run.record.doubt.is_none() && run.is_stored()) else { continue };
+            let seen_at = self.environment.last_seen(node.host).and_then(|seen| seen.date);
+            let heard_at = seen_at.or(run.attempt().map(|attempt| attempt.record.placed_at));
             let id = run.record.id;
             if self.now.wall - heard_at.unwrap_or(0) >= (limit + OUTPUT_MARGIN_SECONDS) as Millis * 1000
                 && let Some(run) = self.edit_run(id)
@@ -152,17 +126,16 @@ impl Step<'_> {
 
     /// Whether the node failed its check or a restarted run left it, so that paying for it is a waste.
     fn is_unfit(&self, record: &CloudFleet, host: HostId) -> bool {
-        let (now, timeout) =
-            (self.now.steady, (self.config.node_timeout().0 * TIMEOUTS_BEFORE_REPLACING) as Millis * 1000);
+        let now = self.now.steady;
+        let timeout = (self.config.node_timeout().0 * TIMEOUTS_BEFORE_REPLACING) as Millis * 1000;
         // If no node is reachable, the fault may be the server's, so silence does not prove a node lost.
-        let is_heard = |(_, node): (_, &Instance)| {
-            self.environment
-                .last_seen(node.host)
-                .is_some_and(|seen| now - seen.at < timeout / 3 && seen.at - seen.since > timeout)
+        let is_heard = |node: &Instance| {
+            let seen = self.environment.last_seen(node.host);
+            seen.is_some_and(|seen| now - seen.at < timeout / 3 && seen.at - seen.since > timeout)
         };
         let stays_away = || {
             self.hosts[&host].missed_at.is_some_and(|time| now - time > timeout)
-                && record.nodes().into_iter().any(is_heard)
+                && record.instances().any(is_heard)
         };
         !self.is_claimed(host)
             && (self.conditions.get(&host).is_some_and(|conditions| conditions.is_to_be_replaced)
@@ -171,13 +144,12 @@ impl Step<'_> {
 
     fn idle_for_too_long(&self, record: &CloudFleet) -> BTreeSet<HostId> {
         // A run may be waiting for these nodes together with those that are being bought.
-        let is_awaited = record.purchase.as_ref().is_some_and(|purchase| purchase.run().is_some());
+        if record.buying_for().is_some() {
+            return BTreeSet::new();
+        }
         let is_expired = |(node, limit): &(&Instance, Option<u64>)| {
-            !is_awaited
-                && node
-                    .idle_since
-                    .zip(*limit)
-                    .is_some_and(|(since, limit)| self.now.wall >= since + limit as Millis * 1000)
+            let end = node.idle_since.zip(*limit).map(|(since, limit)| since + limit as Millis * 1000);
+            end.is_some_and(|end| self.now.wall >= end)
                 && self.hosts[&node.host].contact != Contact::Connecting
         };
         record.idle_limits().into_iter().filter(is_expired).map(|(node, _)| node.host).collect()
@@ -186,35 +158,26 @@ impl Step<'_> {
     /// The batch with what its nodes have reported, once they all have.
     fn booted(&self, purchase: &Purchase) -> Option<InstanceBatch> {
         let Stage::Booting(batch) = &purchase.stage else { return None };
-        let reported = |node: &Instance| Instance {
-            inventory: self.hosts[&node.host].inventory.clone(),
-            ..node.clone()
-        };
-        batch
-            .nodes
-            .iter()
-            .all(|node| self.is_connected(node.host))
-            .then(|| InstanceBatch { nodes: batch.nodes.iter().map(reported).collect(), ..batch.clone() })
+        let mut batch = batch.nodes.iter().all(|node| self.is_connected(node.host)).then(|| batch.clone())?;
+        for node in &mut batch.nodes {
+            node.inventory.clone_from(&self.hosts[&node.host].inventory);
+        }
+        Some(batch)
     }
 
     fn boot_failure(&self, cloud: &CloudFleetState, batch: &InstanceBatch) -> Option<CloudError> {
-        let error = |message: String, fix: &str| CloudError::new(ErrorKind::Rejected, message, fix);
         let mut contacts =
             batch.nodes.iter().map(|node| (&node.instance, self.host(node.host).map(|host| &host.contact)));
         for (instance, contact) in contacts.clone() {
             if let Some(Contact::Unreachable(failure)) = contact
                 && !failure.transient
             {
-                return Some(error(
-                    format!("{instance} did not become a node: {failure}"),
-                    "correct that, and apply the file again",
-                ));
+                let message = format!("{instance} did not become a node: {failure}");
+                return Some(CloudError::rejected(message, "correct that, and apply the file again"));
             }
         }
-        let (limit, (instance, contact)) = (
-            self.config.boot_timeout(),
-            contacts.find(|(_, contact)| *contact != Some(&Contact::Connected))?,
-        );
+        let (instance, contact) = contacts.find(|(_, contact)| *contact != Some(&Contact::Connected))?;
+        let limit = self.config.boot_timeout();
         let state = match contact {
             Some(Contact::Unreachable(failure)) => &failure.message,
             Some(_) => "it has not answered",
@@ -222,7 +185,7 @@ impl Step<'_> {
         };
         (self.now.steady - cloud.launched_at > limit.0 as Millis * 1000).then(|| {
             let fix = "check that this machine can reach the nodes on port 22 from an address in `ssh_sources`, or raise `boot_timeout` in config.yml";
-            error(format!("{instance} was not ready after {limit} ({state})"), fix)
+            CloudError::rejected(format!("{instance} was not ready after {limit} ({state})"), fix)
         })
     }
 
@@ -231,15 +194,13 @@ impl Step<'_> {
         let (deadline, unclaimed) = (record.deadline(), unclaimed_seconds(&self.config));
         for ((node, limit), (batch, _)) in record.idle_limits().into_iter().zip(record.nodes()) {
             let warn_at = batch.order.site.ends_at.map(|end| end - fabrun_plan::recovery::ADVANCE_WARNING);
-            let margin = match record.purchase.as_ref().and_then(Purchase::run) {
+            let margin = match record.buying_for() {
                 Some(_) => unclaimed,
                 None if self.is_claimed(node.host) => OUTPUT_MARGIN_SECONDS,
                 None => IDLE_MARGIN_SECONDS,
             };
-            self.set_limits(
-                node.host,
-                Limits { deadline, idle_seconds: limit.map(|limit| limit + margin), warn_at },
-            );
+            let idle_seconds = limit.map(|limit| limit + margin);
+            self.set_limits(node.host, Limits { deadline, idle_seconds, warn_at });
         }
         for node in record.incoming().iter().flat_map(|batch| &batch.nodes) {
             self.set_limits(node.host, Limits { deadline, idle_seconds: Some(unclaimed), warn_at: None });

@@ -151,6 +151,11 @@ impl CloudFleet {
         nodes
     }
 
+    /// The nodes that have joined, in the order of their batches.
+    pub fn instances(&self) -> impl Iterator<Item = &Instance> {
+        self.batches.iter().flat_map(|batch| &batch.nodes)
+    }
+
     pub fn size(&self) -> u32 {
         self.batches.iter().map(|batch| batch.nodes.len() as u32).sum()
     }
@@ -163,6 +168,15 @@ impl CloudFleet {
     /// Its batches, and the one that is on its way.
     pub fn all_batches(&self) -> impl Iterator<Item = &InstanceBatch> {
         self.batches.iter().chain(self.incoming())
+    }
+
+    pub fn all_instances(&self) -> impl Iterator<Item = &Instance> {
+        self.all_batches().flat_map(|batch| &batch.nodes)
+    }
+
+    /// The orders of its batches, and of the purchase in progress.
+    pub fn orders(&self) -> impl Iterator<Item = &Order> {
+        self.batches.iter().map(|batch| &batch.order).chain(self.purchase.as_ref().and_then(Purchase::order))
     }
 
     /// How many nodes the fleet must buy to be back at its minimum.
@@ -193,13 +207,10 @@ impl CloudFleet {
 
     /// Each node with its idle limit. The first `min` of them have none.
     pub fn idle_limits(&self) -> Vec<(&Instance, Option<u64>)> {
-        let is_spare = |position| position >= self.counts().min;
-        let nodes = (0..).zip(self.nodes());
-        nodes
-            .map(|(position, (batch, node))| {
-                (node, self.idle_limit(batch.run_idle_limit).filter(|_| is_spare(position)))
-            })
-            .collect()
+        let with_limit = |(position, (batch, node)): (u32, (&InstanceBatch, _))| {
+            (node, self.idle_limit(batch.run_idle_limit).filter(|_| position >= self.counts().min))
+        };
+        (0..).zip(self.nodes()).map(with_limit).collect()
     }
 
     /// Releases the nodes for which `leaves` is true.

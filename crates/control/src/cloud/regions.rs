@@ -38,12 +38,11 @@ pub struct Leaving {
 impl CloudFleet {
     pub fn region(&mut self, scope: &Scope) -> &mut RegionUsage {
         let index = self.regions.iter().position(|region| region.scope == *scope).unwrap_or_else(|| {
-            let (scope, leaving) = (scope.clone(), Vec::new());
             self.regions.push(RegionUsage {
-                scope,
+                scope: scope.clone(),
                 has_garbage: false,
                 is_rolling_back: false,
-                leaving,
+                leaving: Vec::new(),
                 clean_since: 0,
             });
             self.regions.len() - 1
@@ -82,12 +81,7 @@ impl CloudFleet {
     /// What must stay in a region. All else there that has the fleet's tags is removed.
     pub fn desired_resources(&self, scope: &Scope, now: Millis) -> DesiredResources {
         let purchase = self.purchase.as_ref();
-        let orders = self
-            .batches
-            .iter()
-            .map(|batch| &batch.order)
-            .chain(purchase.and_then(|purchase| purchase.order()));
-        let orders: Vec<_> = orders.filter(|order| order.scope() == *scope).collect();
+        let orders: Vec<_> = self.orders().filter(|order| order.scope() == *scope).collect();
         let batches = || self.all_batches().filter(|batch| batch.order.scope() == *scope);
         let nodes = || batches().flat_map(|batch| &batch.nodes);
         let leaving =
@@ -123,10 +117,8 @@ impl CloudFleet {
         let region = self.region(scope);
         region.is_rolling_back = false;
         for node in std::mem::take(&mut region.leaving) {
-            self.spent = self
-                .spent
-                .zip(self.cost(&node.offer, node.launched_at, now))
-                .map(|(spent, cost)| spent + cost);
+            let cost = self.cost(&node.offer, node.launched_at, now);
+            self.spent = self.spent.zip(cost).map(|(spent, cost)| spent + cost);
         }
     }
 

@@ -129,27 +129,19 @@ impl RegionPoll {
             is_clean: both(<[_]>::is_empty),
             lost: &self.missing & &missing,
         };
-        self.addresses = found
-            .iter()
-            .filter(|resource| resource.kind == ResourceKind::Address)
-            .map(|address| address.id.clone())
-            .collect();
+        let addresses = found.iter().filter(|resource| resource.kind == ResourceKind::Address);
+        self.addresses = addresses.map(|address| address.id.clone()).collect();
         let since = last.filter(|(last, _)| *last == found).map_or(now, |(_, since)| since);
         match found.first() {
-            Some(Resource { kind, id }) if confirmed.is_vacated && now - since > STUCK => self.retry.failed(
-                CloudError::setup(
-                    format!("the {kind} {id} cannot be deleted, because something else uses it"),
-                    "remove what refers to it",
-                ),
-                moment,
-            ),
+            Some(Resource { kind, id }) if confirmed.is_vacated && now - since > STUCK => {
+                let message = format!("the {kind} {id} cannot be deleted, because something else uses it");
+                self.retry.failed(CloudError::setup(message, "remove what refers to it"), moment);
+            }
             Some(_) => self.retry.poll_again(moment),
             None => {
                 let is_unconfirmed = (has_garbage && !confirmed.is_clean) || !missing.is_empty();
-                self.retry = Retry {
-                    due: Some(now + if is_unconfirmed { CONFIRMING_POLL } else { ROUTINE_POLL }),
-                    ..Retry::default()
-                };
+                let interval = if is_unconfirmed { CONFIRMING_POLL } else { ROUTINE_POLL };
+                self.retry = Retry { due: Some(now + interval), ..Retry::default() };
             }
         }
         // Resources released later must also be seen gone by two polls.
@@ -196,14 +188,8 @@ mod tests {
             .map(|seen| (seen.is_vacated, seen.is_clean));
         assert_eq!(confirmed, [(false, false), (false, false), (false, false), (true, false), (true, true)]);
         let lost = [true, false, true, true].map(|is_missing| {
-            poll.answered(
-                Vec::new(),
-                is_missing.then(|| "i-1".to_owned()).into_iter().collect(),
-                false,
-                START,
-            )
-            .lost
-            .len()
+            let missing = BTreeSet::from_iter(is_missing.then(|| "i-1".to_owned()));
+            poll.answered(Vec::new(), missing, false, START).lost.len()
         });
         assert_eq!(lost, [0, 0, 0, 1]);
     }

@@ -6,22 +6,18 @@ use fabrun_protocol::cloud::Offer;
 use fabrun_protocol::timestamp;
 
 use super::schedule::Retry;
-use super::{CloudFleet, CloudFleetState, FleetEnding, Purchase, Stage};
+use super::{CloudFleet, CloudFleetState, FleetEnding, Instance, Purchase, Stage};
 use crate::State;
 
-fn outside(number: u32, instance: &str, offer: &Offer, status: HostStatus) -> HostView {
+/// An instance that has yet to join its fleet, or has left it.
+fn non_member(number: u32, instance: &str, offer: &Offer, status: HostStatus) -> HostView {
     HostView {
         instance: number,
         hostname: instance.to_owned(),
         status,
-        error: None,
-        run: None,
-        inventory: None,
         instance_id: Some(instance.to_owned()),
         offer: Some(offer.clone()),
-        cordon: None,
-        fabric: None,
-        findings: Vec::new(),
+        ..HostView::default()
     }
 }
 
@@ -33,10 +29,8 @@ fn still_billing(all: &[&CloudFleetState]) -> String {
         all.iter().flat_map(|cloud| cloud.schedule.polls.values()).flat_map(|poll| &poll.addresses);
     let billed: Vec<_> = instances.chain(addresses.map(|address| format!("the address {address}"))).collect();
     let price: Option<f64> = leaving.iter().map(|node| node.offer.price).sum();
-    let price = price
-        .filter(|price| *price > 0.0)
-        .map(|price| format!(", at {} an hour", fabrun_fabric::dollars(price)))
-        .unwrap_or_default();
+    let price = price.filter(|price| *price > 0.0).map(fabrun_fabric::dollars);
+    let price = price.map(|price| format!(", at {price} an hour")).unwrap_or_default();
     if billed.is_empty() { String::new() } else { format!("; still billing: {}{price}", billed.join(", ")) }
 }
 
@@ -55,32 +49,24 @@ impl State {
             (host.instance_id, host.offer) = (Some(node.instance.clone()), Some(batch.offer().clone()));
         }
         if let Some(batch) = record.incoming() {
-            view.nodes.extend(
-                batch.nodes.iter().map(|node| {
-                    outside(node.number, &node.instance, batch.offer(), HostStatus::Provisioning)
-                }),
-            );
+            for Instance { number, instance, .. } in &batch.nodes {
+                view.nodes.push(non_member(*number, instance, batch.offer(), HostStatus::Provisioning));
+            }
         }
-        let leaving = all.iter().flat_map(|cloud| cloud.record.leaving());
-        view.nodes.extend(
-            leaving.map(|node| outside(node.number, &node.instance, &node.offer, HostStatus::Terminating)),
-        );
+        for node in all.iter().flat_map(|cloud| cloud.record.leaving()) {
+            view.nodes.push(non_member(node.number, &node.instance, &node.offer, HostStatus::Terminating));
+        }
 
-        let is_applying = record
-            .purchase
-            .as_ref()
-            .map_or(record.is_vacating() && record.error.is_some(), Purchase::is_awaited);
+        let is_rolling_back = record.is_vacating() && record.error.is_some();
+        let is_applying = record.purchase.as_ref().map_or(is_rolling_back, Purchase::is_awaited);
+        let is_replacing =
+            all.iter().any(|other| other.record.id() != record.id() && other.record.is_vacating());
         let checking = self.awaited_check(record.name());
         view.status = match record.ending {
             Some(_) if all.iter().any(|cloud| cloud.record.has_garbage()) => FleetStatus::Terminating,
             Some(FleetEnding::Failed) => FleetStatus::Failed,
             Some(_) => FleetStatus::Terminated,
-            None if is_applying
-                || checking.is_some()
-                || all.iter().any(|other| other.record.id() != record.id() && other.record.is_vacating()) =>
-            {
-                FleetStatus::Submitted
-            }
+            None if is_applying || is_replacing || checking.is_some() => FleetStatus::Submitted,
             None => FleetStatus::Active,
         };
         let mut backends: Vec<_> =
@@ -98,16 +84,14 @@ impl State {
                 cloud.unrecorded.join(", ")
             )
         });
-        let firewall_error = cloud
-            .schedule
-            .firewall_error
-            .as_ref()
-            .filter(|(_, has_lasted)| *has_lasted && record.purchase.is_none() && record.size() > 0);
-        view.error = unrecorded
-            .or(record.error.clone())
-            .or((record.ending == Some(FleetEnding::Expired)).then(|| "its `ttl` ran out".into()))
-            .or(firewall_error
-                .map(|(error, _)| format!("who may reach its SSH cannot be brought up to date: {error}")));
+        let firewall_error = match &cloud.schedule.firewall_error {
+            Some((error, true)) if record.purchase.is_none() && record.size() > 0 => {
+                Some(format!("who may reach its SSH cannot be brought up to date: {error}"))
+            }
+            _ => None,
+        };
+        let expiry = (record.ending == Some(FleetEnding::Expired)).then(|| "its `ttl` ran out".into());
+        view.error = unrecorded.or(record.error.clone()).or(expiry).or(firewall_error);
         let mut retries = all.iter().flat_map(|cloud| cloud.schedule.retries());
         view.obstacle = retries.find_map(|retry| Some(retry.obstacle()?.to_string() + &still_billing(&all)));
         view.price = all.iter().try_fold(0.0, |sum, cloud| Some(sum + cloud.record.hourly_price()?));

@@ -9,7 +9,7 @@ use fabrun_protocol::{HostId, Millis, RunId};
 use fabrun_spec::Problem;
 use fabrun_spec::listed_host::ListedHost;
 
-use super::{FleetRecord, HostRecord, difference, listed_hosts};
+use super::{FleetRecord, HostRecord, Member, difference, listed_hosts};
 use crate::cloud::CloudFleet;
 use crate::refusal::{conflict, not_found};
 use crate::run::refuse_bare_names;
@@ -57,12 +57,15 @@ impl State {
             .map_or(Ok(()), |fleet| caller.check_owns(&fleet.user, format_args!("the fleet {name}")))
     }
 
+    /// `None` unless there is a cloud fleet of this name.
+    fn shown_record(&self, name: &str) -> Option<&CloudFleet> {
+        Some(&self.cloud_fleet_of(self.fleets.get(name)?)?.record)
+    }
+
     /// The names of the runs on these hosts.
     fn runs_on(&self, hosts: impl IntoIterator<Item = HostId>) -> BTreeMap<&str, RunId> {
-        let runs = hosts
-            .into_iter()
-            .flat_map(|host| self.claims.on(host))
-            .filter_map(|claim| self.run(claim.holder.run()?.id));
+        let claims = hosts.into_iter().flat_map(|host| self.claims.on(host));
+        let runs = claims.filter_map(|claim| self.run(claim.holder.run()?.id));
         runs.filter(|run| run.is_stored()).map(|run| (run.record.name.as_str(), run.record.id)).collect()
     }
 
@@ -85,10 +88,8 @@ impl State {
         let affected = if spares_the_rest { displaced.clone() } else { self.runs_on(fleet.host_ids()) };
         if !force && !affected.is_empty() {
             let fix = "wait for that or stop it, or pass --force, which aborts the runs on hosts that leave";
-            return Err(conflict(
-                format!("the fleet {name} is busy with {}", Vec::from_iter(affected.into_keys()).join(", ")),
-                fix,
-            ));
+            let runs = Vec::from_iter(affected.into_keys()).join(", ");
+            return Err(conflict(format!("the fleet {name} is busy with {runs}"), fix));
         }
         Ok(displaced.into_values().collect())
     }
@@ -96,11 +97,7 @@ impl State {
     /// The fleet's runs, if the revision brings the end of its `ttl` forward.
     fn runs_cut_short(&self, name: &str, revision: &Revision) -> Vec<RunId> {
         let end = |record: &CloudFleet| record.deadline().unwrap_or(Millis::MAX);
-        let current = self
-            .fleets
-            .get(name)
-            .and_then(|fleet| self.cloud_fleet_of(fleet))
-            .map(|cloud| end(&cloud.record));
+        let current = self.shown_record(name).map(end);
         match revision {
             Revision::Rented(records) if records.last().is_some_and(|record| Some(end(record)) < current) => {
                 self.runs_on(revision.hosts()).into_values().collect()
@@ -114,13 +111,10 @@ impl Step<'_> {
     pub fn preview_fleet(&self, name: &str, request: &FleetRequest, caller: &Caller) -> Result<FleetPreview> {
         self.check_fleet_owner(name, caller)?;
         let revision = self.applied(name, request, caller)?;
-        let cloud =
-            self.fleets.get(name).and_then(|fleet| self.cloud_fleet_of(fleet)).map(|cloud| &*cloud.record);
+        let cloud = self.shown_record(name);
         let existing = self.fleets.get(name).filter(|_| cloud.is_none_or(|record| record.ending.is_none()));
-        let (difference, members) =
-            (existing.map(|fleet| difference::between(&fleet.spec, &request.fleet)), || {
-                existing.into_iter().flat_map(|fleet| fleet.host_ids())
-            });
+        let difference = existing.map(|fleet| difference::between(&fleet.spec, &request.fleet));
+        let members = || existing.into_iter().flat_map(|fleet| fleet.host_ids());
         let purchase_of = |record: &CloudFleet| record.purchase.as_ref().map(|purchase| purchase.id);
         let is_buyer = |record: &CloudFleet| {
             cloud.is_none_or(|old| {
@@ -184,10 +178,8 @@ impl Step<'_> {
         }
         if displaced.iter().any(|run| !aborted.contains(run)) {
             if !aborted.is_empty() {
-                return Err(conflict(
-                    format!("the fleet {name} changed while its runs were aborted"),
-                    "try again",
-                ));
+                let message = format!("the fleet {name} changed while its runs were aborted");
+                return Err(conflict(message, "try again"));
             }
             displaced.iter().for_each(|run| self.stop_run(*run, true, &caller.user));
             if let Some(fleet) = self.state.fleets.edit(name) {
@@ -202,13 +194,7 @@ impl Step<'_> {
                 records.into_iter().for_each(|record| self.store_cloud_fleet(record))
             }
             Revision::Listed(record) => {
-                for host in Vec::from_iter(
-                    self.fleets
-                        .get(name)
-                        .into_iter()
-                        .flat_map(|fleet| fleet.host_ids())
-                        .filter(|host| !staying.contains(host)),
-                ) {
+                for host in Vec::from_iter(self.hosts_of(name).filter(|host| !staying.contains(host))) {
                     self.remove_host(host);
                 }
                 if let Some(record) = record {
@@ -244,34 +230,22 @@ impl Step<'_> {
         let listed = listed_hosts(&request.fleet);
         for other in self.fleets.values().filter(|other| *other.name != *name) {
             let taken: BTreeSet<_> = listed_hosts(&other.spec).iter().map(ListedHost::machine).collect();
-            if let Some((index, host)) =
-                listed.iter().enumerate().find(|(_, host)| taken.contains(&host.machine()))
-            {
+            if let Some(index) = listed.iter().position(|host| taken.contains(&host.machine())) {
+                let (host, other) = (listed[index].hostname(), &other.name);
+                let message = format!("{host} is already in the fleet {other}");
                 let fix = format!(
-                    "remove it there, run `fabrun fleet delete {0}`, or set `name: {0}` here",
-                    other.name
+                    "remove it there, run `fabrun fleet delete {other}`, or set `name: {other}` here"
                 );
-                return Err(Problem::new(
-                    format!("{} is already in the fleet {}", host.hostname(), other.name),
-                    fix,
-                )
-                .at(format!("ssh_config.hosts.{index}"))
-                .into());
+                return Err(Problem::new(message, fix).at(format!("ssh_config.hosts.{index}")).into());
             }
         }
         // A host that stays keeps its id, and so its jobs.
-        let kept: BTreeMap<_, _> = existing
-            .iter()
-            .flat_map(|fleet| fleet.members.iter())
-            .map(|member| (&member.account, member.id))
-            .collect();
+        let members = existing.iter().flat_map(|fleet| fleet.members.iter());
+        let kept: BTreeMap<_, _> = members.map(|member| (&member.account, member.id)).collect();
         let host_record = |(number, host): (u32, &ListedHost)| {
             let account = host.account();
-            self.host_record(
-                kept.get(&account).copied().unwrap_or_else(|| HostId(self.new_id())),
-                number,
-                account,
-            )
+            let id = kept.get(&account).copied().unwrap_or_else(|| HostId(self.new_id()));
+            self.host_record(id, number, account)
         };
         Ok(Revision::Listed(Some(Box::new(FleetRecord {
             name: name.to_owned(),
@@ -287,31 +261,22 @@ impl Step<'_> {
     /// The fleet without these instances, or without any if none are named.
     fn without(&self, name: &str, instances: &[u32]) -> Result<Revision> {
         let fleet = self.fleet(name)?;
-        if let Some(missing) =
-            instances.iter().find(|number| fleet.members.iter().all(|member| member.number != **number))
-        {
-            return Err(not_found(
-                format!("the fleet {name} has no instance {missing}"),
-                "`fabrun fleet` lists them",
-            ));
+        let is_member = |number: &u32| fleet.members.iter().any(|member| member.number == *number);
+        if let Some(missing) = instances.iter().find(|number| !is_member(number)) {
+            let message = format!("the fleet {name} has no instance {missing}");
+            return Err(not_found(message, "`fabrun fleet` lists them"));
         }
         if fleet.cloud.is_some() {
             return Ok(Revision::Rented(self.cloud_fleets_without(name, instances)));
         }
-        let (stays, mut spec) = (
-            |member: &super::Member| !instances.is_empty() && !instances.contains(&member.number),
-            (*fleet.spec).clone(),
-        );
+        let stays = |member: &Member| !instances.is_empty() && !instances.contains(&member.number);
+        let mut spec = (*fleet.spec).clone();
         if let Some(config) = &mut spec.ssh_config {
             let mut members = fleet.members.iter();
             config.hosts.retain(|_| members.next().is_some_and(stays));
         }
-        let hosts = fleet
-            .members
-            .iter()
-            .filter(|member| stays(member))
-            .map(|member| self.host_record(member.id, member.number, member.account.clone()))
-            .collect();
+        let staying = fleet.members.iter().filter(|member| stays(member));
+        let hosts = staying.map(|member| self.host_record(member.id, member.number, member.account.clone()));
         let record = FleetRecord {
             name: name.to_owned(),
             user: fleet.user.clone(),
@@ -319,7 +284,7 @@ impl Step<'_> {
             origin: fleet.origin.clone(),
             spec,
             created_at: fleet.created_at,
-            hosts,
+            hosts: hosts.collect(),
         };
         Ok(Revision::Listed((!record.hosts.is_empty()).then(|| record.into())))
     }

@@ -20,23 +20,18 @@ impl State {
         if let Some(missing) =
             choice.hosts.iter().find(|word| !members.iter().any(|member| is_named(member, word)))
         {
-            return Err(not_found(
-                format!("the fleet {name} has no host `{missing}`"),
-                "`fabrun fleet` lists their instance numbers and names",
-            ));
+            let fix = "`fabrun fleet` lists their instance numbers and names";
+            return Err(not_found(format!("the fleet {name} has no host `{missing}`"), fix));
         }
         let is_chosen = |member: &Member| match &choice.hosts[..] {
             [] => self.cordon_of(member.id).is_some(),
             words => words.iter().any(|word| is_named(member, word)),
         };
         let chosen: Vec<_> = (0..members.len()).filter(|index| is_chosen(&members[*index])).collect();
-        anyhow::ensure!(
-            !chosen.is_empty(),
-            Problem::new(
-                format!("no host of the fleet {name} is cordoned"),
-                "name a host, by its instance number or its name"
-            )
-        );
+        if chosen.is_empty() {
+            let fix = "name a host, by its instance number or its name";
+            return Err(Problem::new(format!("no host of the fleet {name} is cordoned"), fix).into());
+        }
         Ok(chosen)
     }
 
@@ -50,10 +45,9 @@ impl Step<'_> {
     /// A run that is already on the host continues.
     pub fn cordon(&mut self, name: &str, choice: &HostChoice, caller: &Caller) -> Result<()> {
         self.check_fleet_owner(name, caller)?;
-        let (fleet, cordon) = (
-            self.fleet(name)?.clone(),
-            Cordon { reason: choice.reason.clone().unwrap_or("by the user".into()), by_check: false },
-        );
+        let fleet = self.fleet(name)?.clone();
+        let cordon =
+            Cordon { reason: choice.reason.clone().unwrap_or("by the user".into()), by_check: false };
         for index in self.chosen(&fleet, choice)? {
             self.change_conditions(fleet.members[index].id, |conditions| {
                 conditions.cordon = Some(cordon.clone())
@@ -68,10 +62,9 @@ impl Step<'_> {
         let fleet = self.fleet(name)?.clone();
         for index in self.chosen(&fleet, choice)? {
             let findings = self.findings_of(&fleet, index);
+            let errors = findings.iter().filter(|finding| finding.severity == Severity::Error);
             self.change_conditions(fleet.members[index].id, |conditions| {
-                conditions.accepted.extend(
-                    findings.iter().filter(|finding| finding.severity == Severity::Error).map(Finding::key),
-                );
+                conditions.accepted.extend(errors.map(Finding::key));
                 conditions.lift_cordon();
             });
         }

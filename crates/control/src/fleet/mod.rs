@@ -144,6 +144,11 @@ impl State {
         })
     }
 
+    /// Empty if there is no such fleet.
+    pub(crate) fn hosts_of(&self, fleet: &str) -> impl Iterator<Item = HostId> {
+        self.fleets.get(fleet).into_iter().flat_map(|fleet| fleet.host_ids())
+    }
+
     /// What each member was rented as.
     pub(crate) fn offers_of(&self, fleet: &Fleet) -> Vec<Option<&Offer>> {
         match self.cloud_fleet_of(fleet) {
@@ -156,17 +161,12 @@ impl State {
         fleet.summary.get_or_init(|| {
             let hosts: Vec<_> = fleet.host_ids().map(|id| &self.hosts[&id]).collect();
             let inventories = || hosts.iter().filter_map(|host| host.inventory.as_deref());
-            let connected: Vec<_> = hosts
-                .iter()
-                .zip(self.offers_of(fleet))
-                .map(|(host, offer)| {
-                    Some(findings::Host {
-                        inventory: host.inventory.as_ref().filter(|_| host.is_connected())?,
-                        offer,
-                    })
+            let connected = hosts.iter().zip(self.offers_of(fleet)).filter(|(host, _)| host.is_connected());
+            let all: Vec<_> = connected
+                .filter_map(|(host, offer)| {
+                    Some(findings::Host { inventory: host.inventory.as_ref()?, offer })
                 })
                 .collect();
-            let all = Vec::from_iter(connected.into_iter().flatten());
             Summary {
                 // Hosts that never work together need not be alike.
                 peers: if fleet.spec.is_cluster() { Peers::of(&all) } else { Peers::default() },
@@ -189,10 +189,9 @@ impl State {
             let offer = self.cloud_fleet_of(fleet).map(|cloud| cloud.record.nodes()[index].0.offer());
             summary.peers.findings(&findings::Host { inventory, offer })
         };
-        let mut findings = match fleet.changed.contains(&index) {
-            true => Cow::from(find()),
-            false => Cow::from(summary.findings[index].get_or_init(find)),
-        };
+        let is_stale = fleet.changed.contains(&index);
+        let mut findings =
+            if is_stale { Cow::from(find()) } else { Cow::from(summary.findings[index].get_or_init(find)) };
         if !findings.is_empty()
             && let Some(conditions) = self.conditions.get(&fleet.members[index].id)
         {
@@ -264,10 +263,8 @@ impl Step<'_> {
             self.change_host(host, |host| host.membership = Membership::None);
         }
         if let Some(fleet) = fleet {
-            self.state.fleets.insert(
-                name.to_owned(),
-                Fleet { drains: old.map_or(0, |old| old.drains), ..fleet.clone() }.into(),
-            );
+            let drains = old.map_or(0, |old| old.drains);
+            self.state.fleets.insert(name.to_owned(), Fleet { drains, ..fleet.clone() }.into());
             for (index, host) in fleet.host_ids().enumerate() {
                 self.change_host(host, |host| {
                     host.membership = Membership::Fleet(Slot { fleet: fleet.name.clone(), index })
@@ -281,11 +278,9 @@ impl Step<'_> {
         let (fleet, listed) = (Fleet::new(record, None), listed_hosts(&record.spec));
         for ((stored, name), listed) in record.hosts.iter().zip(listed_host::names(&listed)).zip(listed) {
             let internal_ip = listed.internal_ip();
-            let mut new = Host::new(
-                name,
-                Endpoint::Listed { fleet: fleet.name.clone(), host: listed, is_confined: record.is_confined },
-                self.now.steady,
-            );
+            let endpoint =
+                Endpoint::Listed { fleet: fleet.name.clone(), host: listed, is_confined: record.is_confined };
+            let mut new = Host::new(name, endpoint, self.now.steady);
             new.inventory.clone_from(&stored.inventory);
             let mut host = self.host(stored.id).cloned().unwrap_or_else(|| new.clone());
             host.name = new.name;

@@ -25,9 +25,9 @@ impl State {
     fn view_of_fleet(&self, fleet: &Fleet) -> FleetView {
         let host_view = |(index, member): (usize, &Member)| {
             let (host, run) = (&self.hosts[&member.id], self.holder_of(member.id));
-            let misfit = host.inventory.as_ref().and_then(|inventory| {
-                fabrun_plan::check_member(&fleet.spec, host.internal_ip, inventory).err()
-            });
+            let inventory = host.inventory.as_ref();
+            let misfit =
+                inventory.and_then(|own| fabrun_plan::check_member(&fleet.spec, host.internal_ip, own).err());
             let cordon = self.cordon_of(member.id).cloned();
             let status = match host.reach(self.now.steady) {
                 Reach::Connecting => HostStatus::Provisioning,
@@ -44,26 +44,21 @@ impl State {
                 status,
                 error: host.failure().map(str::to_owned).or(misfit.map(|problem| format!("it {problem}"))),
                 run: run.map(ToString::to_string),
-                inventory: host.inventory.clone(),
-                instance_id: None,
-                offer: None,
+                inventory: inventory.cloned(),
                 cordon,
-                fabric: host
-                    .inventory
-                    .as_ref()
-                    .and_then(|inventory| ports::describe(&inventory.hardware.rdma_ports)),
+                fabric: inventory.and_then(|own| ports::describe(&own.hardware.rdma_ports)),
                 findings: self.findings_of(fleet, index).into(),
+                ..HostView::default()
             }
         };
         let nodes: Vec<_> = fleet.members.iter().enumerate().map(host_view).collect();
         let any = |statuses: &[HostStatus]| nodes.iter().any(|node| statuses.contains(&node.status));
-        let status = match (
-            any(&[HostStatus::Provisioning]),
-            any(&[HostStatus::Idle, HostStatus::Busy, HostStatus::Cordoned]),
-        ) {
-            (true, _) => FleetStatus::Submitted,
-            (false, true) => FleetStatus::Active,
-            (false, false) => FleetStatus::Failed,
+        let status = if any(&[HostStatus::Provisioning]) {
+            FleetStatus::Submitted
+        } else if any(&[HostStatus::Idle, HostStatus::Busy, HostStatus::Cordoned]) {
+            FleetStatus::Active
+        } else {
+            FleetStatus::Failed
         };
         let mut view = FleetView {
             name: fleet.name.to_string(),
@@ -76,11 +71,7 @@ impl State {
             created_at: timestamp(fleet.created_at),
             nodes,
             activity: self.check_activity(&fleet.name),
-            error: None,
-            obstacle: None,
-            price: None,
-            spent: None,
-            ends_at: None,
+            ..FleetView::default()
         };
         if let Some(cloud) = self.cloud_fleet_of(fleet) {
             self.complete_view(&mut view, cloud);
