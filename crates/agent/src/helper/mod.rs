@@ -13,8 +13,8 @@ use fabrun_protocol::allocation::SAVED_PRELOAD;
 pub fn job_command(program: impl AsRef<std::ffi::OsStr>) -> Command {
     let mut command = Command::new(program);
     command.env_remove(SAVED_PRELOAD).env_remove("LD_PRELOAD");
-    command.envs(
-        std::env::var_os(SAVED_PRELOAD).filter(|value| !value.is_empty()).map(|value| ("LD_PRELOAD", value)),
-    );
+    if let Some(saved) = std::env::var_os(SAVED_PRELOAD).filter(|value| !value.is_empty()) {
+        command.env("LD_PRELOAD", saved);
+    }
     command
 }

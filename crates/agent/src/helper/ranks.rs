@@ -41,10 +41,8 @@ pub fn run(plan_path: &Path) -> Result<i32> {
         let terminal =
             File::options().read(true).write(true).custom_flags(nix::libc::O_NOCTTY).open(terminal)?;
         let mut command = super::job_command(&plan.shell);
-        command
-            .args(["-c", &plan.command])
-            .env("RANK", rank.to_string())
-            .env("LOCAL_RANK", local_rank.to_string());
+        command.args(["-c", &plan.command]);
+        command.env("RANK", rank.to_string()).env("LOCAL_RANK", local_rank.to_string());
         let child = command.stdout(terminal.try_clone()?).stderr(terminal).spawn();
         let child = child.with_context(|| format!("cannot start rank {rank}"))?;
         running.insert(Pid::from_child(&child), FailedProcess { rank, local_rank });

@@ -13,7 +13,8 @@ use serde::{Deserialize, Serialize};
 use tokio::io::AsyncRead;
 use tokio::net::TcpStream;
 
-const SSH_FAILED: i32 = 255;
+/// What OpenSSH exits with when the failure is its own.
+pub const SSH_FAILED: i32 = 255;
 /// OpenSSH's flags that take a value.
 const FLAGS_WITH_VALUE: &str = "BbcDEeFIiJLlmOoPpQRSWw";
 const FORWARDING_FLAGS: &str = "DLNORWws";
@@ -80,11 +81,8 @@ async fn reach(peer: &Peer, key_seed: &str, invocation: &Invocation) -> Result<i
     if has('f') {
         // `ssh` on PATH is this program, whatever it takes to start it here.
         let mut background = super::job_command("ssh");
-        background
-            .args(["-n", "--", &invocation.host])
-            .args(&invocation.command)
-            .stdin(Stdio::null())
-            .spawn()?;
+        background.args(["-n", "--", &invocation.host]).args(&invocation.command);
+        background.stdin(Stdio::null()).spawn()?;
         return Ok(0);
     }
     let stream = TcpStream::connect((peer.address, peer.port)).await.with_context(|| {

@@ -62,10 +62,9 @@ fn allow_execution_like(model: &Path, path: &Path) -> io::Result<()> {
     let (wanted, present) = (model.symlink_metadata()?, path.symlink_metadata()?);
     let mode = present.permissions().mode() | (wanted.permissions().mode() & 0o111);
     if present.is_file() && wanted.is_file() {
-        fs::set_permissions(path, Permissions::from_mode(mode))
-    } else {
-        Ok(())
+        fs::set_permissions(path, Permissions::from_mode(mode))?;
     }
+    Ok(())
 }
 
 pub fn content_digest(path: &Path) -> Option<String> {
@@ -138,7 +137,7 @@ impl FileRegistry {
         fcntl(&file, FcntlArg::F_OFD_GETLK(&mut lock)).ok().map(|_| i32::from(lock.l_type) != libc::F_UNLCK)
     }
 
-    /// Call once the job has closed what `enter` gave.
+    /// Call once the job has closed what `register` gave.
     pub fn unregister(&mut self, run: RunId) {
         let path = self.location.folder.join(run.to_string());
         if Self::is_locked(&path) != Some(true) {

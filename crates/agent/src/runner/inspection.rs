@@ -1,14 +1,12 @@
 //! What a job's processes are doing: their states, their Python stacks, and NCCL's own report.
 
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
 use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use fabrun_fabric::diagnosis::hang;
 use fabrun_fabric::lines::printable;
-use fabrun_host::socket;
 use fabrun_protocol::job::Variables;
 use fabrun_protocol::watchdog::{InspectedProcess, Inspection};
 use futures_util::StreamExt;
@@ -19,7 +17,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use super::nccl_settings::NcclSettings;
 use super::processes::{Process, descendants, environment};
-use super::shell_server::Workspaces;
+use super::shell_server::{Workspaces, listen};
 use super::site::Site;
 use super::workspace::Workspace;
 use crate::folders::INSPECTION_SOCKET;
@@ -45,10 +43,7 @@ pub fn set_ras_port(env: &mut Variables, port: u16) {
 
 /// Answers each connection with one inspection, as a line of JSON.
 pub fn serve(site: &Site, workspaces: Workspaces) -> Result<()> {
-    let path = site.shared.join(INSPECTION_SOCKET);
-    let listener = socket::bind(&path)?;
-    // In a container it belongs to root, and its folder is what keeps other accounts out.
-    fs::set_permissions(path, fs::Permissions::from_mode(0o666))?;
+    let listener = listen(site, INSPECTION_SOCKET)?;
     tokio::spawn(async move {
         while let Ok((mut stream, _)) = listener.accept().await {
             let Some(workspace) = workspaces.borrow().clone() else { continue };
@@ -150,6 +145,13 @@ async fn python_stack(workspace: &Workspace, pid: i32) -> Result<Vec<String>> {
     Ok(main.iter().flat_map(|thread| &thread.frames).take(MAX_FRAMES).map(describe).collect())
 }
 
+/// The inodes of a process's open sockets.
+pub fn sockets_of(pid: i32) -> impl Iterator<Item = String> {
+    let files = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
+    let targets = files.filter_map(|file| fs::read_link(file.path()).ok());
+    targets.filter_map(|target| Some(target.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?.into()))
+}
+
 /// Whether one of these processes listens on the port, and not another job's.
 fn holds_port(pids: &[i32], port: u16) -> bool {
     const LISTENING: &str = "0A";
@@ -159,20 +161,13 @@ fn holds_port(pids: &[i32], port: u16) -> bool {
         tables.iter().flat_map(|table| table.lines()).map(|row| row.split_whitespace().collect::<Vec<_>>());
     let listening =
         rows.filter(|row| row.len() > 9 && row[3] == LISTENING && row[1].ends_with(&format!(":{port:04X}")));
-    let sockets: Vec<_> = listening.map(|row| format!("socket:[{}]", row[9])).collect();
-    let mut files =
-        pids.iter().flat_map(|pid| fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten());
-    !sockets.is_empty()
-        && files.any(|file| {
-            fs::read_link(file.path())
-                .is_ok_and(|target| sockets.iter().any(|socket| target.as_os_str() == socket.as_str()))
-        })
+    let inodes: Vec<_> = listening.map(|row| row[9]).collect();
+    !inodes.is_empty() && pids.iter().copied().flat_map(sockets_of).any(|own| inodes.contains(&own.as_str()))
 }
 
 async fn ask_ras(workspace: &Workspace, pids: &[i32]) -> Option<String> {
-    let address = NcclSettings::of(&workspace.env)
-        .get(RAS_ADDRESS)
-        .map_or(format!("localhost:{RAS_PORT}"), str::to_owned);
+    let settings = NcclSettings::of(&workspace.env);
+    let address = settings.get(RAS_ADDRESS).map_or(format!("localhost:{RAS_PORT}"), str::to_owned);
     if !holds_port(pids, address.rsplit(':').next()?.parse().ok()?) {
         return None;
     }

@@ -44,8 +44,8 @@ struct GangCoordinator {
 /// Exits as an attached `apply` would, so that Slurm's own record of the job is right.
 pub async fn run(folder: HostFolder, srun: &[String]) -> Result<i32> {
     let (mut stops, mut kills) = (signal(SignalKind::user_defined1())?, signal(SignalKind::user_defined2())?);
-    let (mut terminations, mut warnings) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::from_raw(nix::libc::SIGURG))?);
+    let mut terminations = signal(SignalKind::terminate())?;
+    let mut warnings = signal(SignalKind::from_raw(nix::libc::SIGURG))?;
     let claim = std::fs::File::create_new(folder.path().join(CLAIM));
     let job = std::env::var("SLURM_JOB_ID")?;
     claim.context("this run has had a job already")?.write_all(job.as_bytes())?;
@@ -134,10 +134,8 @@ impl GangCoordinator {
     }
 
     fn gang<'a>(&self, jobs: &'a [JobState]) -> Gang<'a> {
-        Gang {
-            now: fabrun_protocol::now(),
-            ..Gang::of(self.order.launcher.task(), self.order.past, self.user_stop, jobs)
-        }
+        let gang = Gang::of(self.order.launcher.task(), self.order.past, self.user_stop, jobs);
+        Gang { now: fabrun_protocol::now(), ..gang }
     }
 
     fn broadcast(&self, broadcast: &Broadcast) {
@@ -165,12 +163,8 @@ impl GangCoordinator {
     fn place(&mut self) -> Result<()> {
         let granted = (0..).zip(&self.nodes).map(|(rank, node)| {
             let (name, inventory) = node.as_ref()?;
-            Some(GrantedNode {
-                host: host_of(AllocationId(self.folder.host.0), rank),
-                name,
-                address: None,
-                inventory,
-            })
+            let host = host_of(AllocationId(self.folder.host.0), rank);
+            Some(GrantedNode { host, name, address: None, inventory })
         });
         let Some(nodes) = granted.collect::<Option<Vec<_>>>() else { return Ok(()) };
         match fabrun_plan::place_granted(self.order.launcher.task(), self.order.scheduled.clone(), &nodes) {
@@ -193,15 +187,13 @@ impl GangCoordinator {
     fn direct(&mut self) {
         let Some(placement) = &self.placement else { return };
         let (task, jobs) = (self.order.launcher.task(), self.jobs());
+        let gang = self.gang(&jobs);
         let is_missed = |rank: &u32| jobs.get(*rank as usize).is_some_and(|job| job.phase != Phase::Ended);
         // With no server to renew it, node 0's lease runs out as soon as it misses a node.
-        if jobs[0].phase == Phase::Ended && self.gang(&jobs).ending() != Some(Ending::Done) {
+        if jobs[0].phase == Phase::Ended && gang.ending() != Some(Ending::Done) {
             self.status.lost = jobs[0].unheard.iter().copied().filter(is_missed).collect();
         }
-        let mut steps = self.driver.advance(&Gang {
-            now: fabrun_protocol::now(),
-            ..Gang::of(task, self.order.past, self.user_stop, &jobs)
-        });
+        let mut steps = self.driver.advance(&gang);
         // One broadcast serves all the workers. A lost one has no supervisor left to tell.
         steps.retain(|(node, _)| !jobs[*node].is_lost);
         steps.dedup_by_key(|(node, _)| *node == 0);
@@ -214,11 +206,8 @@ impl GangCoordinator {
                 Step::Stop => Order::Stop,
                 Step::Kill => Order::Kill,
             };
-            self.broadcast(&if node == 0 {
-                Broadcast::ForMaster(order)
-            } else {
-                Broadcast::ForWorkers(order)
-            });
+            let for_node = if node == 0 { Broadcast::ForMaster } else { Broadcast::ForWorkers };
+            self.broadcast(&for_node(order));
         }
     }
 

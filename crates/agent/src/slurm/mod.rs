@@ -23,8 +23,7 @@ const CLAIM: &str = "claim";
 fn open_order(folder: &HostFolder) -> Result<Order> {
     let path = folder.path().join(SEALED_ORDER);
     let mut sealed = std::fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
-    let key = Key::from_hex(
-        &std::env::var(ORDER_KEY).with_context(|| format!("Slurm did not pass on {ORDER_KEY}"))?,
-    )?;
+    let hex = std::env::var(ORDER_KEY).with_context(|| format!("Slurm did not pass on {ORDER_KEY}"))?;
+    let key = Key::from_hex(&hex)?;
     Ok(serde_json::from_slice(key.open(SEALED_ORDER, &mut sealed).context("the job's order is damaged")?)?)
 }

@@ -31,10 +31,8 @@ pub async fn run(folder: HostFolder) -> Result<()> {
     let variable = |name: &str| std::env::var(name).with_context(|| format!("srun did not set {name}"));
     let (rank, name) = (variable("SLURM_PROCID")?.parse()?, variable("SLURMD_NODENAME")?);
     let order = super::open_order(&folder).with_context(|| format!("on {name}"))?;
-    send_report(
-        rank,
-        &Report::Joined { name, inventory: Box::new(inventory::collect(&folder.root, &[]).await) },
-    );
+    let inventory = Box::new(inventory::collect(&folder.root, &[]).await);
+    send_report(rank, &Report::Joined { name, inventory });
     let mut broadcasts = frame::Reader::new(tokio::io::stdin());
     let Some((Broadcast::Placed(placement), _)) = broadcasts.next().await? else { return Ok(()) };
 
@@ -46,8 +44,8 @@ pub async fn run(folder: HostFolder) -> Result<()> {
         std::os::unix::fs::symlink(folder.path().join(&name), job.shared().join(&name))?;
     }
     start_supervisor(&job, Vec::new())?;
-    let ((orders, receiver), (status, statuses)) =
-        (mpsc::unbounded_channel(), watch::channel(SupervisorStatus::default()));
+    let (orders, receiver) = mpsc::unbounded_channel();
+    let (status, statuses) = watch::channel(SupervisorStatus::default());
     let _ = orders.send(Order::Prepare(Box::new(spec)));
     let forward = |order: Order| {
         // No server renews leases here. This one lasts until the gang does.

@@ -108,15 +108,8 @@ impl Slurm {
         }
         // Slurm may have taken the job although its answer was lost.
         let user = format!("--user={}", rustix::process::getuid().as_raw());
-        let words = [
-            "squeue",
-            "--noheader",
-            "--all",
-            "--states=all",
-            "--format=%i",
-            &user,
-            &format!("--name={job_name}"),
-        ];
+        let name = format!("--name={job_name}");
+        let words = ["squeue", "--noheader", "--all", "--states=all", "--format=%i", &user, &name];
         match self.run(&words.map(String::from), &Variables::new(), &[], Stdio::piped())? {
             (Answer::Done, listed) => Ok(last_number(&String::from_utf8_lossy(&listed))),
             (Answer::Refused(stderr), _) => Err(io::Error::other(stderr)),
@@ -138,8 +131,6 @@ fn number_in(path: &Path) -> Option<String> {
 
 /// `sbatch --parsable` prints `NUMBER` or `NUMBER;CLUSTER`, after whatever a site's wrapper prints.
 fn last_number(text: &str) -> Option<String> {
-    text.lines()
-        .rev()
-        .find_map(|line| line.split(';').next()?.trim().parse::<u64>().ok())
-        .map(|number| number.to_string())
+    let number: u64 = text.lines().rev().find_map(|line| line.split(';').next()?.trim().parse().ok())?;
+    Some(number.to_string())
 }

@@ -61,11 +61,9 @@ impl LogParser {
         let hostname = nix::unistd::gethostname().unwrap_or_default();
         let host = hostname.as_encoded_bytes().split(|byte| *byte == b'.').next().unwrap_or_default();
         for line in output.split_inclusive(|byte| *byte == b'\n').filter(|line| line.ends_with(b"\n")) {
-            let is_live = |message: &Line<'_>| {
-                message.pid().is_some_and(|pid| Path::new(&format!("/proc/{pid}")).exists())
-            };
-            if let Some(message) =
-                Line::parse(line).filter(|message| message.host() == host && is_live(message))
+            if let Some(message) = Line::parse(line)
+                && message.host() == host
+                && message.pid().is_some_and(|pid| Path::new(&format!("/proc/{pid}")).exists())
             {
                 self.observe(&message, line);
             }
@@ -108,17 +106,16 @@ impl TransportMonitor {
             .and_then(|()| fs::set_permissions(&folder, fs::Permissions::from_mode(0o1777)))
             .with_context(|| format!("cannot create {}", folder.display()))?;
         let user_settings = UserLogSettings::replace_in(&mut workspace.env, &spec.command, &folder);
-        let (log_parser, files, reported) = Default::default();
         Ok(Some(Self {
-            log_parser,
+            log_parser: LogParser::default(),
             folder,
             user_settings,
             gpus: config.gpus,
-            files,
+            files: BTreeMap::new(),
             settings: Vec::new(),
             queue_pairs: (!config.rdma_devices.is_empty()).then(|| queue_pairs::watch(config)),
             kept_bytes: 0,
-            reported,
+            reported: NodeEvidence::default(),
             last_joined_at: Instant::now(),
         }))
     }
@@ -129,15 +126,12 @@ impl TransportMonitor {
         entries.sort_by_key(fs::DirEntry::file_name);
         for entry in entries {
             // It stops at this length, so that one process that never stops logging hides no other.
-            let Some(length) = entry.metadata().ok().filter(fs::Metadata::is_file).map(|file| file.len())
-            else {
-                continue;
-            };
-            while let Some([kept, shown]) = self.read(&entry, length, workspace) {
-                for (source, bytes) in
-                    [(INTERNAL, kept), (COMMANDS, shown)].into_iter().filter(|(_, bytes)| !bytes.is_empty())
-                {
-                    reporter.send_with(Report::Output(source), bytes.into()).await;
+            let Some(file) = entry.metadata().ok().filter(fs::Metadata::is_file) else { continue };
+            while let Some([kept, shown]) = self.read(&entry, file.len(), workspace) {
+                for (source, bytes) in [(INTERNAL, kept), (COMMANDS, shown)] {
+                    if !bytes.is_empty() {
+                        reporter.send_with(Report::Output(source), bytes.into()).await;
+                    }
                 }
             }
         }
@@ -181,12 +175,8 @@ impl TransportMonitor {
         file.read_exact_at(&mut piece, log.offset).ok()?;
         log.offset += piece.len() as u64;
         // What has been read need not take up the disk.
-        let _ = rustix::fs::fallocate(
-            &file,
-            FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE,
-            0,
-            log.offset,
-        );
+        let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        let _ = rustix::fs::fallocate(&file, flags, 0, log.offset);
         let (mut kept, mut wanted) = (Vec::new(), Vec::new());
         log.splitter.push(&piece, |block| {
             for line in block.split_inclusive(|byte| *byte == b'\n') {

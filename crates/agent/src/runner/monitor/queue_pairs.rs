@@ -12,6 +12,7 @@ use fabrun_protocol::cloud::Fabric;
 use fabrun_protocol::evidence::{MonitorConfig, QueuePairs};
 use tokio::sync::watch;
 
+use crate::runner::inspection::sockets_of;
 use crate::runner::processes::descendants;
 
 /// Polling intervals: just after queue pairs appear; the longest before any is used; the longest after.
@@ -100,19 +101,8 @@ impl Tally {
     }
 
     fn read_tcp(&mut self) -> u64 {
-        let folders =
-            descendants().into_iter().map(|process| format!("/proc/{}/fd", process.id.as_raw_pid()));
-        let files = folders.flat_map(|folder| fs::read_dir(folder).into_iter().flatten().flatten());
-        let inode = |file: fs::DirEntry| {
-            fs::read_link(file.path())
-                .ok()?
-                .to_str()?
-                .strip_prefix("socket:[")?
-                .strip_suffix(']')?
-                .parse()
-                .ok()
-        };
-        let job_sockets: HashSet<u32> = files.filter_map(inode).collect();
+        let inodes = descendants().into_iter().flat_map(|process| sockets_of(process.id.as_raw_pid()));
+        let job_sockets: HashSet<u32> = inodes.filter_map(|inode| inode.parse().ok()).collect();
         let open = netlink::tcp_connections().into_iter().filter(|(inode, _)| job_sockets.contains(inode));
         let earlier = std::mem::replace(&mut self.tcp_bytes, open.collect());
         let rise =

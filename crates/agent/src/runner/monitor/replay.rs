@@ -78,14 +78,11 @@ impl Replay {
     pub fn deliver(&self, mut wanted: Vec<u8>) -> Vec<u8> {
         let output = self.process.join("fd/1");
         // In a plain file, the process would write over whatever was added behind its back.
-        let is_stream = || {
-            output
-                .metadata()
-                .is_ok_and(|file| file.file_type().is_fifo() || file.file_type().is_char_device())
-        };
-        let path = self.file.as_ref().or_else(|| (!wanted.is_empty() && is_stream()).then_some(&output));
-        if let Some(mut place) = path
-            .and_then(|path| File::options().append(true).custom_flags(O_NONBLOCK | O_NOCTTY).open(path).ok())
+        let is_stream = |file: fs::Metadata| file.file_type().is_fifo() || file.file_type().is_char_device();
+        let usable_output =
+            || (!wanted.is_empty() && output.metadata().is_ok_and(is_stream)).then_some(&output);
+        if let Some(path) = self.file.as_ref().or_else(usable_output)
+            && let Ok(mut place) = File::options().append(true).custom_flags(O_NONBLOCK | O_NOCTTY).open(path)
         {
             let mut delivered = 0;
             for line in wanted.split_inclusive(|byte| *byte == b'\n') {

@@ -17,7 +17,7 @@ use russh::keys::PublicKey;
 use russh::server::{Auth, ChannelOpenHandle, Config, Msg, Session, VerifiedPublicKey};
 use russh::{Channel, ChannelId, ChannelOpenFailure, Pty};
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::{TcpListener, TcpStream, UnixListener};
 use tokio::sync::watch;
 
 use self::pump::Pump;
@@ -61,16 +61,22 @@ pub fn start(
             }
         });
     }
-    let path = site.shared.join(SHELL_SOCKET);
-    let listener = socket::bind(&path)?;
-    // In a container it belongs to root, and its folder is what keeps other accounts out.
-    std::fs::set_permissions(path, std::fs::Permissions::from_mode(0o666))?;
+    let listener = listen(site, SHELL_SOCKET)?;
     tokio::spawn(async move {
         loop {
             serve(listener.accept().await.map(|(stream, _)| stream), &config, &for_user).await;
         }
     });
     Ok(())
+}
+
+/// Opens a socket through which the agent reaches the job.
+pub fn listen(site: &Site, name: &str) -> Result<UnixListener> {
+    let path = site.shared.join(name);
+    let listener = socket::bind(&path)?;
+    // In a container it belongs to root, and its folder is what keeps other accounts out.
+    std::fs::set_permissions(path, std::fs::Permissions::from_mode(0o666))?;
+    Ok(listener)
 }
 
 async fn serve(
@@ -102,11 +108,8 @@ impl russh::server::Handler for Connection {
     }
 
     async fn auth_publickey(&mut self, _user: &str, key: VerifiedPublicKey<'_>) -> Result<Auth, Self::Error> {
-        verdict(
-            self.required_key
-                .as_ref()
-                .is_none_or(|required| required.key_data() == key.public_key.key_data()),
-        )
+        let offered = key.public_key.key_data();
+        verdict(self.required_key.as_ref().is_none_or(|required| required.key_data() == offered))
     }
 
     async fn channel_open_session(
@@ -136,9 +139,8 @@ impl russh::server::Handler for Connection {
             host == "localhost" || host.parse().is_ok_and(|address| node_addresses.contains(&address));
         let Some(port) = u16::try_from(port).ok().filter(|_| is_own) else { return Ok(()) };
         tokio::spawn(async move {
-            let Ok(mut stream) =
-                TcpStream::connect(&node_addresses.map(|address| SocketAddr::new(address, port))[..]).await
-            else {
+            let addresses = node_addresses.map(|address| SocketAddr::new(address, port));
+            let Ok(mut stream) = TcpStream::connect(&addresses[..]).await else {
                 return reply.reject(ChannelOpenFailure::ConnectFailed).await;
             };
             reply.accept().await;

@@ -11,11 +11,9 @@ use tokio::process::{ChildStderr, ChildStdin, ChildStdout};
 
 use super::Workspaces;
 use super::pump::{Pump, STDERR_STREAM};
+use crate::helper::ssh::SSH_FAILED;
 use crate::runner::terminal::Terminal;
 use crate::runner::workspace::Workspace;
-
-/// What OpenSSH exits with when the failure is its own.
-const SSH_FAILED: i32 = 255;
 
 struct TerminalRequest {
     kind: String,
@@ -107,11 +105,8 @@ async fn run_on_terminal(
 ) -> Result<i32> {
     let terminal = Terminal::open(request.columns, request.rows, &workspace.account)?;
     let mut command = workspace.command(words, true);
-    command
-        .env("TERM", request.kind)
-        .stdin(terminal.attach()?)
-        .stdout(terminal.attach()?)
-        .stderr(terminal.attach()?);
+    command.env("TERM", request.kind);
+    command.stdin(terminal.attach()?).stdout(terminal.attach()?).stderr(terminal.attach()?);
     let mut child =
         workspace.processes.spawn(command).with_context(|| format!("cannot start {}", words[0]))?;
     let (control, pump) = (&terminal.control, Pump::new(outgoing));

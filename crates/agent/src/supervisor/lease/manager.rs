@@ -55,7 +55,7 @@ impl LeaseManager {
             0 => Role::Leader(Leader::new(config.nodes, config.timeout, since_boot())),
             _ => Role::Follower(Follower::new(config.timeout, since_boot())),
         };
-        let ((events, mut arrivals), status) = (mpsc::unbounded_channel(), publisher.borrow().clone());
+        let (events, mut arrivals) = mpsc::unbounded_channel();
         let mut manager = Self {
             job,
             config,
@@ -67,12 +67,11 @@ impl LeaseManager {
             lease_end: NEVER,
             is_armed: false,
             is_suspended: false,
-            status,
+            status: publisher.borrow().clone(),
         };
         let [mut beats, mut checks] = [Duration::from_millis(BEAT as u64), CHECK_INTERVAL].map(interval);
-        [&mut beats, &mut checks]
-            .into_iter()
-            .for_each(|timer| timer.set_missed_tick_behavior(MissedTickBehavior::Delay));
+        beats.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        checks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let exit_kind = loop {
             tokio::select! {
                 biased;
@@ -158,15 +157,9 @@ impl LeaseManager {
     }
 
     fn send_heartbeats(&self) {
-        let (now, heartbeat) = (
-            since_boot(),
-            Heartbeat {
-                call: None,
-                answer: None,
-                is_warned: self.status.is_warned,
-                has_ended: self.status.has_ended,
-            },
-        );
+        let LeaseStatus { is_warned, has_ended, .. } = self.status;
+        let heartbeat = Heartbeat { call: None, answer: None, is_warned, has_ended };
+        let now = since_boot();
         let send = |rank, heartbeat| {
             let _ = self.connections.get(&rank).map(|connection| connection.send(heartbeat));
         };

@@ -71,16 +71,16 @@ pub struct Lease {
 
 impl Lease {
     pub fn start(job: JobId, config: PeerHeartbeat, peer_key: &str) -> io::Result<Self> {
-        let ((commands, received), (close, closed), (send_report, final_report)) =
-            (mpsc::unbounded_channel(), oneshot::channel(), oneshot::channel());
+        let (commands, received) = mpsc::unbounded_channel();
+        let (close, closed) = oneshot::channel();
+        let (send_report, final_report) = oneshot::channel();
         let (publisher, status) =
             watch::channel(LeaseStatus { may_start: !config.is_leased, ..LeaseStatus::default() });
         let password = fabrun_host::digest::of_bytes(format!("roll call {peer_key}").as_bytes());
         let runtime = tokio::runtime::Builder::new_current_thread().enable_io().enable_time().build()?;
         std::thread::Builder::new().name("lease".into()).spawn(move || {
-            let _ = send_report.send(
-                runtime.block_on(LeaseManager::run(job, config, password, publisher, received, closed)),
-            );
+            let manager = LeaseManager::run(job, config, password, publisher, received, closed);
+            let _ = send_report.send(runtime.block_on(manager));
         })?;
         Ok(Self { commands, status, close, final_report })
     }

@@ -74,26 +74,28 @@ impl Job {
 
     /// Returns another job's number if a duplicate submission turns out to be the one running.
     pub(super) async fn follow(&mut self, number: &str) -> Result<Option<String>, ConnectError> {
-        let (login_agent, mut observed, mut pace) =
-            (self.login_agent.clone(), Observed::default(), Pace::eager());
+        let login_agent = self.login_agent.clone();
+        let (mut observed, mut pace) = (Observed::default(), Pace::eager());
         let path = self.path(if self.request.order.is_some() { GANG_STATUS } else { NODE_LIST });
         let (mut obeyed, mut changed_at, mut is_silent) = (DesiredAllocation::Placed, Instant::now(), false);
         let mut news = Some(login_agent.read(path.clone()).await?.unwrap_or_default());
         if news.as_ref().is_some_and(Bytes::is_empty) {
-            self.worker.report(AllocationEvent::Waiting(format!("Slurm has queued it as job {number}")));
+            self.report_wait(format!("Slurm has queued it as job {number}"));
         }
         // Kept across loop iterations, so that a slow slurmctld does not delay the logs.
         let mut query = Box::pin(pace.ask(login_agent.clone(), number));
         loop {
-            let (was_silent, was_cut_short, had_started) =
-                (is_silent, observed.gang.is_cut_short, !observed.file.is_empty());
+            let (was_silent, was_cut_short) = (is_silent, observed.gang.is_cut_short);
+            let had_started = !observed.file.is_empty();
             if let Some(file) = news.take() {
                 // A gang coordinator that has stopped writing its status may have died with its node.
                 is_silent = file == observed.file
                     && had_started
                     && !observed.is_behind
                     && self.request.order.is_some();
-                changed_at = if file == observed.file { changed_at } else { Instant::now() };
+                if file != observed.file {
+                    changed_at = Instant::now();
+                }
                 self.take_in(number, file, &mut observed).await?;
                 self.worker.is_in_contact();
             }
@@ -106,18 +108,14 @@ impl Job {
                 self.cancel(&[number]).await?;
             }
             if observed.gang.is_over && !observed.gang.is_cut_short && !observed.is_behind {
-                return self.finish(number, Some("COMPLETED"), &mut observed).await;
+                return self.finish(number, Some("COMPLETED".into()), &mut observed).await;
             }
-            let (desired, mut is_urgent) = (
-                self.worker.desired(),
-                (is_silent && !was_silent) || (observed.gang.is_cut_short && !was_cut_short),
-            );
+            let desired = self.worker.desired();
+            let mut is_urgent = (is_silent && !was_silent) || (observed.gang.is_cut_short && !was_cut_short);
             if desired > obeyed {
                 self.obey(number, desired, &observed).await?;
-                (obeyed, is_urgent) = (
-                    desired,
-                    is_urgent || desired > DesiredAllocation::Stopped || observed.placement.is_none(),
-                );
+                obeyed = desired;
+                is_urgent |= desired > DesiredAllocation::Stopped || observed.placement.is_none();
             }
             if is_urgent || (!had_started && !observed.file.is_empty() && obeyed == DesiredAllocation::Placed)
             {
@@ -145,16 +143,16 @@ impl Job {
             pace = Pace { since: asked_at, gap: USUAL_GAP.min(pace.gap * 2) };
             query = Box::pin(pace.ask(login_agent.clone(), number));
             match row {
-                Err(failure) => self.worker.report(AllocationEvent::Waiting(format!(
-                    "Slurm does not say how job {number} is: {failure}"
-                ))),
+                Err(failure) => {
+                    self.report_wait(format!("Slurm does not say how job {number} is: {failure}"))
+                }
                 Ok(Some(row)) if !verdict::is_final(&row.state) => {
                     match desired {
                         // A node that does not end the job is for Slurm's administrator to fix.
                         DesiredAllocation::Killed | DesiredAllocation::Released
                             if row.state == "COMPLETING" && pace.gap >= STUCK_AFTER =>
                         {
-                            return self.finish(number, Some("CANCELLED"), &mut observed).await;
+                            return self.finish(number, Some("CANCELLED".into()), &mut observed).await;
                         }
                         _ if row.state == "COMPLETING" => {}
                         // The coordinator has not ended the job, so have Slurm cancel it.
@@ -167,11 +165,7 @@ impl Job {
                     }
                     self.explain_wait(number, &row, &observed);
                 }
-                Ok(row) => {
-                    return self
-                        .finish(number, row.as_ref().map(|row| row.state.as_str()), &mut observed)
-                        .await;
-                }
+                Ok(row) => return self.finish(number, row.map(|row| row.state), &mut observed).await,
             }
         }
     }
@@ -183,14 +177,19 @@ impl Job {
     }
 
     async fn final_status(&self, job: JobId) -> Result<Option<SupervisorStatus>, ConnectError> {
-        let stored = self.login_agent.read(self.path(&format!("{job}/{FINAL_STATUS}"))).await?;
+        let stored = self.read(&format!("{job}/{FINAL_STATUS}")).await?;
         Ok(stored.and_then(|json| serde_json::from_slice(&json).ok()))
+    }
+
+    /// A file in the job's folder.
+    async fn read(&self, name: &str) -> Result<Option<Bytes>, ConnectError> {
+        self.login_agent.read(self.path(name)).await
     }
 
     fn explain_wait(&self, number: &str, Row { state, reason }: &Row, observed: &Observed) {
         if observed.file.is_empty() {
             let reason = if reason == "None" { String::new() } else { format!(" ({reason})") };
-            self.worker.report(AllocationEvent::Waiting(format!("Slurm's job {number} is {state}{reason}")));
+            self.report_wait(format!("Slurm's job {number} is {state}{reason}"));
         }
     }
 
@@ -233,11 +232,8 @@ impl Job {
         }
         if self.request.order.is_none() {
             let node = |name: &str| {
-                Some(GrantedHost {
-                    name: name.to_owned(),
-                    address: None,
-                    route: self.request.route_to(number, name),
-                })
+                let route = self.request.route_to(number, name);
+                Some(GrantedHost { name: name.to_owned(), address: None, route })
             };
             let nodes = String::from_utf8_lossy(&observed.file).lines().map(node).collect();
             self.worker.advance(Grant { job: Some(number.to_owned()), nodes });
@@ -246,13 +242,9 @@ impl Job {
         observed.gang = serde_json::from_slice(&observed.file)
             .map_err(|error| ConnectError::transient(format!("the job's status cannot be read: {error}")))?;
         if observed.gang.jobs.is_empty() {
-            let step = if self.request.task.image.is_some() {
-                "Pyxis is importing the image"
-            } else {
-                "its nodes are starting"
-            };
-            self.worker
-                .report(AllocationEvent::Waiting(format!("Slurm's job {number} is running, and {step}")));
+            let has_image = self.request.task.image.is_some();
+            let step = if has_image { "Pyxis is importing the image" } else { "its nodes are starting" };
+            self.report_wait(format!("Slurm's job {number} is running, and {step}"));
             return Ok(());
         }
         self.learn_placement(observed).await?;
@@ -275,7 +267,7 @@ impl Job {
 
     async fn learn_placement(&self, observed: &mut Observed) -> Result<(), ConnectError> {
         if observed.placement.is_none()
-            && let Some(json) = self.login_agent.read(self.path(PLACEMENT)).await?
+            && let Some(json) = self.read(PLACEMENT).await?
         {
             let placement: Placement = serde_json::from_slice(&json).map_err(|error| {
                 ConnectError::transient(format!("the job's placement cannot be read: {error}"))
@@ -287,12 +279,10 @@ impl Job {
     }
 
     fn report(&self, states: Vec<JobState>, observed: &mut Observed) {
-        for (rank, state) in
-            states.iter().enumerate().filter(|(rank, state)| observed.reported.get(*rank) != Some(state))
-        {
-            self.job_id(rank).into_iter().for_each(|job| {
-                self.worker.context.emit(ExecutorEvent::Job { job, state: Box::new(state.clone()) })
-            });
+        for (rank, state) in states.iter().enumerate() {
+            if let Some(job) = self.job_id(rank).filter(|_| observed.reported.get(rank) != Some(state)) {
+                self.worker.context.emit(ExecutorEvent::Job { job, state: Box::new(state.clone()) });
+            }
         }
         observed.reported = states;
     }
@@ -305,11 +295,8 @@ impl Job {
         if offset >= end || logs.has_gap(job) {
             return Ok(true);
         }
-        let read = Request::Read {
-            path: self.path(&format!("{job}/{SPOOL}")),
-            offset,
-            length: TRANSFER_BYTES.min(end - offset),
-        };
+        let path = self.path(&format!("{job}/{SPOOL}"));
+        let read = Request::Read { path, offset, length: TRANSFER_BYTES.min(end - offset) };
         let bytes = self.login_agent.fetch(read, &[]).await?.unwrap_or_default();
         if bytes.is_empty() && end != u64::MAX {
             // The file server does not show the new data yet.
@@ -332,56 +319,38 @@ impl Job {
     async fn finish(
         &mut self,
         number: &str,
-        state: Option<&str>,
+        mut state: Option<String>,
         observed: &mut Observed,
     ) -> Result<Option<String>, ConnectError> {
         let is_in_order = observed.gang.is_over && !observed.gang.is_cut_short;
         let mut log = None;
         if !is_in_order {
-            log = self
-                .login_agent
-                .read(self.path(SLURM_LOG))
-                .await?
-                .map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
-            let last = self
-                .login_agent
-                .read(self.path(GANG_STATUS))
-                .await?
-                .and_then(|json| serde_json::from_slice(&json).ok());
-            observed.gang = last.unwrap_or_default();
+            log = self.read(SLURM_LOG).await?.map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+            let last = self.read(GANG_STATUS).await?;
+            observed.gang = last.and_then(|json| serde_json::from_slice(&json).ok()).unwrap_or_default();
             if !observed.gang.job.is_empty() && observed.gang.job != number {
                 return Ok(Some(observed.gang.job.clone()));
             }
             self.learn_placement(observed).await?;
         }
-        let state = match state {
-            Some(state) => Some(state.to_owned()),
-            None => self
-                .accounted_state(number)
-                .await?
-                .or_else(|| verdict::state_in(log.as_deref()?).map(str::to_owned)),
-        };
-        let state = match log.as_deref().filter(|_| matches!(state.as_deref(), Some("FAILED" | "COMPLETED")))
-        {
-            Some(log) => {
-                let (_, record) = self.login_agent.run(&["scontrol", "show", "job", number]).await?;
-                verdict::behind_failure(log, &String::from_utf8_lossy(&record)).map(str::to_owned).or(state)
-            }
-            None => state,
-        };
-        let mut eviction = self.judge(number, state.as_deref(), log.as_deref(), observed);
+        let log = log.as_deref();
+        if state.is_none() {
+            state = self.accounted_state(number).await?;
+        }
+        let mut state = state.as_deref().or_else(|| verdict::state_in(log?));
+        if let (Some("FAILED" | "COMPLETED"), Some(log)) = (state, log) {
+            let (_, record) = self.login_agent.run(&["scontrol", "show", "job", number]).await?;
+            state = verdict::behind_failure(log, &String::from_utf8_lossy(&record)).or(state);
+        }
+        let mut eviction = self.judge(number, state, log, observed);
         let mut states = Vec::new();
         for rank in 0..observed.placement.as_ref().map_or(0, |placement| placement.nodes.len()) {
             states.push(self.last_state(rank, &eviction, observed).await?);
         }
         if eviction.kind == EvictionKind::NodeLost && eviction.rank.is_none() {
-            let names = observed
-                .placement
-                .iter()
-                .flat_map(|placement| &placement.nodes)
-                .map(|node| Some(node.name.as_str()));
-            let named =
-                names.into_iter().position(|name| name == log.as_deref().and_then(verdict::failed_node));
+            let failed = log.and_then(verdict::failed_node);
+            let mut nodes = observed.placement.iter().flat_map(|placement| &placement.nodes);
+            let named = nodes.position(|node| Some(node.name.as_str()) == failed);
             eviction.rank = named.or(states.iter().position(|state| state.is_lost)).map(|rank| rank as u32);
         }
         let has_own_end = |state: &JobState| {
@@ -389,7 +358,7 @@ impl Job {
         };
         if states.is_empty()
             || !observed.gang.lost.is_empty()
-            || verdict::is_slurms_doing(state.as_deref())
+            || verdict::is_slurms_doing(state)
             || !states.iter().all(has_own_end)
         {
             self.worker.report(AllocationEvent::Evicted(eviction));
@@ -399,15 +368,11 @@ impl Job {
     }
 
     async fn accounted_state(&self, number: &str) -> Result<Option<String>, ConnectError> {
-        let (_, output) = self
-            .login_agent
-            .run(&["sacct", "--noheader", "--parsable2", "--allocations", "--format=State", "--jobs", number])
-            .await?;
-        Ok(String::from_utf8_lossy(&output)
-            .split_whitespace()
-            .next()
-            .filter(|state| verdict::is_final(state))
-            .map(str::to_owned))
+        let words =
+            ["sacct", "--noheader", "--parsable2", "--allocations", "--format=State", "--jobs", number];
+        let (_, output) = self.login_agent.run(&words).await?;
+        let state = String::from_utf8_lossy(&output).split_whitespace().next().map(str::to_owned);
+        Ok(state.filter(|state| verdict::is_final(state)))
     }
 
     fn judge(&self, number: &str, state: Option<&str>, log: Option<&str>, observed: &Observed) -> Eviction {
@@ -435,8 +400,8 @@ impl Job {
         eviction: &Eviction,
         observed: &Observed,
     ) -> Result<JobState, ConnectError> {
-        let (job, logs) =
-            (self.job_id(rank).expect("only a run is placed"), self.worker.context.logs.clone());
+        let job = self.job_id(rank).expect("only a run is placed");
+        let logs = self.worker.context.logs.clone();
         let mut status = observed.gang.jobs.get(rank).cloned().unwrap_or_default();
         if status.state.phase != Phase::Ended {
             status = self.final_status(job).await?.unwrap_or(status);

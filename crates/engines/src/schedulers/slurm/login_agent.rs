@@ -35,19 +35,11 @@ impl LoginAgents {
     pub fn at(&self, from: &LoginNode) -> Arc<LoginAgent> {
         let new = || {
             let route = Route::Slurm { from: from.clone(), srun: Vec::new() };
-            Arc::new(LoginAgent {
-                dialer: self.dialer.clone(),
-                route,
-                connection: Default::default(),
-                queue: Queue::default(),
-            })
+            let dialer = self.dialer.clone();
+            Arc::new(LoginAgent { dialer, route, connection: Default::default(), queue: Queue::default() })
         };
-        self.known
-            .lock()
-            .expect("no holder of this lock panics")
-            .entry(from.clone())
-            .or_insert_with(new)
-            .clone()
+        let mut known = self.known.lock().expect("no holder of this lock panics");
+        known.entry(from.clone()).or_insert_with(new).clone()
     }
 }
 
@@ -88,12 +80,8 @@ impl Connection {
             return Err(ConnectError::lasting("it has no `srun` on its PATH, even after its login scripts"));
         }
         let (frames, mut queued) = mpsc::unbounded_channel::<Vec<u8>>();
-        let connection = Arc::new(Self {
-            site,
-            frames,
-            last_number: AtomicU64::new(0),
-            callers: Mutex::new(Some(Callers::new())),
-        });
+        let callers = Mutex::new(Some(Callers::new()));
+        let connection = Arc::new(Self { site, frames, last_number: AtomicU64::new(0), callers });
         let weak = Arc::downgrade(&connection);
         tokio::spawn(async move {
             let send = async {
@@ -113,7 +101,9 @@ impl Connection {
                 _ = send => {}
                 _ = receive => {}
             }
-            weak.upgrade().into_iter().for_each(|connection| *connection.callers() = None);
+            if let Some(connection) = weak.upgrade() {
+                *connection.callers() = None;
+            }
             drop(exit);
         });
         Ok(connection)
@@ -198,14 +188,8 @@ impl LoginAgent {
     }
 
     pub(super) async fn run(&self, words: &[&str]) -> Result<(Answer, Bytes), ConnectError> {
-        self.call(
-            Request::Run {
-                words: words.iter().map(|word| (*word).to_owned()).collect(),
-                env: Variables::new(),
-            },
-            &[],
-        )
-        .await
+        let words = words.iter().map(ToString::to_string).collect();
+        self.call(Request::Run { words, env: Variables::new() }, &[]).await
     }
 
     /// What a command prints if it succeeds.

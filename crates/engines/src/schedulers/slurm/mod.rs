@@ -41,10 +41,8 @@ impl LoginAgent {
         let has_pyxis = async {
             Ok(task.image.is_some() && self.output(&["srun", "--help"]).await?.contains("--container-image"))
         };
-        let (sinfo, has_pyxis) = tokio::try_join!(
-            self.output(&["sinfo", "--noheader", "--exact", NodeKind::SINFO_FORMAT]),
-            has_pyxis
-        )?;
+        let sinfo = self.output(&["sinfo", "--noheader", "--exact", NodeKind::SINFO_FORMAT]);
+        let (sinfo, has_pyxis) = tokio::try_join!(sinfo, has_pyxis)?;
         Ok((site, Facts { kinds: NodeKind::parse_all(&sinfo), has_pyxis }))
     }
 
@@ -58,10 +56,8 @@ impl LoginAgent {
                     || said.contains("node configuration")
                     || said.contains("not available") && said.contains("Required node") =>
             {
-                Ok(Some(format!(
-                    "Slurm doubts that it can run this: {}",
-                    said.lines().last().unwrap_or_default()
-                )))
+                let why = said.lines().last().unwrap_or_default();
+                Ok(Some(format!("Slurm doubts that it can run this: {why}")))
             }
             Answer::Refused(said) => Err(explain_rejection(&request.task, &said)),
             _ => Ok(None),
@@ -75,24 +71,15 @@ pub fn words(task: &Task, planned: &planned::Request, site: &Site) -> Result<[Ve
         task.slurm.iter().flat_map(|own| &own.directives).position(|own| own.starts_with("--sig"))
     {
         let message = "Slurm would send this signal to fabrun's supervisors, and end the job";
-        return Err(Problem::new(
-            message,
-            "remove it; with restarts on, the job gets SIGTERM `stop_duration` before its time limit",
-        )
-        .at(format!("slurm.directives.{index}")));
+        let fix = "remove it; with restarts on, the job gets SIGTERM `stop_duration` before its time limit";
+        return Err(Problem::new(message, fix).at(format!("slurm.directives.{index}")));
     }
     let mut options = planned.with_tasks(task, 1);
     options.push("--no-requeue".into());
     // The gang coordinator forwards this signal as SIGTERM.
     options.extend(slurm_warning_seconds(task).map(|seconds| format!("--signal=B:URG@{seconds}")));
-    let srun = [
-        site.srun.as_deref().unwrap_or("srun"),
-        "--mpi=none",
-        "--cpu-bind=none",
-        "--export=ALL",
-        "--propagate=NONE",
-        "--chdir=/",
-    ];
+    let srun = site.srun.as_deref().unwrap_or("srun");
+    let srun = [srun, "--mpi=none", "--cpu-bind=none", "--export=ALL", "--propagate=NONE", "--chdir=/"];
     // The supervisor sets the job's own variables inside the container, where the image cannot win.
     let pyxis = pyxis::options(task, Some(&site.root), &["CUDA_VISIBLE_DEVICES", ORDER_KEY])?;
     let for_enroot = pyxis::variables(task).into_iter().map(|(name, value)| format!("{name}={value}"));
@@ -139,6 +126,10 @@ impl Job {
         format!("{}/{name}", self.folder)
     }
 
+    fn report_wait(&self, why: String) {
+        self.worker.report(AllocationEvent::Waiting(why));
+    }
+
     async fn run(&mut self) -> Result<(), ConnectError> {
         if self.worker.grant.job.is_none() {
             let find =
@@ -161,10 +152,8 @@ impl Job {
         self.worker.wait_for_release().await;
         let of_nodes =
             (0..self.request.task.node_count()).map(|rank| host_folder(host_of(self.worker.id, rank)));
-        self.login_agent
-            .fetch(wire::Request::Remove { folders: of_nodes.chain([self.folder.clone()]).collect() }, &[])
-            .await
-            .map(drop)
+        let folders = of_nodes.chain([self.folder.clone()]).collect();
+        self.login_agent.fetch(wire::Request::Remove { folders }, &[]).await.map(drop)
     }
 
     /// `None` if there is to be no job.
@@ -189,19 +178,11 @@ impl Job {
             return Ok(None);
         }
         let log = format!("{}/{}", site.root, self.path(SLURM_LOG)).replace('%', "%%");
-        let own = [
-            format!("--chdir={}", site.root),
-            format!("--output={log}"),
-            "--open-mode=append".into(),
-            "--export=ALL".into(),
-        ];
+        let mut options = self.request.options.clone();
+        options.extend([format!("--chdir={}", site.root), format!("--output={log}")]);
+        options.extend(["--open-mode=append", "--export=ALL"].map(String::from));
         let (folder, job_name) = (self.folder.clone(), self.request.job_name.clone());
-        let submit = wire::Request::Submit {
-            folder,
-            job_name,
-            options: [&self.request.options[..], &own].concat(),
-            env,
-        };
+        let submit = wire::Request::Submit { folder, job_name, options, env };
         match self.login_agent.call(submit, script(&self.request, &site, self.worker.id).as_bytes()).await? {
             (Answer::Done, number) => Ok(Some(String::from_utf8_lossy(&number).into_owned())),
             (Answer::Refused(said), _) if !is_away(&said) => {
@@ -236,8 +217,7 @@ impl Job {
                 return Ok(written);
             }
             offset += chunk.len() as u64;
-            self.worker
-                .report(AllocationEvent::Waiting(format!("sending the files: {} MB", offset / 1_000_000)));
+            self.report_wait(format!("sending the files: {} MB", offset / 1_000_000));
         }
         Ok(Ok(()))
     }

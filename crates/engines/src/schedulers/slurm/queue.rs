@@ -59,11 +59,8 @@ impl LoginAgent {
         let asked_at = Instant::now();
         let query = async {
             let user = format!("--user={}", self.site().await?.uid);
-            Ok(parse(
-                &self
-                    .output(&["squeue", "--noheader", "--all", "--states=all", &user, "--format=%i|%T|%r"])
-                    .await?,
-            ))
+            let words = ["squeue", "--noheader", "--all", "--states=all", &user, "--format=%i|%T|%r"];
+            Ok(parse(&self.output(&words).await?))
         };
         let listing: Listing = query.await;
         let (at, listing) = last.insert((if listing.is_ok() { asked_at } else { Instant::now() }, listing));

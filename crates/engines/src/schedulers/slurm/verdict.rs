@@ -39,10 +39,8 @@ pub fn state_in(log: &str) -> Option<&'static str> {
 /// Slurm gives OUT_OF_MEMORY only to the step, and a job that ends within its grace is not PREEMPTED.
 /// `record` is what `scontrol show job` printed.
 pub fn behind_failure(log: &str, record: &str) -> Option<&'static str> {
-    let was_chosen = record
-        .split_whitespace()
-        .filter_map(|field| field.strip_prefix("PreemptTime="))
-        .any(|time| time != "None");
+    let mut times = record.split_whitespace().filter_map(|field| field.strip_prefix("PreemptTime="));
+    let was_chosen = times.any(|time| time != "None");
     was_chosen.then_some("PREEMPTED").or(state_in(log).filter(|state| *state != "CANCELLED"))
 }
 
@@ -57,10 +55,8 @@ pub fn failed_node(log: &str) -> Option<&str> {
 
 pub fn eviction(job: &str, state: Option<&str>, log: &str) -> Eviction {
     let Some((state, kind, what)) = FINAL_STATES.into_iter().find(|(own, ..)| Some(*own) == state) else {
-        return Eviction::new(
-            EvictionKind::Other,
-            format!("Slurm's job {job} is gone, and Slurm no longer says why{}", final_errors(log)),
-        );
+        let reason = format!("Slurm's job {job} is gone, and Slurm no longer says why{}", final_errors(log));
+        return Eviction::new(EvictionKind::Other, reason);
     };
     let detail = match failed_node(log) {
         Some(node) if kind == EvictionKind::NodeLost => format!(": {node}"),
