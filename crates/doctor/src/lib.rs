@@ -24,7 +24,7 @@ mod waiver;
 
 pub use audit::{Audit, Options, audit, audit_task};
 pub use finding::{Finding, Severity, printable};
-pub use image::{Image, Library, Program, SCHEMES, Stack};
+pub use image::{Image, Library, Program, SCHEMES, Stack, is_cached};
 pub use project::is_installed;
 pub use readers::task::Placed;
 pub use target::Target;

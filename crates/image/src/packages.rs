@@ -109,10 +109,7 @@ fn of_environment(folder: &str, record: &str) -> Option<Package> {
         [".dist-info", ".egg-info", ".egg"].into_iter().find_map(|ending| record.strip_suffix(ending))?;
     let starts_version = |at: &usize| stem[at + 1..].starts_with(|first: char| first.is_ascii_digit());
     let start = stem.match_indices('-').map(|(at, _)| at).find(starts_version)?;
-    let is_cached = ["/.cache/pip/", "/archive-v0/", "conda/pkgs/", "conda3/pkgs/", "forge3/pkgs/"]
-        .iter()
-        .any(|keyword| folder.contains(keyword));
-    let version = stem[start + 1..].split('-').next().filter(|_| !is_cached)?;
+    let version = stem[start + 1..].split('-').next().filter(|_| !fabrun_doctor::is_cached(folder))?;
     Some(Package::new("pypi", folder, &stem[..start].to_lowercase().replace(['_', '.'], "-"), version))
 }
 

@@ -113,7 +113,7 @@ async fn topology(ec2: &Ec2<'_>, ids: &[String]) -> HashMap<String, Vec<String>>
             Ok(found) => {
                 switches.extend(found.into_iter().map(|node| (node.instance_id, node.network_node_set.0)))
             }
-            Err(error) => tracing::warn!("ranks will not follow the network's layout: {error}"),
+            Err(error) => tracing::warn!("the nodes' order will not follow the network's layout: {error}"),
         }
     }
     switches

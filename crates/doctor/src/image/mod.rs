@@ -19,7 +19,7 @@ use serde_json::Value;
 
 use self::archive::Blobs;
 use self::layer::Budget;
-pub use self::stack::{Library, Program, Stack};
+pub use self::stack::{Library, Program, Stack, is_cached};
 use self::tree::{Node, Tree};
 use crate::environment::Environment;
 use crate::job::{Job, Kind};

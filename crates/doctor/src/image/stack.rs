@@ -217,7 +217,7 @@ impl Stack {
 }
 
 /// What package managers keep, and nothing loads.
-fn is_cached(path: &str) -> bool {
+pub fn is_cached(path: &str) -> bool {
     let caches =
         ["/.cache/pip/", "conda/pkgs/", "conda3/pkgs/", "forge3/pkgs/", "mamba/pkgs/", "/archive-v0/"];
     contains_any(path, &caches)

@@ -107,9 +107,8 @@ fn audit(input: &Input<'_>, task: &Task, root: Item<'_>, placed: Placed) -> Job 
         target.has_nvls = Some(false);
     }
     let retries = |event| task.profile.retry.as_ref().is_some_and(|retry| retry.window(event).is_some());
-    let has_retries = (root.entry("max_restarts").is_some() && task.max_restarts > Some(0))
-        || (root.entry("retry").is_some()
-            && (retries(RetryEvent::Error) || retries(RetryEvent::Interruption)));
+    let has_retries =
+        task.max_restarts > Some(0) || retries(RetryEvent::Error) || retries(RetryEvent::Interruption);
     Job {
         nodes: Some(task.node_count()),
         gpus_per_node: gpus,

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use fabrun_fabric::machines::{self, Machine};
 use fabrun_plan::export::{Export, File};
 use fabrun_server::Home;
-use fabrun_spec::{Backend, Configuration, Problem, Task, check_name, closest};
+use fabrun_spec::{Backend, Configuration, Problem, Task, check_name, did_you_mean};
 
 use super::file::UserFile;
 use super::image::Build;
@@ -31,8 +31,7 @@ pub fn run(arguments: arguments::Export) -> Result<i32> {
 fn machine(name: &str) -> Result<&'static Machine, Problem> {
     machines::named(name).ok_or_else(|| {
         let names: Vec<_> = machines::all().iter().map(|machine| machine.name.as_str()).collect();
-        let fix = closest(name, names.iter().copied())
-            .map_or(format!("use one of: {}", names.join(", ")), |meant| format!("did you mean `{meant}`?"));
+        let fix = did_you_mean(name, names.iter().copied()).unwrap_or_else(|| format!("use one of: {}", names.join(", ")));
         Problem::new(format!("the machine `{name}` is not known"), fix)
     })
 }

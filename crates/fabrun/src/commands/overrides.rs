@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use fabrun_spec::{
     CreationPolicy, Document, Fleet, IdleDuration, Limit, Problem, Profile, Resources, Retry, RetryPolicy,
-    SpotPolicy, Task, closest,
+    SpotPolicy, Task, did_you_mean,
 };
 
 use crate::arguments::{Choice, RepoFlags, RunChoice, TaskFlags};
@@ -132,8 +132,6 @@ fn stored_profile(name: Option<&str>) -> Result<Profile> {
         }
     }
     let Some(name) = name else { return Ok(Profile::default()) };
-    let meant = closest(name, known.iter().map(String::as_str));
-    let fix =
-        meant.map_or("add it to .dstack/profiles.yml".into(), |meant| format!("did you mean `{meant}`?"));
+    let fix = did_you_mean(name, &known).unwrap_or("add it to .dstack/profiles.yml".into());
     Err(Problem::new(format!("there is no profile `{name}`"), fix).into())
 }

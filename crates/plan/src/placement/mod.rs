@@ -19,7 +19,7 @@ use fabrun_protocol::evidence::Finding;
 use fabrun_protocol::inventory::Inventory;
 use fabrun_protocol::placement::Placement;
 use fabrun_protocol::{HostId, RunId};
-use fabrun_spec::{Problem, Runtime, Selection, Task, closest};
+use fabrun_spec::{Problem, Runtime, Selection, Task, did_you_mean};
 use ipnet::IpNet;
 
 pub use self::claims::{Claim, Claims, Holder, RunRef, Share, Slot};
@@ -276,10 +276,7 @@ impl Planner {
         if let Some(missing) =
             named.into_iter().flatten().find(|wanted| fleets.iter().all(|fleet| *fleet.name != wanted.name))
         {
-            let fix = match closest(&missing.name, fleets.iter().map(|fleet| &*fleet.name)) {
-                Some(meant) => format!("did you mean `{meant}`?"),
-                None => "apply its fleet file first, or pass `-b local` to run here".into(),
-            };
+            let fix = did_you_mean(&missing.name, fleets.iter().map(|fleet| &*fleet.name)).unwrap_or("apply its fleet file first, or pass `-b local` to run here".into());
             return Decision::Never(
                 Problem::new(format!("there is no fleet `{}`", missing.name), fix).at("fleets").into(),
             );

@@ -134,7 +134,7 @@ impl RunView {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct JobView {
     pub rank: u32,
     pub node: Option<String>,

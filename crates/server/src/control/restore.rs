@@ -3,7 +3,7 @@
 use anyhow::Result;
 use fabrun_control::Write;
 use fabrun_control::run::{Doubt, FINISHED, view_of_stored};
-use fabrun_protocol::api::{JobStatus, RunStatus, RunView};
+use fabrun_protocol::api::{JobStatus, JobView, RunStatus, RunView};
 use fabrun_protocol::team::{EventView, RunFacts};
 
 use crate::store::{Lost, Store, audit_event};
@@ -36,6 +36,8 @@ pub async fn catch_up(store: &Store, lost: &Lost) -> Result<()> {
                 user: facts.user.clone(),
                 attempts: facts.attempts,
                 submitted_at: end.at,
+                // The journal does not say how many nodes it had, and every run has at least one.
+                jobs: vec![JobView { reachable: true, ..JobView::default() }],
                 ..RunView::default()
             };
             writes.push(Write::UnrecordedRunFinished(ended(view, facts, end).into()));

@@ -69,9 +69,9 @@ pub async fn section(server: &Server, run: &RunView, choice: &Choice) -> Result<
         section #log .card {
             form.log-tools role="search" action="#log" {
                 h2 { "Log" }
-                select name="rank" aria-label="Rank" {
-                    option value="" { "All ranks" }
-                    @for job in &run.jobs { option value=(job.rank) selected[query.rank == Some(job.rank)] { "Rank " (job.rank) } }
+                select name="rank" aria-label="Node" {
+                    option value="" { "All nodes" }
+                    @for job in &run.jobs { option value=(job.rank) selected[query.rank == Some(job.rank)] { "Node " (job.rank) } }
                 }
                 @if run.attempts > 1 {
                     select name="attempt" aria-label="Attempt" {

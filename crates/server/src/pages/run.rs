@@ -178,7 +178,7 @@ fn jobs(run: &RunView) -> Markup {
         let note = job.error.iter().chain(&job.detail).chain(&job.warnings).next();
         html! {
             tr {
-                th scope="row" { a href={ "?rank=" (job.rank) "#log" } { "Rank " (job.rank) } }
+                th scope="row" { a href={ "?rank=" (job.rank) "#log" } { "Node " (job.rank) } }
                 td { (job.node.as_deref().unwrap_or_default()) }
                 td { (badge(job.status)) @if let Some(code) = job.exit_code { span.muted { " exit " (code) } } }
                 td { @if let Some(address) = job.address { (address) } }

@@ -11,7 +11,7 @@ use fabrun_fabric::lines::{Splitter, printable};
 use fabrun_fabric::machines::{self, Machine};
 use fabrun_fabric::{bandwidth, count, size};
 use fabrun_protocol::bench::BenchResult;
-use fabrun_spec::{Problem, closest};
+use fabrun_spec::{Problem, did_you_mean};
 use serde_json::json;
 
 use super::log_file;
@@ -67,10 +67,7 @@ pub async fn run(Bench { action, svg, machine, format }: Bench, project: Option<
 fn find_machine(name: &str) -> Result<&'static Machine, Problem> {
     let names = || machines::all().iter().map(|machine| machine.name.as_str());
     machines::named(name).ok_or_else(|| {
-        let fix = match closest(name, names()) {
-            Some(meant) => format!("did you mean `{meant}`?"),
-            None => format!("use one of {}", names().collect::<Vec<_>>().join(", ")),
-        };
+        let fix = did_you_mean(name, names()).unwrap_or_else(|| format!("use one of {}", names().collect::<Vec<_>>().join(", ")));
         Problem::new(format!("there are no published figures for `{name}`"), fix)
     })
 }
