@@ -42,9 +42,9 @@ fn agent_name(architecture: &str) -> String {
 pub fn build(binary: &str, flags: &[&str]) -> Result<PathBuf> {
     let linking = if cfg!(target_os = "linux") { &STATIC[..] } else { &[] };
     let mut cargo = cargo();
-    cargo.args(["rustc", "--locked", "--release", "--package", "fabrun", "--bin", binary]);
+    cargo.args(["rustc", "--locked", "--profile=lto", "--package", "fabrun", "--bin", binary]);
     run(cargo.args(flags).arg("--").args(linking))?;
-    Ok(target_folder().join("release").join(binary))
+    Ok(target_folder().join("lto").join(binary))
 }
 
 fn place(program: &Path, to: &Path) -> Result<()> {

@@ -72,7 +72,7 @@ fn build_for_tests() -> Result<PathBuf> {
 
 /// Static on Linux, as it is released.
 fn build_for_benchmarks() -> Result<PathBuf> {
-    run(cargo().args(["build", "--locked", "--release", "--package", "simulator"]))?;
+    run(cargo().args(["build", "--locked", "--profile=lto", "--package", "simulator"]))?;
     dist::build("fabrun-agent", &[])?;
     dist::build("fabrun", &[])
 }

@@ -298,7 +298,8 @@ impl Step<'_> {
 
     pub(crate) fn host_seen(&mut self, id: HostId, inventory: Arc<Inventory>, tried: Vec<IpAddr>) {
         let Some(known) = self.hosts.get(&id).filter(|_| self.is_present(id)).cloned() else { return };
-        let has_changed = known.inventory.as_ref().is_none_or(|old| old.at_rest() != inventory.at_rest());
+        let differs = |old: &Arc<Inventory>| *old != inventory && old.at_rest() != inventory.at_rest();
+        let has_changed = known.inventory.as_ref().is_none_or(differs);
         let has_arrived = !known.is_connected()
             || known.inventory.as_ref().is_none_or(|old| old.addresses != inventory.addresses);
         // The stored inventory is only shown while the host is unreachable, so it need not be fresh.

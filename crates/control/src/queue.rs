@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
+use std::ops::Bound;
 use std::sync::Arc;
 
 use fabrun_plan::{
@@ -17,8 +18,8 @@ use crate::fleet::Fleet;
 use crate::run::{Outcome, Phase, RunRecord};
 use crate::{State, Step};
 
-/// While no fleet has room, a pass brings only this many runs' reasons up to date. The next tick does the rest.
-const EXPLAINED_AT_ONCE: usize = 256;
+/// While no fleet has room, only a tick brings the reasons in a longer queue than this up to date.
+const LONG_QUEUE: usize = 256;
 
 /// Restarts first, then higher priority, then first come.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -136,37 +137,30 @@ impl State {
                 Some((planner, last)) => ((**planner).clone(), *last),
                 None => (Planner::new(self.claims.clone()), None),
             };
-        let after = start.map_or(std::ops::Bound::Unbounded, std::ops::Bound::Excluded);
-        let mut positions = self
-            .queue
-            .runs
-            .range((after, std::ops::Bound::Unbounded))
-            .take_while(|position| end.is_none_or(|end| **position < end))
-            .peekable();
+        let after = start.map_or(Bound::Unbounded, Bound::Excluded);
+        let positions = self.queue.runs.range((after, Bound::Unbounded));
+        let mut positions =
+            positions.take_while(|position| end.is_none_or(|end| **position < end)).peekable();
         let fleets = self.fleets.values().filter(|_| positions.peek().is_some() || newcomer.is_some());
         let fleets: Vec<_> = fleets.map(|fleet| self.fleet_capacity(fleet)).collect();
+        let may_skip = self.queue.runs.len() > LONG_QUEUE && !self.queue.is_review_due;
+        let mut is_full = false;
+        let mut decide = |planner: &mut Planner, position: &Position| {
+            is_full = is_full || (may_skip && planner.has_filled(&fleets));
+            let is_needed = !is_full || position.is_local || self.queue.arrivals.contains(position);
+            is_needed.then(|| (position.run, self.decide(planner, &fleets, &self.runs[&position.run].record)))
+        };
 
         let restarts = std::iter::from_fn(|| positions.next_if(|position| !position.is_first_attempt));
-        let restarts: Vec<_> = restarts.map(|position| &self.runs[&position.run].record).collect();
-        let mut decisions: Vec<_> =
-            restarts.iter().map(|record| (record.id, self.decide(&mut planner, &fleets, record))).collect();
+        let mut decisions: Vec<_> = restarts.filter_map(|position| decide(&mut planner, position)).collect();
         // Hold hosts only now, so that two runs that each have half a gang do not wait for each other.
-        for (record, (_, decision)) in restarts.iter().zip(&decisions) {
-            if let Some(last) = record
-                .past
-                .last()
-                .filter(|last| last.fleet.is_some() && !matches!(decision, Decision::Place(_)))
-            {
+        for (id, _) in decisions.iter().filter(|(_, decision)| !matches!(decision, Decision::Place(_))) {
+            let record = &self.runs[id].record;
+            if let Some(last) = record.past.last().filter(|last| last.fleet.is_some()) {
                 planner.hold(&Holder::Restarting(record.reference()), &last.hosts);
             }
         }
-        let mut is_full = false;
-        for (index, position) in positions.enumerate() {
-            is_full = is_full || (index >= EXPLAINED_AT_ONCE && planner.has_filled(&fleets));
-            if !is_full || self.queue.is_review_due || position.is_local || self.queue.arrivals.contains(position) {
-                decisions.push((position.run, self.decide(&mut planner, &fleets, &self.runs[&position.run].record)));
-            }
-        }
+        decisions.extend(positions.filter_map(|position| decide(&mut planner, position)));
         decisions.extend(newcomer.map(|record| (record.id, self.decide(&mut planner, &fleets, record))));
         (planner, decisions)
     }

@@ -28,7 +28,8 @@ impl Target {
         Self::named(name).ok_or_else(|| {
             let machines = machines::all().iter().map(|machine| machine.name.as_str());
             let names: Vec<_> = machines.chain(FABRICS.map(|(name, _)| name)).collect();
-            let fix = fabrun_spec::did_you_mean(name, names.iter().copied()).unwrap_or_else(|| format!("use a size of g5, g6 or g6e, or one of: {}", names.join(", ")));
+            let fix = fabrun_spec::did_you_mean(name, names.iter().copied())
+                .unwrap_or_else(|| format!("use a size of g5, g6 or g6e, or one of: {}", names.join(", ")));
             Problem::new(format!("the machine `{name}` is not known"), fix)
         })
     }

@@ -28,7 +28,7 @@ pub use lease::since_boot;
 pub use spool::fetch_backlog;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::{mpsc, watch};
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep_until, timeout};
 
 use self::activity::ProgressTracker;
 use self::host_counters::HostCounters;
@@ -43,6 +43,8 @@ use crate::runner::{self, DesiredState, Halt, Report, Reporter, Site};
 const DISK_RETRY: Duration = Duration::from_secs(1);
 /// How long a hung job is kept alive, so that the rest of its gang can be inspected.
 const INSPECTION_TIMEOUT: Duration = Duration::from_secs(45);
+/// Between two statuses that only add output. Each is a piece of work for the agent, SSH and the server.
+const OUTPUT_PAUSE: Duration = Duration::from_millis(4);
 const QUEUED_REPORTS: usize = 16;
 
 pub async fn supervise(job: JobFolder) -> Result<()> {
@@ -114,8 +116,12 @@ async fn accept_agents(
         tokio::spawn(async move {
             loop {
                 let status = statuses.borrow_and_update().clone();
-                if frame::write(&mut writer, &status, &[]).await.is_err() || statuses.changed().await.is_err()
-                {
+                if frame::write(&mut writer, &status, &[]).await.is_err() {
+                    return;
+                }
+                let mut states = statuses.clone();
+                let _ = timeout(OUTPUT_PAUSE, states.wait_for(|next| next.state != status.state)).await;
+                if statuses.changed().await.is_err() {
                     return;
                 }
             }

@@ -7,6 +7,7 @@ use fabrun_plan::lifecycle::{self, Driver, Gang, HangSign};
 use fabrun_plan::{Layout, image_needs};
 use fabrun_protocol::evidence::{NodeEvidence, Verdict};
 use fabrun_protocol::frame::Broadcast;
+use fabrun_protocol::inventory::describe_gpus;
 use fabrun_protocol::job::{JobId, JobSpec, JobState, Phase, StopCause};
 use fabrun_protocol::{HostId, Millis};
 use fabrun_spec::{FabricPolicy, Problem};
@@ -24,6 +25,8 @@ pub struct Attempt {
     /// By node.
     pub jobs: Vec<JobState>,
     pub(super) tracking: Vec<Tracking>,
+    /// Each node's GPUs as they are shown, since a view is made at every change of a job.
+    pub(super) gpu_labels: Arc<[Option<String>]>,
     driver: Driver,
     /// Whether every host has been heard from recently, so that the jobs' states are current.
     pub(super) is_in_touch: bool,
@@ -46,6 +49,7 @@ pub(super) struct Tracking {
 impl Attempt {
     pub(super) fn new(record: AttemptRecord, jobs: Vec<JobState>) -> Self {
         Self {
+            gpu_labels: record.placement.nodes.iter().map(|node| describe_gpus(&node.gpus)).collect(),
             record,
             tracking: vec![Tracking::default(); jobs.len()],
             jobs,

@@ -3,7 +3,6 @@
 use fabrun_fabric::some_of;
 use fabrun_plan::lifecycle::Ending;
 use fabrun_protocol::api::{ENDED_BY_FABRUN, JobStatus, JobView, RunStatus, RunView};
-use fabrun_protocol::inventory::describe_gpus;
 use fabrun_protocol::job::{JobState, Phase as JobPhase, StopCause};
 use fabrun_protocol::placement::PlacedNode;
 use fabrun_protocol::report::AttemptView;
@@ -138,7 +137,7 @@ impl State {
                 .then_some("the other nodes do not hear it"));
             JobView {
                 address: Some(node.address),
-                gpus: describe_gpus(&node.gpus),
+                gpus: attempt.gpu_labels[rank as usize].clone(),
                 ..job_view(rank, job, Some(node.name.clone()), failure, aborted)
             }
         };

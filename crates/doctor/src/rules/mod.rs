@@ -68,7 +68,8 @@ pub fn all() -> impl Iterator<Item = &'static Rule> {
 
 pub fn named(name: &str) -> Result<&'static Rule, fabrun_spec::Problem> {
     all().find(|rule| rule.name == name).ok_or_else(|| {
-        let fix = fabrun_spec::did_you_mean(name, all().map(|rule| rule.name)).unwrap_or("`fabrun doctor --explain all` lists them".into());
+        let fix = fabrun_spec::did_you_mean(name, all().map(|rule| rule.name))
+            .unwrap_or("`fabrun doctor --explain all` lists them".into());
         fabrun_spec::Problem::new(format!("no rule is named `{name}`"), fix)
     })
 }

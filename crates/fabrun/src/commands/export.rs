@@ -31,7 +31,8 @@ pub fn run(arguments: arguments::Export) -> Result<i32> {
 fn machine(name: &str) -> Result<&'static Machine, Problem> {
     machines::named(name).ok_or_else(|| {
         let names: Vec<_> = machines::all().iter().map(|machine| machine.name.as_str()).collect();
-        let fix = did_you_mean(name, names.iter().copied()).unwrap_or_else(|| format!("use one of: {}", names.join(", ")));
+        let fix = did_you_mean(name, names.iter().copied())
+            .unwrap_or_else(|| format!("use one of: {}", names.join(", ")));
         Problem::new(format!("the machine `{name}` is not known"), fix)
     })
 }

@@ -15,35 +15,34 @@ pub fn render(titles: &[&str], rows: Vec<Vec<String>>) -> String {
         .iter()
         .any(|title| !title.is_empty())
         .then(|| Vec::from_iter(titles.iter().map(style::strong)));
-    let mut lines: Vec<Vec<(&str, usize)>> = Vec::new();
+    let mut widths = vec![0; titles.len()];
     for row in header.iter().chain(&rows) {
-        let mut cells: Vec<_> = used.iter().map(|index| row[*index].split('\n')).collect();
-        for _ in 0..cells.iter().map(|cell| cell.clone().count()).max().unwrap_or(0) {
-            let pieces = cells.iter_mut().map(|cell| cell.next().unwrap_or(""));
-            lines.push(pieces.map(|piece| (piece, width(piece))).collect());
+        for (widest, cell) in widths.iter_mut().zip(row) {
+            *widest = cell.split('\n').map(width).fold(*widest, usize::max);
         }
     }
-    let widest = |column: usize| lines.iter().map(|line| line[column].1).max().unwrap_or(0);
-    let widths: Vec<_> = (0..used.len()).map(widest).collect();
-    let align = |line: &Vec<(&str, usize)>| {
-        let mut text = String::new();
-        for ((piece, cell_width), widest) in line.iter().zip(&widths) {
-            text.push_str(piece);
-            text.extend(std::iter::repeat_n(' ', widest - cell_width + GAP));
+    let mut text = String::new();
+    for row in header.iter().chain(&rows) {
+        let mut cells: Vec<_> =
+            used.iter().map(|index| (row[*index].split('\n').peekable(), widths[*index])).collect();
+        while cells.iter_mut().any(|(lines, _)| lines.peek().is_some()) {
+            for (lines, widest) in &mut cells {
+                let line = lines.next().unwrap_or("");
+                text.push_str(line);
+                text.extend(std::iter::repeat_n(' ', *widest - width(line) + GAP));
+            }
+            text.truncate(text.trim_end_matches(' ').len());
+            text.push('\n');
         }
-        text.truncate(text.trim_end().len());
-        text
-    };
-    lines.iter().map(align).collect::<Vec<_>>().join("\n")
+    }
+    text.pop();
+    text
 }
 
-/// Most cells are plain, and `ps` may have ten thousand.
+/// Most cells are plain, and `ps` may have a hundred thousand.
 fn width(text: &str) -> usize {
-    if text.bytes().all(|byte| (b' '..=b'~').contains(&byte)) {
-        text.len()
-    } else {
-        console::measure_text_width(text)
-    }
+    let is_plain = text.is_ascii() && memchr::memchr(0x1b, text.as_bytes()).is_none();
+    if is_plain { text.len() } else { console::measure_text_width(text) }
 }
 
 pub fn ago(time: Timestamp) -> String {

@@ -85,23 +85,35 @@ impl OpenSsh {
             None => effective_configuration(&arguments, &login.hostname).await?,
         };
         arguments.extend(flags(&self.host_key_options(&configured)));
+        arguments.extend(flags(faster_ciphers(&configured).as_slice()));
         Ok(arguments)
     }
 
     /// Host keys are always checked. A new host's key is recorded, unless the user has asked for
     /// strict checking, and never in the user's own files.
     fn host_key_options(&self, configured: &str) -> Vec<String> {
-        let setting =
-            |name: &str| configured.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' '));
-        if matches!(setting("stricthostkeychecking"), Some("true" | "yes")) {
+        if matches!(setting(configured, "stricthostkeychecking"), Some("true" | "yes")) {
             return vec!["UpdateHostKeys=no".into()];
         }
-        let users_files = split_paths(setting("userknownhostsfile").unwrap_or(""));
+        let users_files = split_paths(setting(configured, "userknownhostsfile").unwrap_or(""));
         let files: Vec<_> =
             [self.known_hosts.clone()].iter().chain(&users_files).map(|path| quoted(path)).collect();
         let files = format!("UserKnownHostsFile={}", files.join(" "));
         vec!["StrictHostKeyChecking=accept-new".into(), "UpdateHostKeys=no".into(), files]
     }
+}
+
+fn setting<'a>(configured: &'a str, name: &str) -> Option<&'a str> {
+    configured.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' '))
+}
+
+/// OpenSSH prefers ChaCha20, which is slower than AES on a processor that has instructions for that. This only
+/// reorders what the user allows.
+fn faster_ciphers(configured: &str) -> Option<String> {
+    let mut ciphers = Vec::from_iter(setting(configured, "ciphers")?.split(','));
+    ciphers.first().filter(|first| first.starts_with("chacha20"))?;
+    ciphers.sort_by_key(|cipher| !cipher.contains("-gcm"));
+    Some(format!("Ciphers={}", ciphers.join(",")))
 }
 
 async fn effective_configuration(arguments: &[String], hostname: &str) -> Result<String> {
@@ -143,5 +155,16 @@ mod tests {
         assert_eq!(options[0], "StrictHostKeyChecking=accept-new");
         assert_eq!(options[2], r#"UserKnownHostsFile="/a 100%%/hosts" "/home/a b/one" "~/two""#);
         assert_eq!(ssh.host_key_options("stricthostkeychecking true\n"), ["UpdateHostKeys=no"]);
+    }
+
+    #[test]
+    fn aes_comes_first_only_where_the_user_allows_it_and_has_not_chosen() {
+        let ordered = |ciphers: &str| faster_ciphers(&format!("user ada\nciphers {ciphers}\n"));
+        assert_eq!(
+            ordered("chacha20,aes128-ctr,aes128-gcm").unwrap(),
+            "Ciphers=aes128-gcm,chacha20,aes128-ctr"
+        );
+        assert_eq!(ordered("chacha20").unwrap(), "Ciphers=chacha20");
+        assert_eq!(ordered("aes256-ctr,aes128-gcm"), None);
     }
 }

@@ -276,7 +276,8 @@ impl Planner {
         if let Some(missing) =
             named.into_iter().flatten().find(|wanted| fleets.iter().all(|fleet| *fleet.name != wanted.name))
         {
-            let fix = did_you_mean(&missing.name, fleets.iter().map(|fleet| &*fleet.name)).unwrap_or("apply its fleet file first, or pass `-b local` to run here".into());
+            let fix = did_you_mean(&missing.name, fleets.iter().map(|fleet| &*fleet.name))
+                .unwrap_or("apply its fleet file first, or pass `-b local` to run here".into());
             return Decision::Never(
                 Problem::new(format!("there is no fleet `{}`", missing.name), fix).at("fleets").into(),
             );

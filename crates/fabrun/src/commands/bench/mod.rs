@@ -67,7 +67,8 @@ pub async fn run(Bench { action, svg, machine, format }: Bench, project: Option<
 fn find_machine(name: &str) -> Result<&'static Machine, Problem> {
     let names = || machines::all().iter().map(|machine| machine.name.as_str());
     machines::named(name).ok_or_else(|| {
-        let fix = did_you_mean(name, names()).unwrap_or_else(|| format!("use one of {}", names().collect::<Vec<_>>().join(", ")));
+        let fix = did_you_mean(name, names())
+            .unwrap_or_else(|| format!("use one of {}", names().collect::<Vec<_>>().join(", ")));
         Problem::new(format!("there are no published figures for `{name}`"), fix)
     })
 }
