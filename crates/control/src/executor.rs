@@ -156,7 +156,7 @@ pub enum AllocationEvent {
     Finished(u32),
     /// No agent will answer there again. If its node is only cut off, the job `may_be_running`.
     NodeGone {
-        rank: u32,
+        node: u32,
         why: String,
         may_be_running: bool,
         handover: Option<(Box<Handover>, Bytes)>,

@@ -130,7 +130,7 @@ impl Host {
         }
     }
 
-    fn slot(&self) -> Option<&Slot> {
+    pub(crate) fn slot(&self) -> Option<&Slot> {
         if let Membership::Fleet(slot) = &self.membership { Some(slot) } else { None }
     }
 
@@ -164,10 +164,8 @@ impl State {
     /// The run that has the host, or else the check.
     pub(crate) fn holder_of(&self, host: HostId) -> Option<&Holder> {
         let mut holders = self.claims.on(host).iter().map(|claim| &claim.holder);
-        holders
-            .clone()
-            .find(|holder| holder.run().is_some_and(|run| self.views.contains_key(&run.id)))
-            .or_else(|| holders.next())
+        let is_listed = |holder: &&Holder| holder.run().is_some_and(|run| self.views.contains_key(&run.id));
+        holders.clone().find(is_listed).or_else(|| holders.next())
     }
 
     pub(crate) fn aliases_of(&self, host: &Host) -> &[HostId] {
@@ -188,12 +186,8 @@ impl Step<'_> {
 
         let [old_machine, machine] = [was, is].map(|host| host?.machine());
         for name in old_machine.into_iter().chain(machine).filter(|_| old_machine != machine) {
-            let others = state
-                .machines
-                .get(name)
-                .into_iter()
-                .flat_map(|hosts| hosts.iter().copied())
-                .filter(|other| *other != id);
+            let known = state.machines.get(name).into_iter().flat_map(|hosts| hosts.iter().copied());
+            let others = known.filter(|other| *other != id);
             let hosts: Arc<[_]> = others.chain((Some(name) == machine).then_some(id)).collect();
             if hosts.is_empty() {
                 state.machines.remove(name);
@@ -220,10 +214,8 @@ impl Step<'_> {
         let [old_reach, reach] = [was, is].map(|host| Some(host?.reach(state.now.steady)));
         if old_reach != reach {
             state.queue.invalidate();
-            state
-                .dirty
-                .runs
-                .extend(state.claims.on(id).iter().filter_map(|claim| Some(claim.holder.run()?.id)));
+            let runs = state.claims.on(id).iter().filter_map(|claim| claim.holder.run());
+            state.dirty.runs.extend(runs.map(|run| run.id));
         }
         // An allocation's node has a time limit for answering.
         if let Some(Membership::Allocation(owner)) = is.or(was).map(|host| &host.membership) {
@@ -248,10 +240,8 @@ impl Step<'_> {
     /// Adds this machine as a host, which costs nothing until it is connected.
     pub(crate) fn add_local_host(&mut self) {
         if !self.hosts.contains_key(&LOCAL_HOST) {
-            self.put_host(
-                LOCAL_HOST,
-                Some(Host::new("local".into(), Endpoint::Route(Route::Local), self.now.steady)),
-            );
+            let host = Host::new("local".into(), Endpoint::Route(Route::Local), self.now.steady);
+            self.put_host(LOCAL_HOST, Some(host));
         }
     }
 
@@ -306,17 +296,13 @@ impl Step<'_> {
         if has_arrived && has_changed && matches!(*known.endpoint, Endpoint::Listed { .. }) {
             self.write(Write::Inventory(id, inventory.clone()));
         }
-        self.put_host(
-            id,
-            Some(Host {
-                contact: Contact::Connected,
-                inventory: Some(inventory),
-                inventory_count: known.inventory_count + 1,
-                missed_at: None,
-                tried,
-                ..(*known).clone()
-            }),
-        );
+        self.change_host(id, |host| {
+            host.contact = Contact::Connected;
+            host.inventory = Some(inventory);
+            host.inventory_count += 1;
+            host.missed_at = None;
+            host.tried = tried;
+        });
         let Some(slot) = known.slot() else { return };
         if has_changed && let Some(fleet) = self.state.fleets.edit(&*slot.fleet) {
             fleet.member_changed(slot.index);
@@ -337,12 +323,8 @@ impl Step<'_> {
         let before = ring.range(..slot.index).rev().chain(ring.range(slot.index + 1..).rev()).take(2);
         for index in before.copied().chain([slot.index]) {
             let host_at = |index: &usize| &self.hosts[&fleet.members[*index].id];
-            let peers = ring
-                .range(index + 1..)
-                .chain(ring.range(..index))
-                .take(2)
-                .map(host_at)
-                .filter(|peer| peer.internal_ip.is_none());
+            let after = ring.range(index + 1..).chain(ring.range(..index)).take(2);
+            let peers = after.map(host_at).filter(|peer| peer.internal_ip.is_none());
             let worth_trying = |peer: &Arc<Host>| {
                 Some(fabrun_plan::worth_trying(host_at(&index).inventory.as_ref()?, peer.inventory.as_ref()?))
             };

@@ -141,11 +141,7 @@ impl State {
 
     /// When the core next has something to do, even with no event.
     pub fn next_deadline(&self) -> Option<Instant> {
-        self.timers
-            .get_min()
-            .map(|(at, _)| *at)
-            .into_iter()
-            .chain(self.cloud_fleets.values().filter_map(|fleet| fleet.next_call_at))
-            .min()
+        let cloud_calls = self.cloud_fleets.values().filter_map(|fleet| fleet.next_call_at);
+        cloud_calls.chain(self.timers.get_min().map(|(at, _)| *at)).min()
     }
 }

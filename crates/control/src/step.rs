@@ -108,8 +108,8 @@ impl<'a> Step<'a> {
 
     /// Carries out a user's request. After an error, nothing has changed.
     pub fn request<T>(&mut self, request: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        let (state, writes, effects) =
-            (self.state.clone(), self.output.writes.len(), self.output.effects.len());
+        let state = self.state.clone();
+        let (writes, effects) = (self.output.writes.len(), self.output.effects.len());
         request(self).inspect_err(|_| {
             self.state = state;
             self.output.writes.truncate(writes);
@@ -141,18 +141,16 @@ impl<'a> Step<'a> {
                 self.state.queue.review();
                 self.state.dirty.runs.extend(self.state.unrecorded.keys().copied());
             }
-            Event::Executor(ExecutorEvent::HostSeen { host, inventory, tried }) => {
-                self.host_seen(host, inventory, tried)
-            }
-            Event::Executor(ExecutorEvent::HostUnreachable { host, error }) => {
-                self.host_unreachable(host, error)
-            }
-            Event::Executor(ExecutorEvent::Job { job, state }) => self.job_changed(job, *state),
-            Event::Executor(ExecutorEvent::UnrecordedJob { host, job, state }) => {
-                self.unrecorded_job_changed(host, job, *state)
-            }
-            Event::Executor(ExecutorEvent::LogStalled { job, why }) => self.log_stalled(job, why),
-            Event::Executor(ExecutorEvent::Allocation { id, event }) => self.allocation_changed(id, event),
+            Event::Executor(event) => match event {
+                ExecutorEvent::HostSeen { host, inventory, tried } => self.host_seen(host, inventory, tried),
+                ExecutorEvent::HostUnreachable { host, error } => self.host_unreachable(host, error),
+                ExecutorEvent::Job { job, state } => self.job_changed(job, *state),
+                ExecutorEvent::UnrecordedJob { host, job, state } => {
+                    self.unrecorded_job_changed(host, job, *state)
+                }
+                ExecutorEvent::LogStalled { job, why } => self.log_stalled(job, why),
+                ExecutorEvent::Allocation { id, event } => self.allocation_changed(id, event),
+            },
             Event::Diagnosed { run, attempt, diagnosis } => self.diagnosed(run, attempt, *diagnosis),
             Event::Drafted { run, result } => self.drafted(run, result),
             Event::Cloud { fleet, result } => self.cloud_answered(fleet, result),

@@ -47,9 +47,8 @@ impl LeaderLease {
         let (mut work, mut deadlines) = (pin!(work), self.deadline.subscribe());
         loop {
             let _ = deadlines.wait_for(|deadline| deadline.is_none_or(Deadline::is_ahead)).await;
-            let advance = |context: &mut std::task::Context<'_>| match self.is_held() {
-                true => work.as_mut().poll(context).map(Some),
-                false => Poll::Ready(None),
+            let advance = |context: &mut std::task::Context<'_>| {
+                if self.is_held() { work.as_mut().poll(context).map(Some) } else { Poll::Ready(None) }
             };
             if let Some(result) = std::future::poll_fn(advance).await {
                 return result;

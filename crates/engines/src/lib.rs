@@ -126,22 +126,16 @@ impl Executor {
                 .update(|state| state.jobs.entry(job).or_insert_with(Job::unwanted).set(desired, is_leased)),
             Command::Release(host, job) => {
                 if let Some(link) = self.link(host) {
-                    link.update(|state| state.jobs.get_mut(&job).map(Job::release));
+                    link.update_job(job, Job::release);
                 }
             }
             Command::CloseLog { job, mut state, why, tail } => {
                 let context = self.context.clone();
                 tokio::task::spawn_blocking(move || {
-                    let closed = context.logs.complete(
-                        job,
-                        tail.as_ref().map(|(offset, tail)| (*offset, &tail[..])),
-                        &why,
-                    );
-                    state.warnings.extend(
-                        closed
-                            .err()
-                            .map(|error| format!("the server cannot write the end of the log: {error}")),
-                    );
+                    let tail = tail.as_ref().map(|(offset, tail)| (*offset, &tail[..]));
+                    if let Err(error) = context.logs.complete(job, tail, &why) {
+                        state.warnings.push(format!("the server cannot write the end of the log: {error}"));
+                    }
                     context.emit(ExecutorEvent::Job { job, state });
                 });
             }

@@ -75,20 +75,20 @@ impl Step<'_> {
                     self.place_run(owner, *placement, Some(peer_key));
                 }
             }
-            AllocationEvent::NodeGone { rank, why, may_be_running: true, .. }
+            AllocationEvent::NodeGone { node, why, may_be_running: true, .. }
                 if self.run(owner).is_some_and(Run::needs_fencing) =>
             {
-                self.with_run(owner, |step, run| step.mark_lost(run, rank as usize, &why))
+                self.with_run(owner, |step, run| step.mark_lost(run, node as usize, &why))
             }
-            AllocationEvent::NodeGone { rank, why, handover, .. } => {
-                self.host_gone(host_of(id, rank), &why);
+            AllocationEvent::NodeGone { node, why, handover, .. } => {
+                self.host_gone(host_of(id, node), &why);
                 self.with_run(owner, |step, run| {
-                    let handover = handover.filter(|(handover, _)| handover.job == run.job_id(rank as usize));
+                    let handover = handover.filter(|(handover, _)| handover.job == run.job_id(node as usize));
                     let (state, tail) = handover
                         .map(|(handover, tail)| (handover.status.state, (handover.offset, tail)))
                         .unzip();
                     let state = state.unwrap_or_else(|| JobState::lost(&why, step.now.wall));
-                    step.close_log(run, rank as usize, state, why, tail);
+                    step.close_log(run, node as usize, state, why, tail);
                 });
             }
         }

@@ -12,7 +12,7 @@ use fabrun_protocol::job::{JobId, JobSpec, JobState, Phase, StopCause};
 use fabrun_protocol::{HostId, Millis};
 use fabrun_spec::{FabricPolicy, Problem};
 
-use super::{AttemptRecord, Kind, Run};
+use super::{AttemptRecord, Kind, Run, stop_cause};
 use crate::executor::{Command, DesiredJob};
 use crate::{Instant, Step, Write};
 
@@ -95,18 +95,17 @@ impl Attempt {
 
     /// The warnings name no node, so each appears once however many nodes report it.
     pub(super) fn fabric_warnings(&self, run: &str) -> Vec<String> {
-        let is_stopped =
-            self.jobs.iter().any(|job| job.stop.is_some_and(|stop| stop.cause == StopCause::Fallback));
+        let is_stopped = self.jobs.iter().any(|job| stop_cause(job) == Some(StopCause::Fallback));
         let fabric = self.record.placement.fabric.filter(|_| !is_stopped);
         let fallback = fabric.filter(|_| self.jobs.iter().any(|job| job.evidence.tcp.is_some())).map(|fabric| {
             format!("NCCL uses TCP between the nodes, and not {fabric}; `fabrun diagnose {run}` gives the cause and the fix")
         });
-        let stray =
-            fabric.zip(self.fabric_nodes().find_map(|node| node.strays())).map(|(fabric, devices)| {
-                format!(
-                    "the job uses {devices}, and not the {fabric} ports; check NCCL_IB_HCA or UCX_NET_DEVICES"
-                )
-            });
+        let strays = self.fabric_nodes().find_map(|node| node.strays());
+        let stray = fabric.zip(strays).map(|(fabric, devices)| {
+            format!(
+                "the job uses {devices}, and not the {fabric} ports; check NCCL_IB_HCA or UCX_NET_DEVICES"
+            )
+        });
         let mut nodes = self.jobs.iter().zip(&self.record.placement.nodes);
         let idle = nodes.find(|(job, _)| job.evidence.has_idle_gpus).map(|(job, node)| {
             format!(
@@ -165,11 +164,10 @@ impl Step<'_> {
     }
 
     pub(crate) fn log_stalled(&mut self, job: JobId, why: Option<String>) {
-        let attempt = self
-            .edit_run(job.run)
-            .and_then(Run::active)
-            .filter(|attempt| attempt.record.number == job.attempt);
-        if let Some(tracking) = attempt.and_then(|attempt| attempt.tracking.get_mut(job.rank as usize)) {
+        if let Some(attempt) = self.edit_run(job.run).and_then(Run::active)
+            && attempt.record.number == job.attempt
+            && let Some(tracking) = attempt.tracking.get_mut(job.rank as usize)
+        {
             tracking.log_error = why;
         }
     }
@@ -199,8 +197,8 @@ impl Step<'_> {
     /// Sends each job its next order, if it has not had it yet.
     pub(super) fn drive_gang(&mut self, run: &mut Run) {
         if let Err(problem) = self.send_orders(run)
-            && let Some(node) =
-                run.attempt().and_then(|attempt| attempt.jobs.iter().position(|job| job.ports.is_none()))
+            && let Some(attempt) = run.attempt()
+            && let Some(node) = attempt.jobs.iter().position(|job| job.ports.is_none())
         {
             // For example, a secret was deleted while the run was queued. Failing one job ends the gang.
             let mut state = JobState::default();
@@ -213,8 +211,8 @@ impl Step<'_> {
     /// On an error, no order has been sent.
     fn send_orders(&mut self, run: &mut Run) -> Result<(), Problem> {
         let Some((attempt, gang)) = run.attempt().zip(run.gang()) else { return Ok(()) };
-        let (mut driver, hang_sign) =
-            (attempt.driver.clone(), if attempt.is_in_touch { gang.hang_sign } else { HangSign::None });
+        let mut driver = attempt.driver.clone();
+        let hang_sign = if attempt.is_in_touch { gang.hang_sign } else { HangSign::None };
         let steps = driver.advance(&Gang { hang_sign, now: self.now.wall, ..gang });
         let (placement, task) = (&*attempt.record.placement, &run.record.submission.task);
         let is_new = |node: usize, step| {
@@ -222,14 +220,10 @@ impl Step<'_> {
                 && attempt.jobs[node].ports.is_none()
                 && !run.record.is_from_backup()
         };
-        let mut specs = self
-            .job_specs(
-                run,
-                steps.iter().filter(|(node, step)| is_new(*node, *step)).map(|(node, _)| *node).collect(),
-            )?
-            .into_iter();
-        let (is_leased, mut roster, mut start) =
-            (run.peer_heartbeat().is_some_and(|terms| terms.is_leased), None, None);
+        let new_nodes = steps.iter().filter(|(node, step)| is_new(*node, *step)).map(|(node, _)| *node);
+        let mut specs = self.job_specs(run, new_nodes.collect())?.into_iter();
+        let is_leased = run.peer_heartbeat().is_some_and(|terms| terms.is_leased);
+        let (mut roster, mut start) = (None, None);
         for &(node, step) in &steps {
             let desired = match step {
                 lifecycle::Step::Prepare if is_new(node, step) => DesiredJob::Prepared(
@@ -263,15 +257,10 @@ impl Step<'_> {
         let Some(attempt) = run.attempt().filter(|_| !nodes.is_empty()) else { return Ok(Vec::new()) };
         let (record, placement) = (&run.record, &*attempt.record.placement);
         let fleet = placement.fleet.as_ref().and_then(|name| self.fleets.get(name)).map(|fleet| &**fleet);
-        let launcher = self.launcher(
-            &record.submission,
-            &record.name,
-            &record.user,
-            fleet,
-            image_needs(&record.submission.task, Some(placement)),
-        )?;
-        let (layout, pinned_image) =
-            (Layout::of(placement), record.past.iter().find_map(|past| past.image.as_ref()));
+        let needs = image_needs(&record.submission.task, Some(placement));
+        let launcher = self.launcher(&record.submission, &record.name, &record.user, fleet, needs)?;
+        let layout = Layout::of(placement);
+        let pinned_image = record.past.iter().find_map(|past| past.image.as_ref());
         let spec = |node| {
             let mut spec =
                 launcher.job_spec_without_roster(&layout, run.job_id(node), &attempt.record.peer_key)?;
@@ -282,13 +271,10 @@ impl Step<'_> {
             if let Kind::Check(env) = &run.kind {
                 spec.env.extend((**env).clone());
                 // The server reads NCCL's lines itself, from each test's output, and any node may lead a test.
-                spec = JobSpec {
-                    monitor: None,
-                    may_lead: true,
-                    max_duration_seconds: Some(CHECK_LIFETIME_SECONDS),
-                    shell: Some("/bin/sh".into()),
-                    ..spec
-                };
+                spec.monitor = None;
+                spec.may_lead = true;
+                spec.max_duration_seconds = Some(CHECK_LIFETIME_SECONDS);
+                spec.shell = Some("/bin/sh".into());
             }
             Ok(spec)
         };

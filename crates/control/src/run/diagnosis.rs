@@ -8,7 +8,7 @@ use fabrun_protocol::job::{JobState, StopCause};
 use fabrun_protocol::placement::PlacedNode;
 use fabrun_protocol::watchdog::InspectedNode;
 
-use super::{Attempt, Run};
+use super::{Attempt, Run, has_exited_with_zero, stop_cause};
 use crate::State;
 
 pub const SIGKILLED: i32 = 128 + 9;
@@ -39,9 +39,7 @@ impl Attempt {
         self.jobs.iter().any(|job| {
             job.started_at.is_some()
                 || job.is_lost
-                || job
-                    .stop
-                    .is_some_and(|stop| matches!(stop.cause, StopCause::Preempted | StopCause::Signalled))
+                || matches!(stop_cause(job), Some(StopCause::Preempted | StopCause::Signalled))
         })
     }
 }
@@ -60,11 +58,8 @@ impl Run {
             };
             return Some((cause, eviction.rank.unwrap_or(0)));
         }
-        let loss = if attempt.record.placement.cloud.as_ref().is_some_and(|cloud| cloud.may_be_taken()) {
-            Cause::PREEMPTED
-        } else {
-            Cause::NODE_LOST
-        };
+        let may_be_taken = attempt.record.placement.cloud.as_ref().is_some_and(|cloud| cloud.may_be_taken());
+        let loss = if may_be_taken { Cause::PREEMPTED } else { Cause::NODE_LOST };
         let first =
             |holds: fn(&JobState) -> bool| attempt.jobs.iter().position(holds).map(|node| node as u32);
         // A lost node is detected only after its peers have already failed because of it.
@@ -74,12 +69,10 @@ impl Run {
             Ending::Fallback { rank } => Some((Cause::new("left-fabric"), rank)),
             Ending::Failed { .. } => lost,
             Ending::Hung => lost.or(Some((Cause::HANG, 0))),
-            Ending::Preempted => Some((
-                Cause::PREEMPTED,
-                first(|job| job.stop.is_some_and(|stop| stop.cause == StopCause::Preempted))
-                    .or(lost.map(|(_, node)| node))
-                    .unwrap_or(0),
-            )),
+            Ending::Preempted => {
+                let preempted = first(|job| stop_cause(job) == Some(StopCause::Preempted));
+                Some((Cause::PREEMPTED, preempted.or(lost.map(|(_, node)| node)).unwrap_or(0)))
+            }
             Ending::LeaseExpired { rank } => {
                 // Node 0 sees every missing peer. The other nodes see only whether node 0 is missing.
                 let missed =
@@ -97,8 +90,8 @@ impl State {
         let Some(attempt) = run.attempt() else {
             return DiagnosisRequest { run: view, ..Default::default() };
         };
-        let (ending, jobs) =
-            (run.known_ending(attempt), attempt.jobs.iter().zip(&attempt.record.placement.nodes));
+        let ending = run.known_ending(attempt);
+        let jobs = attempt.jobs.iter().zip(&attempt.record.placement.nodes);
         let facts = |(job, node): (&JobState, &PlacedNode)| JobFacts {
             stopped_at_offset: job.stopped_at_offset,
             process_count: node.gpus.len().max(1) as u32,
@@ -106,7 +99,7 @@ impl State {
         };
         let inspected = |(job, node): (&JobState, &PlacedNode)| InspectedNode {
             node: node.name.clone(),
-            error: (job.inspection.is_none() && job.exit.as_ref().is_none_or(|exit| exit.code != Some(0)))
+            error: (job.inspection.is_none() && !has_exited_with_zero(job))
                 .then(|| "it was not inspected".into()),
             inspection: job.inspection.as_deref().cloned().unwrap_or_default(),
         };

@@ -14,7 +14,9 @@ use fabrun_protocol::placement::PlacedNode;
 use fabrun_protocol::{Cause, Millis};
 use fabrun_spec::Limit;
 
-use super::{Attempt, Blame, Doubt, PastAttempt, RESTARTING, Run, SIGKILLED};
+use super::{
+    Attempt, Blame, Doubt, PastAttempt, RESTARTING, Run, SIGKILLED, has_exited_with_zero, stop_cause,
+};
 use crate::{Step, Write};
 
 impl Run {
@@ -71,7 +73,7 @@ impl Run {
 
     /// NCCL and torchrun call a node by its own host name, or by the start of that.
     pub(super) fn diagnosed_node(&self) -> Option<usize> {
-        let (host, nodes) = (self.diagnosis()?.host.as_ref()?, &self.attempt()?.record.placement.nodes);
+        let (host, nodes) = (self.diagnosis()?.host.as_ref()?, &self.placement()?.nodes);
         let is_short_for = |node: &PlacedNode| node.hostname.split('.').next() == host.split('.').next();
         nodes.iter().position(|node| node.name == *host).or_else(|| nodes.iter().position(is_short_for))
     }
@@ -98,20 +100,13 @@ impl Run {
             .map_or(reason, |diagnosis| diagnosis.evidence.first().filter(|_| diagnosis.nodes.is_empty()));
         let names =
             attempt.record.placement.nodes.iter().flat_map(|node| [node.name.as_str(), &node.hostname]);
+        let cause = self.cause().map_or("", |cause| cause);
+        let ran_for = attempt.started_at().zip(self.failed_at(now)).map(|(from, to)| to - from);
         Failure {
             class,
             is_interruption: self.cause() == Some(&Cause::PREEMPTED),
-            signature: signature(
-                self.cause().map_or("", |cause| cause),
-                code,
-                line.map_or("", String::as_str),
-                names,
-            ),
-            ran_for: attempt
-                .started_at()
-                .zip(self.failed_at(now))
-                .filter(|_| !has_left_fabric)
-                .map_or(0, |(from, to)| to - from),
+            signature: signature(cause, code, line.map_or("", String::as_str), names),
+            ran_for: ran_for.filter(|_| !has_left_fabric).unwrap_or(0),
             highest_step: attempt.highest_step().filter(|_| !has_left_fabric),
             has_wrapped: attempt.jobs.iter().any(|job| job.activity.has_wrapped) && !has_left_fabric,
         }
@@ -136,13 +131,10 @@ impl Run {
                 && !is_scheduled
                 && self.record.blames().any(|blame| blame.node == node.name);
             let is_unfit = (is_named && !diagnosis.cause.is_node_loss())
-                || job.stop.is_some_and(|stop| stop.cause == StopCause::Preempted)
+                || stop_cause(job) == Some(StopCause::Preempted)
                 || is_lost_again;
-            (is_named || is_unfit || job.is_lost).then(|| Blame {
-                host: node.host,
-                node: node.name.clone(),
-                is_unfit,
-            })
+            let is_blamed = is_named || is_unfit || job.is_lost;
+            is_blamed.then(|| Blame { host: node.host, node: node.name.clone(), is_unfit })
         };
         attempt.jobs.iter().zip(&attempt.record.placement.nodes).enumerate().filter_map(blame).collect()
     }
@@ -161,15 +153,14 @@ impl Step<'_> {
     /// Moves the failed attempt to the run's history, and has the run wait for another. `None` if restarts are
     /// off, or not for an end like this.
     pub(super) fn restart(&mut self, run: &mut Run) -> Option<Result<(), GiveUp>> {
-        let (policy, attempt, now) =
-            (run.record.policy().filter(|_| run.has_failed())?, run.attempt()?, self.now.wall);
+        let policy = run.record.policy().filter(|_| run.has_failed())?;
+        let (attempt, now) = (run.attempt()?, self.now.wall);
         let view = self.view_of(run, true);
         let failure = run.failure(attempt, view.reason.as_ref(), now);
         let failures: Vec<_> =
             run.record.past.iter().map(|past| past.failure.clone()).chain([failure.clone()]).collect();
-        let may_have_succeeded = |job: &JobState| {
-            job.stop.is_none() && (job.is_lost || job.exit.as_ref().is_some_and(|exit| exit.code == Some(0)))
-        };
+        let may_have_succeeded =
+            |job: &JobState| job.stop.is_none() && (job.is_lost || has_exited_with_zero(job));
         let decision = match run.record.doubt {
             Some(Doubt::IdledOut) if attempt.jobs.iter().all(may_have_succeeded) => {
                 Err(GiveUp::MayHaveFinished)
@@ -199,12 +190,8 @@ impl Step<'_> {
         self.write(Write::AttemptEnded(run.record.id, past.clone()));
         let detail =
             format!("attempt {} failed: {}", view.attempts, view.reason.as_deref().unwrap_or_default());
-        self.audit_attempt(
-            None,
-            RESTARTING,
-            &RunView { status: RunStatus::Pending, exit_code: None, ..view },
-            detail,
-        );
+        let view = RunView { status: RunStatus::Pending, exit_code: None, ..view };
+        self.audit_attempt(None, RESTARTING, &view, detail);
         self.free_hosts(run);
         run.record.doubt = None;
         run.record.past.push(past);

@@ -19,7 +19,8 @@ use fabrun_protocol::Millis;
 use fabrun_protocol::allocation::{Eviction, EvictionKind};
 use fabrun_protocol::api::RunStatus;
 use fabrun_protocol::evidence::Diagnosis;
-use fabrun_protocol::job::{JobId, Variables};
+use fabrun_protocol::job::{JobId, JobState, StopCause, Variables};
+use fabrun_protocol::placement::Placement;
 use fabrun_protocol::watchdog::PeerHeartbeat;
 use fabrun_spec::Backend;
 
@@ -109,6 +110,14 @@ impl Outcome {
     }
 }
 
+fn has_exited_with_zero(job: &JobState) -> bool {
+    job.exit.as_ref().is_some_and(|exit| exit.code == Some(0))
+}
+
+fn stop_cause(job: &JobState) -> Option<StopCause> {
+    job.stop.map(|stop| stop.cause)
+}
+
 impl Run {
     pub(crate) fn waiting(record: RunRecord, has_fitted: bool) -> Self {
         let phase = if record.backend.is_scheduler() {
@@ -133,6 +142,10 @@ impl Run {
             Phase::Active(attempt) | Phase::Diagnosing(attempt, _) => Some(attempt),
             Phase::Releasing(ended) => ended.attempt.as_ref(),
         }
+    }
+
+    fn placement(&self) -> Option<&Arc<Placement>> {
+        Some(&self.attempt()?.record.placement)
     }
 
     fn active(&mut self) -> Option<&mut Attempt> {
@@ -192,12 +205,9 @@ impl Run {
     }
 
     pub(crate) fn gang(&self) -> Option<Gang<'_>> {
-        let gang = Gang::of(
-            &self.record.submission.task,
-            self.record.history(),
-            self.record.user_stop,
-            &self.attempt()?.jobs,
-        );
+        let record = &self.record;
+        let gang =
+            Gang::of(&record.submission.task, record.history(), record.user_stop, &self.attempt()?.jobs);
         Some(Gang { tolerates_failures: !self.is_stored(), ..gang })
     }
 
@@ -206,11 +216,8 @@ impl Run {
     }
 
     pub fn job_id(&self, node: usize) -> JobId {
-        JobId {
-            run: self.record.id,
-            attempt: self.attempt().map_or(0, |attempt| attempt.record.number),
-            rank: node as u32,
-        }
+        let attempt = self.attempt().map_or(0, |attempt| attempt.record.number);
+        JobId { run: self.record.id, attempt, rank: node as u32 }
     }
 
     /// `None` while the run should continue.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use fabrun_plan::{Holder, count};
+use fabrun_plan::count;
 use fabrun_protocol::api::{RunStatus, RunView};
 use fabrun_protocol::evidence::{Diagnosis, Verdict};
 use fabrun_protocol::job::{CHECK_ATTEMPTS, JobState};
@@ -48,9 +48,8 @@ impl Step<'_> {
         if run.is_stored() {
             self.state.runs_by_name.insert(record.name.clone(), record.id);
         }
-        self.state
-            .runs_by_upload
-            .extend(record.submission.inputs.iter().map(|input| (input.upload, record.id)));
+        let uploads = record.submission.inputs.iter().map(|input| (input.upload, record.id));
+        self.state.runs_by_upload.extend(uploads);
         self.state.dirty.runs.insert(record.id);
         self.state.runs.insert(record.id, run.into());
     }
@@ -60,12 +59,8 @@ impl Step<'_> {
         if let Some(last) = run.record.past.last() {
             self.note_missed_hosts(&last.blames);
         }
-        if let Some(attempt) = run.attempt() {
-            self.state.claims.add_gang(
-                &Holder::Run(run.record.reference()),
-                &run.record.submission.task,
-                &attempt.record.placement,
-            );
+        if let Some(placement) = run.placement() {
+            self.state.claims.add_gang(&run.record.holder(), &run.record.submission.task, placement);
         }
         self.add_run(run);
     }
@@ -77,11 +72,7 @@ impl Step<'_> {
                 placement.node_timeout_seconds = Some(step.config.node_timeout().0);
             }
             step.state.queue.remove(&run.record);
-            step.state.claims.add_gang(
-                &Holder::Run(run.record.reference()),
-                &run.record.submission.task,
-                &placement,
-            );
+            step.state.claims.add_gang(&run.record.holder(), &run.record.submission.task, &placement);
             let number = if run.is_stored() { run.record.past.len() as u32 } else { CHECK_ATTEMPTS } + 1;
             let jobs = vec![JobState::default(); placement.nodes.len()];
             let record = AttemptRecord {
@@ -207,13 +198,11 @@ impl Step<'_> {
             let last = run.record.past.last().filter(|_| allocation.is_none())?;
             let limit = run.record.policy()?.wait_limit(last.failure.is_interruption)??;
             let since = last.not_before.max(last.view.ended_at.map_or(0, |time| time.as_millisecond()));
-            let why =
-                (self.now.wall > since + limit.0.max(1) as Millis * 1000).then(|| run.wait_reason())??;
-            Some(Outcome::Rejected(format!(
-                "it found no nodes within its `retry` duration of {limit}: {why}"
-            )))
+            let is_over_limit = self.now.wall > since + limit.0.max(1) as Millis * 1000;
+            let why = is_over_limit.then(|| run.wait_reason())??;
+            Some(format!("it found no nodes within its `retry` duration of {limit}: {why}"))
         };
-        run.outcome().or_else(timed_out)
+        run.outcome().or_else(|| timed_out().map(Outcome::Rejected))
     }
 
     fn supervise(&mut self, run: &mut Run) {
@@ -228,10 +217,8 @@ impl Step<'_> {
         if !run.is_over() || (!run.is_stored() && run.record.user_stop.is_none()) {
             return;
         }
-        match run.attempt().filter(|attempt| {
-            attempt.has_evidence()
-                && run.outcome().is_some_and(|outcome| outcome.status() == RunStatus::Failed)
-        }) {
+        let has_failed = run.outcome().is_some_and(|outcome| outcome.status() == RunStatus::Failed);
+        match run.attempt().filter(|attempt| has_failed && attempt.has_evidence()) {
             Some(attempt) => {
                 self.effect(Effect::Diagnose(self.diagnosis_request(run).into()));
                 run.phase = Phase::Diagnosing(attempt.clone(), None);
@@ -243,9 +230,8 @@ impl Step<'_> {
     /// Restarts or ends a run whose jobs are all over.
     fn conclude(&mut self, run: &mut Run) {
         let outcome = run.outcome().unwrap_or(Outcome::Stopped);
-        let restart = (outcome.status() == RunStatus::Failed && run.record.user_stop.is_none())
-            .then(|| self.restart(run))
-            .flatten();
+        let may_restart = outcome.status() == RunStatus::Failed && run.record.user_stop.is_none();
+        let restart = if may_restart { self.restart(run) } else { None };
         if restart != Some(Ok(())) {
             self.release(run, outcome);
             if let Phase::Releasing(ended) = &mut run.phase {
@@ -256,7 +242,7 @@ impl Step<'_> {
 
     /// Lets the attempt's hosts remove its jobs, and take other runs.
     pub(super) fn free_hosts(&mut self, run: &Run) {
-        let holder = Holder::Run(run.record.reference());
+        let holder = run.record.holder();
         for (node, host) in run.attempt().into_iter().flat_map(Attempt::hosts).enumerate() {
             self.command(Command::Release(host, run.job_id(node)));
             self.state.claims.remove(host, &holder);
@@ -276,12 +262,8 @@ impl Step<'_> {
         for upload in run.record.submission.inputs.iter().map(|input| input.upload) {
             self.state.runs_by_upload.remove(&(upload, id));
             // A script may have submitted one upload with several runs.
-            if self
-                .runs_by_upload
-                .range((upload, RunId::default())..)
-                .next()
-                .is_none_or(|(next, _)| *next != upload)
-            {
+            let next = self.runs_by_upload.range((upload, RunId::default())..).next();
+            if next.is_none_or(|(next, _)| *next != upload) {
                 self.effect(Effect::RemoveUpload(upload));
             }
         }
@@ -300,23 +282,15 @@ impl Step<'_> {
             self.audit_attempt(None, "run.started", &view, format!("attempt {}", view.attempts));
         }
         if has_become(|run| run.fabric == Some(Verdict::Failed)) {
-            self.audit_attempt(
-                None,
-                LEFT_FABRIC,
-                &view,
-                view.fabric_evidence.first().cloned().unwrap_or_default(),
-            );
+            let evidence = view.fabric_evidence.first().cloned().unwrap_or_default();
+            self.audit_attempt(None, LEFT_FABRIC, &view, evidence);
         }
         self.effect(Effect::RunChanged(view.id));
         if view.status.is_finished() {
             self.state.views.remove(&view.id);
             self.write(finished(view.clone()));
-            self.audit_attempt(
-                None,
-                FINISHED,
-                &view,
-                view.reason.as_ref().map_or(view.status.to_string(), |why| format!("{}: {why}", view.status)),
-            );
+            let why = view.reason.as_ref().map(|why| format!(": {why}")).unwrap_or_default();
+            self.audit_attempt(None, FINISHED, &view, format!("{}{why}", view.status));
         } else {
             self.state.views.insert(view.id, view);
         }

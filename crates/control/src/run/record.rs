@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use fabrun_plan::RunRef;
 use fabrun_plan::lifecycle::{Past, UserStop};
 use fabrun_plan::recovery::{Failure, Policy};
+use fabrun_plan::{Holder, RunRef};
 use fabrun_protocol::api::Submission;
 use fabrun_protocol::evidence::Diagnosis;
 use fabrun_protocol::job::JobState;
@@ -65,7 +65,6 @@ pub struct PastAttempt {
     pub allocation: Option<AllocationId>,
     pub blames: Vec<Blame>,
     /// The digest that the image's tag resolved to. Later attempts use the same one.
-    #[serde(default)]
     pub image: Option<String>,
     /// The earliest time at which the next attempt may start.
     pub not_before: Millis,
@@ -82,6 +81,10 @@ pub struct Blame {
 impl RunRecord {
     pub(crate) fn reference(&self) -> RunRef {
         RunRef { name: self.name.as_str().into(), id: self.id }
+    }
+
+    pub(super) fn holder(&self) -> Holder {
+        Holder::Run(self.reference())
     }
 
     pub(crate) fn policy(&self) -> Option<Policy> {

@@ -9,7 +9,7 @@ use fabrun_protocol::api::{RunPlan, SchedulerPlan, Submission};
 use fabrun_protocol::placement::{LOCAL_HOST, Placement};
 use fabrun_protocol::route::Route;
 use fabrun_protocol::{HostId, RunId};
-use fabrun_spec::{Backend, BackendConfig, Env, EnvValue, ImageNeeds, Problem, Runtime, Task};
+use fabrun_spec::{Backend, BackendConfig, Env, EnvValue, Problem, Runtime, Task};
 
 use super::{Run, RunRecord};
 use crate::allocation::AllocationRecord;
@@ -19,14 +19,8 @@ use crate::refusal::conflict;
 use crate::{State, Step, Write};
 
 pub fn refuse_offline(is_offline: bool) -> Result<(), Problem> {
-    if is_offline {
-        Err(Problem::new(
-            "--offline only plans, and cannot rent anything",
-            "add --dry-run, or remove --offline",
-        ))
-    } else {
-        Ok(())
-    }
+    let message = "--offline only plans, and cannot rent anything";
+    if is_offline { Err(Problem::new(message, "add --dry-run, or remove --offline")) } else { Ok(()) }
 }
 
 /// The CLI fills in `env` entries that have no value, but an API caller may forget to.
@@ -75,17 +69,12 @@ impl State {
         let has_own_key = |backend: &Backend| {
             if *backend == Backend::Slurm { task.slurm.is_some() } else { task.kubernetes.is_some() }
         };
+        let has_only_this_machine = self.fleets.is_empty() && configured.is_empty();
         let schedulers = allowed.iter().copied().filter(|backend| backend.is_scheduler());
         match schedulers.min_by_key(|backend| (!configured.contains(backend), !has_own_key(backend))) {
             _ if profile.asks_for_local() => Backend::Local,
             Some(scheduler) if !allows_fleets || (self.fleets.is_empty() && !names_a_fleet) => scheduler,
-            _ if profile.backends.is_none()
-                && !names_a_fleet
-                && self.fleets.is_empty()
-                && configured.is_empty() =>
-            {
-                Backend::Local
-            }
+            _ if has_only_this_machine && profile.backends.is_none() && !names_a_fleet => Backend::Local,
             _ => Backend::Remote,
         }
     }
@@ -123,16 +112,14 @@ impl State {
     ) -> RunPlan {
         let mut plan = self.bare_plan(record);
         plan.notes.extend(notes);
-        RunPlan {
-            image: allocation.request.scheduled(&allocation.grant).image.clone(),
-            scheduler: Some(scheduler),
-            ..plan
-        }
+        plan.image = allocation.request.scheduled(&allocation.grant).image.clone();
+        plan.scheduler = Some(scheduler);
+        plan
     }
 
     /// How to reach a job's node, and the host under which the job's folder is kept there.
     pub fn endpoint_of_job(&self, run: &Run, node: usize) -> Option<(HostId, Arc<Endpoint>)> {
-        let node = run.attempt()?.record.placement.nodes.get(node)?;
+        let node = run.placement()?.nodes.get(node)?;
         match self.route_in_batch_job(run.record.id, &node.name) {
             Some(route) => {
                 Some((self.allocations[&run.record.id].record.id.into(), Endpoint::Route(route).into()))
@@ -152,7 +139,7 @@ impl Step<'_> {
         &self,
         record: &RunRecord,
     ) -> Result<Result<(RunPlan, Option<CloudFleet>), fabrun_plan::Misfit>> {
-        let (task, mut plan, mut grown) = (&record.submission.task, self.bare_plan(record), None);
+        let (mut plan, mut grown) = (self.bare_plan(record), None);
         match self.preview(record) {
             Decision::Place(placement) => plan.placement = Some(placement),
             Decision::Grow(growth) => {
@@ -163,20 +150,16 @@ impl Step<'_> {
             Decision::Never(misfit) => return Ok(Err(misfit)),
         }
         let placement = plan.placement.as_ref();
-        let fleet = placement
-            .and_then(|placement| placement.fleet.as_ref())
-            .or(plan.grows.as_ref())
-            .and_then(|name| self.fleets.get(name));
-        let needs: ImageNeeds = image_needs(task, placement);
+        let fleet_name = placement.and_then(|placement| placement.fleet.as_ref()).or(plan.grows.as_ref());
+        let fleet = fleet_name.and_then(|name| self.fleets.get(name));
+        let needs = image_needs(&record.submission.task, placement);
         self.launcher(&record.submission, &record.name, &record.user, fleet.map(|fleet| &**fleet), needs)?;
         plan.notes.extend(placement.iter().flat_map(|placement| placement.notes.clone()));
         if let Some(deadline) =
             placement.and(fleet).and_then(|fleet| self.cloud_fleet_of(fleet)?.record.deadline())
         {
-            plan.notes.push(format!(
-                "the fleet reaches its `ttl` in {}, which ends the run",
-                fabrun_protocol::span((deadline - self.now.wall) / 1000)
-            ));
+            let left = fabrun_protocol::span((deadline - self.now.wall) / 1000);
+            plan.notes.push(format!("the fleet reaches its `ttl` in {left}, which ends the run"));
         }
         let unsupported = self.config.backends().map(BackendConfig::backend).filter(|backend| {
             record.backend != Backend::Local && !backend.is_cloud() && !backend.is_scheduler()
@@ -216,10 +199,8 @@ impl Step<'_> {
             return Err(conflict("a check has this id", "leave `id` out, or make a new one"));
         }
         if self.allocations.contains_key(&id) {
-            return Err(conflict(
-                "an earlier try at this submission is being withdrawn",
-                "apply the file again",
-            ));
+            let message = "an earlier try at this submission is being withdrawn";
+            return Err(conflict(message, "apply the file again"));
         }
         // Runs that come within one millisecond keep their order, so each only continues the queue's last pass.
         record.submitted_at = (self.last_submitted_at + 1).clamp(self.now.wall, self.now.wall + 1000);
@@ -254,12 +235,8 @@ impl Step<'_> {
             }
             let stop = UserStop { abort, at: earlier.map_or(step.now.wall, |earlier| earlier.at) };
             if run.is_stored() {
-                let event = step.audit_event(
-                    Some(user),
-                    if abort { "run.aborted" } else { "run.stopped" },
-                    &run.record.name,
-                    "",
-                );
+                let action = if abort { "run.aborted" } else { "run.stopped" };
+                let event = step.audit_event(Some(user), action, &run.record.name, "");
                 step.audit(event.about(&step.view_of(run, false)));
                 step.write(Write::RunStopped(id, stop));
             }
@@ -275,14 +252,8 @@ impl Step<'_> {
 
     /// Starts agents on a Slurm job's nodes, which have none until somebody asks for metrics.
     pub fn reach_nodes(&mut self, id: RunId) {
-        let Some(placement) = self
-            .run(id)
-            .filter(|run| !run.is_over())
-            .and_then(Run::attempt)
-            .map(|attempt| attempt.record.placement.clone())
-        else {
-            return;
-        };
+        let run = self.run(id).filter(|run| !run.is_over());
+        let Some(placement) = run.and_then(Run::placement).cloned() else { return };
         for node in &placement.nodes {
             if self.host(node.host).is_none_or(|host| host.failure().is_some())
                 && let Some(route) = self.route_in_batch_job(id, &node.name)

@@ -11,11 +11,11 @@ use fabrun_protocol::team::first_user;
 use fabrun_protocol::{HostId, Millis, RunId, timestamp};
 use fabrun_spec::Backend;
 
+use super::liveness::MAY_BE_RUNNING;
 use super::view;
 use crate::executor::{Command, DesiredJob};
-use crate::host::Membership;
 use crate::state::Edit;
-use crate::{Step, Write};
+use crate::{Host, Step, Write};
 
 const WHY: &str = "the server has no record of it, as after a restore, so it is only watched";
 
@@ -57,17 +57,10 @@ impl Step<'_> {
     pub(super) fn stop_unrecorded_run(&mut self, id: RunId, abort: bool) {
         let Some(mut jobs) = self.unrecorded.get(&id).map(|run| run.jobs.clone()) else { return };
         for (&job, (host, state)) in &mut jobs {
-            self.command(Command::Job {
-                host: *host,
-                job,
-                desired: if abort { DesiredJob::Killed } else { DesiredJob::Stopped },
-                is_leased: false,
-            });
+            let desired = if abort { DesiredJob::Killed } else { DesiredJob::Stopped };
+            self.command(Command::Job { host: *host, job, desired, is_leased: false });
             if abort && !self.is_connected(*host) {
-                state.end_with_error(
-                    "the host was out of reach, so the job may still be running there",
-                    self.now.wall,
-                );
+                state.end_with_error(MAY_BE_RUNNING, self.now.wall);
             }
         }
         if let Some(run) = self.state.unrecorded.edit(&id) {
@@ -78,14 +71,10 @@ impl Step<'_> {
 
     fn unrecorded_view(&self, id: RunId, run: &UnrecordedRun) -> RunView {
         let states = || run.jobs.values().map(|(_, state)| state);
-        let fleet = run.jobs.values().find_map(|(host, _)| match &self.host(*host)?.membership {
-            Membership::Fleet(slot) => self.fleets.get(&*slot.fleet),
-            _ => None,
-        });
-        let is_finished = run
-            .jobs
-            .values()
-            .all(|(host, state)| state.phase == Phase::Ended || !self.hosts.contains_key(host));
+        let hosts = || run.jobs.values().map(|(host, _)| self.host(*host));
+        let fleet = hosts().find_map(|host| self.fleets.get(&*host?.slot()?.fleet));
+        let is_finished =
+            hosts().zip(states()).all(|(host, state)| state.phase == Phase::Ended || host.is_none());
         let own_codes = states().filter(|state| state.stop.is_none()).map(|state| state.exit.as_ref()?.code);
         let (status, exit_code) = match own_codes.max_by_key(|code| *code != Some(0)) {
             _ if !is_finished => (RunStatus::Running, None),
@@ -95,18 +84,17 @@ impl Step<'_> {
         };
         let attempts = run.jobs.keys().map(|job| job.attempt).max().unwrap_or(1);
         // Unheard nodes leave no gaps in the list, so a host cannot make it long by naming a high node.
-        let jobs = run.jobs.iter().filter(|(job, _)| job.attempt == attempts).zip(0..).map(
-            |((_, (host, state)), rank)| {
-                let host = self.hosts.get(host);
-                view::job_view(
-                    rank,
-                    state,
-                    host.map(|host| host.name.clone()),
-                    host.and_then(|host| host.failure()),
-                    false,
-                )
-            },
-        );
+        let latest = run.jobs.iter().filter(|(job, _)| job.attempt == attempts);
+        let jobs = latest.zip(0..).map(|((_, (host, state)), node)| {
+            let host = self.host(*host);
+            view::job_view(
+                node,
+                state,
+                host.map(|host| host.name.clone()),
+                host.and_then(Host::failure),
+                false,
+            )
+        });
         let started_at = states().filter_map(|state| state.started_at).min();
         RunView {
             id,

@@ -9,7 +9,7 @@ use fabrun_protocol::report::AttemptView;
 use fabrun_protocol::{Millis, timestamp};
 use fabrun_spec::{Backend, Duration, Launch, Limit};
 
-use super::{Attempt, Draft, Outcome, Phase, Run, StoredRun};
+use super::{Attempt, Draft, Outcome, Phase, Run, StoredRun, has_exited_with_zero, stop_cause};
 use crate::State;
 
 /// The view of a stored run that is not loaded into the core.
@@ -21,9 +21,9 @@ impl State {
     /// With `is_final`, it shows the outcome as the run's end.
     pub(super) fn view_of(&self, run: &Run, is_final: bool) -> RunView {
         let (record, task, attempt) = (&run.record, &run.record.submission.task, run.attempt());
-        let (placement, allocation) =
-            (attempt.map(|attempt| &attempt.record.placement), self.allocations.get(&record.id));
-        let (outcome, earlier) = (run.outcome(), record.past.last().filter(|_| attempt.is_none()));
+        let (placement, outcome) = (run.placement(), run.outcome());
+        let allocation = self.allocations.get(&record.id);
+        let earlier = record.past.last().filter(|_| attempt.is_none());
         let (exit_code, reason) = outcome.as_ref().map(|outcome| run.explain(outcome)).unzip();
         let reason = reason.flatten();
         let status = match (&outcome, &run.phase) {
@@ -44,9 +44,8 @@ impl State {
             |attempt| self.placed_jobs(run, attempt),
         );
         let out_of_reach = || {
-            jobs.iter()
-                .find(|job| !job.reachable)
-                .and_then(|job| Some(format!("{} is {}", job.node.as_ref()?, job.detail.as_ref()?)))
+            let job = jobs.iter().find(|job| !job.reachable)?;
+            Some(format!("{} is {}", job.node.as_ref()?, job.detail.as_ref()?))
         };
         let diagnosis = run
             .diagnosis()
@@ -55,6 +54,7 @@ impl State {
         let notes = placement.filter(|_| allocation.is_some()).map(|placement| placement.notes.clone());
         let warnings =
             notes.into_iter().chain(attempt.map(|attempt| attempt.fabric_warnings(&record.name))).flatten();
+        let backend = placement.and_then(|placement| placement.backend()).unwrap_or(record.backend);
         let (fabric, fabric_evidence) = attempt.map(Attempt::fabric_verdict).unzip();
         RunView {
             id: record.id,
@@ -76,10 +76,7 @@ impl State {
             diagnosis: diagnosis.cloned(),
             warnings: warnings.chain(run.progress_warning()).chain(run.log_warning()).collect(),
             failed_rank: run.failed_node(),
-            backend: placement
-                .and_then(|placement| placement.backend())
-                .unwrap_or(record.backend)
-                .to_string(),
+            backend: backend.to_string(),
             fleet: placement.map_or_else(|| earlier?.fleet.clone(), |placement| placement.fleet.clone()),
             scheduler: allocation
                 .map(|allocation| allocation.record.request.describe(&allocation.record.grant)),
@@ -103,13 +100,9 @@ impl State {
         let away = allocation
             .and_then(|allocation| allocation.failure.as_ref())
             .map(|why| format!("{} is out of reach: {why}", run.record.backend));
-        let pending = || {
-            allocation
-                .filter(|allocation| run.attempt().is_none() && !run.has_spent(allocation.record.id))?
-                .waiting
-                .clone()
-        };
-        let why = away.or_else(pending).or_else(|| run.wait_reason());
+        let unspent =
+            allocation.filter(|allocation| run.attempt().is_none() && !run.has_spent(allocation.record.id));
+        let why = away.or_else(|| unspent?.waiting.clone()).or_else(|| run.wait_reason());
         let Some(last) = run.record.past.last().filter(|_| run.attempt().is_none()) else { return why };
         let next = last.view.number + 1;
         why.map(|why| format!("attempt {next} waits: {why}")).or_else(|| {
@@ -126,19 +119,16 @@ impl State {
     fn placed_jobs(&self, run: &Run, attempt: &Attempt) -> Vec<JobView> {
         let aborted = run.record.user_stop.is_some_and(|stop| stop.abort);
         // Node 0 sees every missing peer. The other nodes see only whether node 0 is missing.
-        let missed = attempt
-            .jobs
-            .iter()
-            .find(|job| job.phase == JobPhase::Running && !job.unheard.is_empty())
-            .map(|job| &job.unheard);
-        let view = |(rank, (job, node)): (u32, (&JobState, &PlacedNode))| {
-            let failure = self.why_unreachable(run, node.host).or(missed
-                .is_some_and(|missed| missed.contains(&rank))
-                .then_some("the other nodes do not hear it"));
+        let witness =
+            attempt.jobs.iter().find(|job| job.phase == JobPhase::Running && !job.unheard.is_empty());
+        let view = |(index, (job, node)): (u32, (&JobState, &PlacedNode))| {
+            let is_unheard = witness.is_some_and(|witness| witness.unheard.contains(&index));
+            let unheard = is_unheard.then_some("the other nodes do not hear it");
+            let failure = self.why_unreachable(run, node.host).or(unheard);
             JobView {
                 address: Some(node.address),
-                gpus: attempt.gpu_labels[rank as usize].clone(),
-                ..job_view(rank, job, Some(node.name.clone()), failure, aborted)
+                gpus: attempt.gpu_labels[index as usize].clone(),
+                ..job_view(index, job, Some(node.name.clone()), failure, aborted)
             }
         };
         (0..).zip(attempt.jobs.iter().zip(&attempt.record.placement.nodes)).map(view).collect()
@@ -193,12 +183,8 @@ impl Run {
     }
 
     fn log_warning(&self) -> Option<String> {
-        let why = self
-            .attempt()
-            .filter(|_| !self.is_over())?
-            .tracking
-            .iter()
-            .find_map(|job| job.log_error.as_ref())?;
+        let attempt = self.attempt().filter(|_| !self.is_over())?;
+        let why = attempt.tracking.iter().find_map(|job| job.log_error.as_ref())?;
         Some(format!(
             "the server cannot store more of its output ({why}), which waits on its nodes; make room, or set `log_quota`"
         ))
@@ -206,10 +192,8 @@ impl Run {
 
     fn progress_warning(&self) -> Option<String> {
         let (pattern, attempt) = (self.record.submission.task.progress.as_ref()?, self.attempt()?);
-        let has_had_time = attempt.jobs.iter().all(|job| {
-            job.started_at.is_some()
-                && (job.activity.is_stalled || job.exit.as_ref().is_some_and(|exit| exit.code == Some(0)))
-        });
+        let is_stalled_or_done = |job: &JobState| job.activity.is_stalled || has_exited_with_zero(job);
+        let has_had_time = attempt.jobs.iter().all(|job| job.started_at.is_some() && is_stalled_or_done(job));
         (has_had_time && attempt.highest_step().is_none() && !self.record.history().has_stepped).then(|| {
             format!(
                 "`progress` ({pattern}) has matched no line, so no step is counted and no hang is looked for"
@@ -231,38 +215,29 @@ impl Run {
         (ENDED_BY_FABRUN, Some(reason))
     }
 
-    fn explain_ending(
-        &self,
-        ending: Ending,
-        Attempt { record, jobs, .. }: &Attempt,
-    ) -> (i32, Option<String>) {
-        let (task, placement) = (&self.record.submission.task, &record.placement);
+    fn explain_ending(&self, ending: Ending, attempt: &Attempt) -> (i32, Option<String>) {
+        let task = &self.record.submission.task;
+        let (placement, jobs) = (&attempt.record.placement, &attempt.jobs);
         let name = |node: u32| &placement.nodes[node as usize].name;
         let limit = |limit| Duration(Limit::seconds(limit, None).unwrap_or(0));
         let reason = match ending {
             Ending::Done | Ending::Stopped => {
-                let went_on = jobs.iter().enumerate().find(|(_, job)| !job.failed_lines.is_empty()).map(
-                    |(node, job)| {
-                        let place = if jobs.len() > 1 { format!("on node {node}, ") } else { String::new() };
-                        format!("{place}{}, and the commands went on", job.failed_lines.join(", and "))
-                    },
-                );
+                let with_failures = jobs.iter().enumerate().find(|(_, job)| !job.failed_lines.is_empty());
+                let went_on = with_failures.map(|(node, job)| {
+                    let place = if jobs.len() > 1 { format!("on node {node}, ") } else { String::new() };
+                    format!("{place}{}, and the commands went on", job.failed_lines.join(", and "))
+                });
                 return (0, went_on);
             }
             Ending::Failed { rank } => {
-                return explain_exit(
-                    &jobs[rank as usize],
-                    &format!(
-                        "node {rank} ({}) failed{}",
-                        name(rank),
-                        if jobs.len() > 1 { " first" } else { "" }
-                    ),
-                );
+                let first = if jobs.len() > 1 { " first" } else { "" };
+                let failed = format!("node {rank} ({}) failed{first}", name(rank));
+                return explain_exit(&jobs[rank as usize], &failed);
             }
             Ending::Preempted => {
                 let names: Vec<_> = (0..)
                     .zip(jobs)
-                    .filter(|(_, job)| job.stop.is_some_and(|stop| stop.cause == StopCause::Preempted))
+                    .filter(|(_, job)| stop_cause(job) == Some(StopCause::Preempted))
                     .map(|(node, _)| name(node))
                     .collect();
                 match self.record.backend {
@@ -288,9 +263,7 @@ impl Run {
             }
             Ending::Fallback { rank } => {
                 let fabric = placement.fabric.map_or("RDMA".into(), |fabric| fabric.to_string());
-                let is_forbidden =
-                    jobs[rank as usize].stop.is_some_and(|stop| stop.cause == StopCause::Fallback);
-                let harm = if is_forbidden {
+                let harm = if stop_cause(&jobs[rank as usize]) == Some(StopCause::Fallback) {
                     "which `fabric: require` forbids"
                 } else {
                     "so it cannot connect to the nodes that did not"
@@ -329,12 +302,12 @@ fn unplaced_jobs(nodes: u32, run: RunStatus) -> Vec<JobView> {
         _ => JobStatus::Submitted,
     };
     let waiting = job_view(0, &JobState::default(), None, None, false);
-    (0..nodes).map(|rank| JobView { rank, status, ..waiting.clone() }).collect()
+    (0..nodes).map(|node| JobView { rank: node, status, ..waiting.clone() }).collect()
 }
 
 /// `failure` says why its host is out of reach.
 pub(super) fn job_view(
-    rank: u32,
+    index: u32,
     job: &JobState,
     node: Option<String>,
     failure: Option<&str>,
@@ -342,7 +315,7 @@ pub(super) fn job_view(
 ) -> JobView {
     let (failure, exit) = (failure.filter(|_| job.phase != JobPhase::Ended), job.exit.as_ref());
     JobView {
-        rank,
+        rank: index,
         node,
         status: job_status(job, aborted),
         exit_code: exit.and_then(|exit| exit.code),
@@ -365,7 +338,7 @@ fn job_status(job: &JobState, aborted: bool) -> JobStatus {
         JobPhase::Ending => JobStatus::Terminating,
         JobPhase::Ended if job.stop.is_some() && aborted => JobStatus::Aborted,
         JobPhase::Ended if job.stop.is_some() => JobStatus::Terminated,
-        JobPhase::Ended if job.exit.as_ref().is_some_and(|exit| exit.code == Some(0)) => JobStatus::Done,
+        JobPhase::Ended if has_exited_with_zero(job) => JobStatus::Done,
         JobPhase::Ended => JobStatus::Failed,
     }
 }

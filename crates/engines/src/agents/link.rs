@@ -6,22 +6,21 @@ use std::pin::pin;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
+use fabrun_control::executor::{DesiredJob, Endpoint, ExecutorEvent, LastSeen};
 use fabrun_host::openssh;
-use fabrun_protocol::HostId;
 use fabrun_protocol::agent::{FromAgent, Limits, ToAgent};
+use fabrun_protocol::hardware::Metrics;
 use fabrun_protocol::job::{CHECK_ATTEMPTS, JobId};
-use fabrun_protocol::{Millis, frame};
+use fabrun_protocol::{HostId, Millis, frame};
 use fabrun_providers::{AgentProcess, ConnectError, Input};
 use futures_util::FutureExt;
 use tokio::io::AsyncRead;
 use tokio::sync::Notify;
+use tracing::Instrument;
 
 use super::receive::{SILENCE_LIMIT, receive};
 use super::send::Sender;
 use crate::{Context, OnRecord};
-use fabrun_control::executor::{DesiredJob, Endpoint, ExecutorEvent, LastSeen};
-use fabrun_protocol::hardware::Metrics;
-use tracing::Instrument;
 
 const FIRST_RETRY: Duration = Duration::from_millis(100);
 const SLOWEST_RETRY: Duration = Duration::from_secs(10);
@@ -141,6 +140,10 @@ impl Link {
         result
     }
 
+    pub fn update_job(&self, job: JobId, change: impl FnOnce(&mut Job)) {
+        self.update(|state| state.jobs.get_mut(&job).map(change));
+    }
+
     /// Tells the server of a job's state, unless the records do not place it here.
     pub fn report(&self, job: JobId, state: Box<fabrun_protocol::job::JobState>) {
         let Some(is_unrecorded) =
@@ -214,7 +217,11 @@ impl Link {
             let delay = if has_jobs { delay.min(FIRST_LASTING_RETRY * 8) } else { delay };
             let all_retry = self.all_retry.notified();
             self.context.emit(ExecutorEvent::HostUnreachable { host: self.host, error });
-            tokio::select! { () = tokio::time::sleep(delay) => {} () = self.retry_now.notified() => {} () = all_retry, if has_joined => {} }
+            tokio::select! {
+                () = tokio::time::sleep(delay) => {}
+                () = self.retry_now.notified() => {}
+                () = all_retry, if has_joined => {}
+            }
         }
     }
 
@@ -279,11 +286,8 @@ impl Link {
                 state.has_joined = true;
             });
             tracing::debug!(jobs = jobs.len(), clock_offset, "connected");
-            self.context.emit(ExecutorEvent::HostSeen {
-                host: self.host,
-                inventory: inventory.into(),
-                tried: Vec::new(),
-            });
+            let inventory = inventory.into();
+            self.context.emit(ExecutorEvent::HostSeen { host: self.host, inventory, tried: Vec::new() });
             tokio::select! {
                 result = receive(self, &mut frames, clock_offset) => result,
                 () = Sender::new(self, input, HashSet::from_iter(jobs)).run() => Ok(()),
@@ -293,9 +297,10 @@ impl Link {
         };
         let result = conversation.await;
         let said = exit.final_errors().await;
-        result
-            .err()
-            .map_or_else(|| openssh::explain(&said), |error| ConnectError::transient(format!("{error:#}")))
+        match result {
+            Ok(()) => openssh::explain(&said),
+            Err(error) => ConnectError::transient(format!("{error:#}")),
+        }
     }
 }
 

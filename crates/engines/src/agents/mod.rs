@@ -23,12 +23,9 @@ impl Executor {
     }
 
     pub(crate) fn link_to(&self, host: HostId) -> Arc<Link> {
-        self.links
-            .write()
-            .expect("no holder of this lock panics")
-            .entry(host)
-            .or_insert_with(|| Arc::new(Link::new(host, self.context.clone(), self.retry_now.clone())))
-            .clone()
+        let mut links = self.links.write().expect("no holder of this lock panics");
+        let new = || Arc::new(Link::new(host, self.context.clone(), self.retry_now.clone()));
+        links.entry(host).or_insert_with(new).clone()
     }
 
     pub fn last_seen(&self, host: HostId) -> Option<LastSeen> {
@@ -82,15 +79,13 @@ impl Context {
             }
             Endpoint::Instance { fleet, key_seed, backend, user, instance, address } => {
                 let (key, config) = (openssh_key(key_seed)?, self.dialer.config());
+                let configured = config.backends().find(|known| known.backend() == *backend);
                 let host = SshHostFields {
                     hostname: address.to_string(),
                     user: Some(user.clone()),
                     port: Some(22),
                     ssh_key: Some(SshKey { public: key.public, private: Some(key.private) }),
-                    proxy_jump: config
-                        .backends()
-                        .find(|known| known.backend() == *backend)
-                        .and_then(|backend| backend.proxy_jump().cloned()),
+                    proxy_jump: configured.and_then(|backend| backend.proxy_jump().cloned()),
                     ..SshHostFields::default()
                 };
                 let mut login = ssh::login(&host, &self.keys.join(fleet.to_string()), false)?;

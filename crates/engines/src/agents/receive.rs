@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use fabrun_control::executor::ExecutorEvent;
 use fabrun_protocol::agent::{FromAgent, HEARTBEAT_SECONDS};
 use fabrun_protocol::frame;
 use fabrun_protocol::job::{JobId, Phase};
 use tokio::io::AsyncRead;
 
 use super::link::{Copying, Job, Link};
-use fabrun_control::executor::ExecutorEvent;
 
 pub const SILENCE_LIMIT: Duration = Duration::from_secs(HEARTBEAT_SECONDS * 6);
 
@@ -23,10 +23,8 @@ pub async fn receive(
     let (context, host) = (&link.context, link.host);
     let is_unverified = |job| link.state().jobs.get(&job).is_none_or(|job| job.is_unverified);
     loop {
-        let next = tokio::time::timeout(SILENCE_LIMIT, frames.next())
-            .await
-            .ok()
-            .context("the agent has stopped answering")?;
+        let next = tokio::time::timeout(SILENCE_LIMIT, frames.next()).await;
+        let next = next.ok().context("the agent has stopped answering")?;
         let Some((message, payload)) = next? else { return Ok(()) };
         link.state().last_seen.note(crate::now());
         match message {
@@ -61,7 +59,7 @@ pub async fn receive(
                 if state.phase == Phase::Ended && !is_whole {
                     (state.phase, state.awaits_room) = (Phase::Ending, true);
                 } else if state.phase == Phase::Ended {
-                    link.update(|link| link.jobs.get_mut(&job).map(|job| job.ended = true));
+                    link.update_job(job, |job| job.ended = true);
                 }
                 state.shift_clock(clock_offset);
                 link.report(job, state);
@@ -85,7 +83,7 @@ async fn copy(link: &Link, job: JobId, offset: u64, piece: bytes::Bytes) {
         Err(error) => (Copying::Stalled, Some(error.to_string())),
     };
     if copying != before {
-        link.update(|link| link.jobs.get_mut(&job).map(|job| job.copying = copying));
+        link.update_job(job, |job| job.copying = copying);
         link.context.emit(ExecutorEvent::LogStalled { job, why });
     }
 }

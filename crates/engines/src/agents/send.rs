@@ -5,6 +5,7 @@ use std::io;
 use std::mem::{Discriminant, discriminant};
 use std::net::IpAddr;
 
+use fabrun_control::executor::{DesiredJob, ExecutorEvent};
 use fabrun_protocol::Millis;
 use fabrun_protocol::agent::{Limits, ToAgent};
 use fabrun_protocol::frame::{self, CHUNK_BYTES};
@@ -13,7 +14,6 @@ use fabrun_providers::Input;
 use tokio::io::AsyncReadExt;
 
 use super::link::{Copying, Job, Link};
-use fabrun_control::executor::{DesiredJob, ExecutorEvent};
 
 pub struct Sender<'a> {
     link: &'a Link,
@@ -55,11 +55,9 @@ impl<'a> Sender<'a> {
     async fn catch_up(&mut self) -> io::Result<()> {
         let (jobs, messages) = {
             let mut state = self.link.state();
+            let new_limits = state.limits.filter(|limits| self.sent_limits.replace(*limits) != Some(*limits));
             let messages = [
-                state
-                    .limits
-                    .filter(|limits| self.sent_limits.replace(*limits) != Some(*limits))
-                    .map(ToAgent::Limits),
+                new_limits.map(ToAgent::Limits),
                 (self.sent_peers != state.peers).then(|| ToAgent::Peers(state.peers.clone())),
                 std::mem::take(&mut state.wants_inventory).then_some(ToAgent::Refresh),
                 std::mem::take(&mut state.wants_metrics).then_some(ToAgent::Measure),
@@ -143,12 +141,8 @@ impl<'a> Sender<'a> {
         let order = match desired {
             DesiredJob::Watched => return Ok(()),
             DesiredJob::Prepared(spec, roster) => {
-                return frame::write(
-                    &mut self.input,
-                    &ToAgent::Prepare(Box::new((**spec).clone())),
-                    roster.payload(),
-                )
-                .await;
+                let message = ToAgent::Prepare(Box::new((**spec).clone()));
+                return frame::write(&mut self.input, &message, roster.payload()).await;
             }
             DesiredJob::Started(start) => {
                 return frame::write(&mut self.input, &ToAgent::Start { job }, start.payload()).await;
@@ -163,23 +157,19 @@ impl<'a> Sender<'a> {
 
     /// A job is never created twice: its commands may already have run.
     fn report_absent(&self, job: JobId, desired: &DesiredJob) {
-        let mut state = JobState { phase: Phase::Ended, ..JobState::default() };
-        match desired {
-            DesiredJob::Stopped | DesiredJob::Killed => {
-                state.stop = Some(Stop { cause: StopCause::Ordered, at: fabrun_protocol::now() })
-            }
-            _ => {
-                state = JobState::lost(
-                    "the host no longer has the job: it was replaced, or the agent's folder was removed",
-                    fabrun_protocol::now(),
-                )
-            }
-        }
+        let at = fabrun_protocol::now();
+        let state = if matches!(desired, DesiredJob::Stopped | DesiredJob::Killed) {
+            let stop = Some(Stop { cause: StopCause::Ordered, at });
+            JobState { phase: Phase::Ended, stop, ..JobState::default() }
+        } else {
+            let why = "the host no longer has the job: it was replaced, or the agent's folder was removed";
+            JobState::lost(why, at)
+        };
         self.report_ended(job, state);
     }
 
     fn report_ended(&self, job: JobId, state: JobState) {
-        self.link.update(|link| link.jobs.get_mut(&job).map(|job| job.ended = true));
+        self.link.update_job(job, |job| job.ended = true);
         self.link.report(job, Box::new(state));
     }
 
@@ -205,11 +195,9 @@ impl<'a> Sender<'a> {
                     Ok(0) => break,
                     Ok(length) => length,
                     Err(error) => {
+                        let why = format!("the server cannot read the files for {}: {error}", input.path);
                         let mut state = JobState::default();
-                        state.end_with_error(
-                            format!("the server cannot read the files for {}: {error}", input.path),
-                            fabrun_protocol::now(),
-                        );
+                        state.end_with_error(why, fabrun_protocol::now());
                         self.report_ended(job, state);
                         return Ok(false);
                     }
@@ -220,10 +208,8 @@ impl<'a> Sender<'a> {
                 // About every 8 MB.
                 if offset % (32 * CHUNK_BYTES as u64) == 0 {
                     let detail = Some(format!("sending {}: {} MB", input.path, offset / 1_000_000));
-                    self.link.context.emit(ExecutorEvent::Job {
-                        job,
-                        state: Box::new(JobState { detail, ..JobState::default() }),
-                    });
+                    let state = Box::new(JobState { detail, ..JobState::default() });
+                    self.link.context.emit(ExecutorEvent::Job { job, state });
                 }
             }
         }

@@ -106,10 +106,8 @@ impl LogFolder {
     /// recovered. What lies between is marked as a gap. This can be repeated after a crash, and it blocks.
     pub fn complete(&self, job: JobId, tail: Option<(u64, &[u8])>, why: &str) -> io::Result<()> {
         let (log, marker) = (self.open_for_writing(job)?, self.gap_marker(job));
-        let copied = std::fs::read_to_string(&marker)
-            .ok()
-            .and_then(|text| text.parse().ok())
-            .unwrap_or(self.length(job));
+        let marked = std::fs::read_to_string(&marker).ok().and_then(|text| text.parse().ok());
+        let copied = marked.unwrap_or(self.length(job));
         if let Some((offset, bytes)) = tail.filter(|(offset, _)| *offset <= copied) {
             log.write_all_at(bytes, offset)?;
         } else {
@@ -182,8 +180,8 @@ mod tests {
 
     #[test]
     fn a_log_that_was_cut_anywhere_gets_one_marked_gap_and_its_tail() {
-        let (whole, job) =
-            (spool_of(&["first", "second", "third"]), JobId { run: RunId::default(), attempt: 1, rank: 0 });
+        let whole = spool_of(&["first", "second", "third"]);
+        let job = JobId { run: RunId::default(), attempt: 1, rank: 0 };
         let tail_at = spool_of(&["first", "second"]).len();
         for cut in 0..=whole.len() {
             let folder = tempfile::tempdir().unwrap();
@@ -195,11 +193,8 @@ mod tests {
             let stored = std::fs::read(logs.path(job)).unwrap();
             let records = records(&stored);
             assert_eq!(stored[..cut], whole[..cut]);
-            assert_eq!(
-                records.iter().filter(|(is_notice, _)| *is_notice).count(),
-                usize::from(cut < tail_at),
-                "{cut}"
-            );
+            let notices = records.iter().filter(|(is_notice, _)| *is_notice).count();
+            assert_eq!(notices, usize::from(cut < tail_at), "{cut}");
             assert_eq!(records.last().unwrap().1, "third");
         }
     }

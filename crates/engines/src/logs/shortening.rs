@@ -47,8 +47,8 @@ impl LogFolder {
     pub fn shorten(&self, run: RunId, mut budget: u64) -> io::Result<()> {
         let job_of = |entry: fs::DirEntry| {
             let name = entry.file_name().into_string().ok()?;
-            let (attempt, rank) = name.strip_suffix(".spool")?.split_once('-')?;
-            let job = JobId { run, attempt: attempt.parse().ok()?, rank: rank.parse().ok()? };
+            let (attempt, node) = name.strip_suffix(".spool")?.split_once('-')?;
+            let job = JobId { run, attempt: attempt.parse().ok()?, rank: node.parse().ok()? };
             let hole = self.hole(job);
             Some((self.length(job).saturating_sub(hole.end - hole.start), job))
         };
@@ -65,8 +65,8 @@ impl LogFolder {
     }
 
     fn shorten_job(&self, job: JobId, kept: u64) -> io::Result<()> {
-        let (log, earlier, length) =
-            (File::options().write(true).open(self.path(job))?, self.hole(job), self.length(job));
+        let log = File::options().write(true).open(self.path(job))?;
+        let (earlier, length) = (self.hole(job), self.length(job));
         // Punching a hole far past the end only tests whether the file system supports it.
         free(&log, length + (1 << 40)..length + (1 << 40) + 1)?;
         let start = if earlier.is_empty() {
@@ -94,8 +94,8 @@ mod tests {
     #[test]
     fn a_log_keeps_its_start_its_end_and_its_length_however_often_it_is_shortened() {
         let folder = tempfile::tempdir().unwrap();
-        let (logs, job) =
-            (LogFolder::new(folder.path().into()), JobId { run: RunId::default(), attempt: 1, rank: 0 });
+        let logs = LogFolder::new(folder.path().into());
+        let job = JobId { run: RunId::default(), attempt: 1, rank: 0 };
         let lines: Vec<_> = (0..4000).map(|number| format!("{number:1000}")).collect();
         let whole = spool_of(&Vec::from_iter(lines.iter().map(String::as_str)));
         for (index, piece) in whole.chunks(1_500_000).enumerate() {

@@ -99,10 +99,8 @@ impl Executor {
         };
         // Unlike an agent, a scheduler cannot refuse a replaced server, so calls need the leader lease.
         let lease = self.context.lease.clone();
-        crate::spawn_vital(
-            async move { lease.while_held(work).await }
-                .instrument(tracing::info_span!("allocation", %id, run = %owner)),
-        );
+        let span = tracing::info_span!("allocation", %id, run = %owner);
+        crate::spawn_vital(async move { lease.while_held(work).await }.instrument(span));
         sender
     }
 }

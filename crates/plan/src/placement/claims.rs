@@ -157,10 +157,8 @@ impl Claims {
         aliases: &[HostId],
         is_wanted: impl Fn(u32) -> bool,
     ) -> Option<&Holder> {
-        let mut claims = [host]
-            .into_iter()
-            .chain(aliases.iter().copied().filter(|alias| *alias != host))
-            .flat_map(|host| self.on(host));
+        let others = aliases.iter().copied().filter(|alias| *alias != host);
+        let mut claims = [host].into_iter().chain(others).flat_map(|host| self.on(host));
         claims.find(|claim| claim.has_gpu(&is_wanted)).map(|claim| &claim.holder)
     }
 

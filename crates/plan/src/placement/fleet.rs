@@ -130,8 +130,8 @@ impl<'a> FleetCapacity<'a> {
     }
 
     fn consider_groups(&self, search: Search<'_>) -> FleetOption {
-        let (mut chosen, mut worst) =
-            (BTreeMap::<usize, Vec<(HostCapacity<'a>, _)>>::new(), Waste::default());
+        let mut chosen = BTreeMap::<usize, Vec<(HostCapacity<'a>, _)>>::new();
+        let mut worst = Waste::default();
         // A group that would do with any host must not take the only ones that have another's GPUs.
         let mut groups = Vec::from_iter(search.candidate.workload.groups.iter().enumerate());
         groups.sort_by_key(|(_, group)| Reverse(group.task.resources.gpu.as_ref().map(|gpu| gpu.count.min)));
@@ -168,19 +168,16 @@ impl<'a> FleetCapacity<'a> {
         group: &Group<'_>,
         taken: &HashSet<HostId>,
     ) -> Vec<(HostCapacity<'a>, &'a Inventory)> {
-        let (previous, needed, task) =
-            (search.candidate.previous.unwrap_or_default(), group.nodes as usize, group.task);
+        let previous = search.candidate.previous.unwrap_or_default();
+        let (needed, task) = (group.nodes as usize, group.task);
         let slots = previous.hosts.iter().filter_map(|host| search.claims.slot(*host));
         let warm: BTreeSet<_> = slots.filter(|slot| slot.fleet == self.name).map(|slot| slot.index).collect();
         let least_gpus =
             task.resources.gpu.as_ref().and_then(|gpu| gpu.count.max.and(gpu.count.min.or(Some(0))));
         let least_waste = (0, least_gpus.map_or(0, |least| self.fewest_gpus.max(least as usize)));
         let (mut found, mut unbeatable) = (Vec::new(), 0);
-        for index in warm
-            .iter()
-            .copied()
-            .chain(search.claims.idle_in(&self.name).filter(|index| !warm.contains(index)))
-        {
+        let cold = search.claims.idle_in(&self.name).filter(|index| !warm.contains(index));
+        for index in warm.iter().copied().chain(cold) {
             let host = (self.host)(index);
             let Some(inventory) = host.inventory.filter(|inventory| {
                 host.reach == Reach::Connected
@@ -190,8 +187,8 @@ impl<'a> FleetCapacity<'a> {
             }) else {
                 continue;
             };
-            let (is_suspect, is_cold, waste) =
-                (previous.suspects.contains(&host.id), !warm.contains(&index), waste(task, inventory));
+            let (is_suspect, is_cold) = (previous.suspects.contains(&host.id), !warm.contains(&index));
+            let waste = waste(task, inventory);
             unbeatable += usize::from(!is_suspect && (!is_cold || waste == least_waste));
             found.push(((is_suspect, is_cold, waste), host, inventory));
             // Rented nodes are ordered by their switches, so a later one may still be better.
@@ -215,21 +212,16 @@ impl<'a> FleetCapacity<'a> {
         taken: &HashSet<HostId>,
     ) -> Result<WaitReason, Misfit> {
         let (needed, fleet) = (group.nodes as usize, self.name.to_string());
-        let (mut fitting, mut coming, mut holders, mut away, mut misfits) =
-            (0, 0, BTreeSet::new(), None, Vec::new());
+        let (mut fitting, mut coming) = (0, 0);
+        let (mut holders, mut away, mut misfits) = (BTreeSet::new(), None, Vec::new());
         for host in self.hosts().filter(|host| self.is_candidate(search, host, taken)) {
-            match (
-                host.reach,
-                host.inventory.map(|inventory| self.check(&host, inventory, group.task, search.runtime)),
-            ) {
-                (Reach::Failed(why), _) => misfits.push((
-                    host.name,
-                    Problem::new(
-                        format!("did not join ({why})"),
-                        "correct that, and apply the fleet's file again",
-                    )
-                    .into(),
-                )),
+            let fit =
+                host.inventory.map(|inventory| self.check(&host, inventory, group.task, search.runtime));
+            match (host.reach, fit) {
+                (Reach::Failed(why), _) => {
+                    let fix = "correct that, and apply the fleet's file again";
+                    misfits.push((host.name, Problem::new(format!("did not join ({why})"), fix).into()));
+                }
                 (Reach::Connected | Reach::Away(_), Some(Err(misfit))) => misfits.push((host.name, misfit)),
                 (Reach::Connected, Some(Ok(()))) => {
                     fitting += 1;
@@ -271,10 +263,8 @@ impl<'a> FleetCapacity<'a> {
             // Hosts that differ only by port have it in their names.
             InstanceSelector::Hostname { hostname } => {
                 let without_port = host.name.split_once(':').filter(|(_, port)| port.parse::<u16>().is_ok());
-                [host.name]
-                    .into_iter()
-                    .chain(without_port.map(|(name, _)| name))
-                    .any(|name| hostname.eq_ignore_ascii_case(name))
+                hostname.eq_ignore_ascii_case(host.name)
+                    || without_port.is_some_and(|(name, _)| hostname.eq_ignore_ascii_case(name))
             }
             InstanceSelector::Numbered { fleet, instance } => {
                 fleet.name == *self.name && *instance == host.number
@@ -303,21 +293,13 @@ impl<'a> FleetCapacity<'a> {
         }?;
         fit::gpus(task, inventory, &inventory.gpus, 1).map(drop)?;
         fit::runtime(task, inventory, runtime)?;
-        fabric::admit(
-            task,
-            inventory,
-            host.rented.and_then(|rented| rented.offer.machine.fabric),
-            &host.findings,
-        )
-        .map_err(Misfit::transient)
+        let rented_fabric = host.rented.and_then(|rented| rented.offer.machine.fabric);
+        fabric::admit(task, inventory, rented_fabric, &host.findings).map_err(Misfit::transient)
     }
 
     fn too_few(&self, group: &Group<'_>, usable: usize, misfits: Vec<(&str, Misfit)>) -> Misfit {
-        let summary = format!(
-            "the task needs {}, and fleet {} has {usable}",
-            count(group.nodes as usize, "host"),
-            self.name
-        );
+        let needed = count(group.nodes as usize, "host");
+        let summary = format!("the task needs {needed}, and fleet {} has {usable}", self.name);
         let others = match misfits.len() {
             0 | 1 => String::new(),
             all => format!(" ({} more cannot run it either)", all - 1),

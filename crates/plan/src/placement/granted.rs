@@ -9,7 +9,7 @@ use fabrun_protocol::inventory::{GpuInfo, Inventory};
 use fabrun_protocol::placement::{PlacedNode, Placement, Scheduled};
 use fabrun_spec::{Backend, Problem, Runtime, Task};
 
-use super::nodes::node_on;
+use super::nodes::{bare_placement, node_on};
 use crate::address::{self, Member};
 use crate::{count, fabric, fit, gpus};
 
@@ -26,9 +26,9 @@ pub fn findings_of_granted(inventories: &[&Inventory]) -> Vec<Vec<Finding>> {
     let hosts: Vec<_> =
         inventories.iter().map(|inventory| findings::Host { inventory, offer: None }).collect();
     let mut found = findings::of_fleet(&hosts);
-    found
-        .iter_mut()
-        .for_each(|own| own.retain(|finding| finding.rule != fabrun_protocol::FindingCode::GPU_COUNT));
+    for own in &mut found {
+        own.retain(|finding| finding.rule != fabrun_protocol::FindingCode::GPU_COUNT);
+    }
     found
 }
 
@@ -70,17 +70,8 @@ pub fn place_granted(
             some_of(unseen)
         )
     });
-    let mut placement = Placement {
-        fleet: None,
-        runtime: Runtime::Process,
-        nodes: placed,
-        notes: notes.into_iter().collect(),
-        cloud: None,
-        fabric: None,
-        policy: None,
-        scheduled: Some(scheduled),
-        node_timeout_seconds: None,
-    };
+    let mut placement = bare_placement(Runtime::Process, placed, notes.into_iter().collect());
+    placement.scheduled = Some(scheduled);
     fabric::equip(&mut placement, task, &inventories);
     address::steer_mpi(&mut placement.nodes, &members);
     Ok(placement)

@@ -29,11 +29,8 @@ impl<'a> FleetCapacity<'a> {
         let (task, runtime) = (candidate.workload.task, self.runtime.unwrap_or(Runtime::Docker));
         let all = Group { nodes: task.node_count(), task };
         let idle_of = |instance_type| {
-            self.best_idle_hosts(
-                Search { claims, candidate, instance_type, runtime },
-                &all,
-                &Default::default(),
-            )
+            let search = Search { claims, candidate, instance_type, runtime };
+            self.best_idle_hosts(search, &all, &Default::default())
         };
         let free = self.instance_types().into_iter().map(idle_of).max_by_key(Vec::len)?;
         let missing =
@@ -46,23 +43,16 @@ impl<'a> FleetCapacity<'a> {
             }
             self.check_cluster(task)?;
             if self.runtime == Some(Runtime::Process) && task.image.is_some() {
+                let message = "it runs plain processes, which cannot have `image`";
                 let fix = "remove `image`, or the fleet's `runtime: process`";
-                return Err(
-                    Problem::new("it runs plain processes, which cannot have `image`", fix).at("image")
-                );
+                return Err(Problem::new(message, fix).at("image"));
             }
-            let instance_types = free
-                .first()
-                .and_then(|(host, _)| host.rented)
-                .map(|rented| vec![rented.offer.machine.instance_type.clone()]);
-            let selection = cloud
-                .selection
-                .and(&task.selection())?
-                .and(&Selection { instance_types, ..Selection::default() })?;
-            Ok((
-                Growth { fleet: self.name.to_string(), count: missing, selection },
-                free.iter().map(|(host, _)| host.id).collect(),
-            ))
+            let rented = free.first().and_then(|(host, _)| host.rented);
+            let instance_types = rented.map(|rented| vec![rented.offer.machine.instance_type.clone()]);
+            let same_type = Selection { instance_types, ..Selection::default() };
+            let selection = cloud.selection.and(&task.selection())?.and(&same_type)?;
+            let growth = Growth { fleet: self.name.to_string(), count: missing, selection };
+            Ok((growth, free.iter().map(|(host, _)| host.id).collect()))
         };
         Some(grow().map_err(|problem| {
             Misfit::from(problem)
@@ -72,8 +62,8 @@ impl<'a> FleetCapacity<'a> {
 
     /// Why a node that was added for the run cannot run it. Buying more of the same would not help.
     pub(super) fn bought_in_vain(&self, claims: &Claims, candidate: &Candidate<'_>) -> Option<Problem> {
-        let (bought, runtime) =
-            (self.cloud.as_ref()?.bought.get(&candidate.run.id)?, self.runtime.unwrap_or(Runtime::Docker));
+        let bought = self.cloud.as_ref()?.bought.get(&candidate.run.id)?;
+        let runtime = self.runtime.unwrap_or(Runtime::Docker);
         // Skip a node that is cordoned or awaits its check, since that is handled elsewhere.
         let is_settled = |host: &HostCapacity<'a>| {
             bought.contains(&host.id)

@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
 
 use fabrun_protocol::inventory::{GpuInfo, Inventory};
-use fabrun_protocol::placement::{PlacedNode, Placement};
+use fabrun_protocol::placement::PlacedNode;
 use fabrun_spec::{Launch, Problem, Runtime, Task};
 
-use super::nodes::{host_notes, node_on};
+use super::nodes::{bare_placement, host_notes, node_on};
 use super::{Candidate, Claim, Decision, Holder, HostCapacity, Planner, Reach, Share, WaitReason};
 use crate::fit::Misfit;
 use crate::{fabric, fit, gpus};
@@ -23,10 +23,10 @@ impl Planner {
                     Decision::Never(misfit.reworded(|why| format!("this machine {why}")))
                 })
             }
-            (Reach::Failed(why), _) => Decision::Never(
-                Problem::new(format!("this machine cannot run jobs: {why}"), "correct that and try again")
-                    .into(),
-            ),
+            (Reach::Failed(why), _) => {
+                let message = format!("this machine cannot run jobs: {why}");
+                Decision::Never(Problem::new(message, "correct that and try again").into())
+            }
             (Reach::Away(why), _) => {
                 Decision::Wait(WaitReason::LocalAgentStarting { after_error: Some(why.into()) })
             }
@@ -86,24 +86,14 @@ impl Planner {
         }
         // Ray takes 127.0.0.1 to mean the machine's outside address.
         let first_address = if task.launch == Some(Launch::Ray) { 2 } else { 1 };
-        let nodes = shares.into_iter().enumerate().map(|(rank, gpus)| PlacedNode {
-            name: format!("local-{rank}"),
-            address: Ipv4Addr::new(127, 0, 0, rank as u8 + first_address).into(),
+        let nodes = shares.into_iter().enumerate().map(|(node, gpus)| PlacedNode {
+            name: format!("local-{node}"),
+            address: Ipv4Addr::new(127, 0, 0, node as u8 + first_address).into(),
             interface: Some("lo".into()),
             gpus,
             ..node_on(inventory)
         });
-        let mut placement = Placement {
-            fleet: None,
-            runtime,
-            nodes: nodes.collect(),
-            notes,
-            cloud: None,
-            fabric: None,
-            policy: None,
-            scheduled: None,
-            node_timeout_seconds: None,
-        };
+        let mut placement = bare_placement(runtime, nodes.collect(), notes);
         fabric::equip(&mut placement, task, &vec![inventory; node_count]);
         self.claims.add_gang(&candidate.holder(), task, &placement);
         Ok(Decision::Place(placement))
@@ -112,9 +102,8 @@ impl Planner {
 
 fn check_local_gang(task: &Task, runtime: Runtime) -> Result<(), Problem> {
     if task.node_count() as usize > MAX_LOCAL_NODES {
-        return Err(
-            Problem::new(format!("runs at most {MAX_LOCAL_NODES} local nodes"), "lower `nodes`").at("nodes")
-        );
+        let message = format!("runs at most {MAX_LOCAL_NODES} local nodes");
+        return Err(Problem::new(message, "lower `nodes`").at("nodes"));
     }
     if runtime == Runtime::Process && task.node_count() > 1 && fit::has_fixed_checkout(task) {
         let message = "cannot give each local node its own copy of `repos` at one absolute path";

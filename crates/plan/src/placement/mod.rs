@@ -175,24 +175,10 @@ pub struct Planner {
 /// Compares all that decides which hosts fit.
 fn has_same_needs(one: &Task, other: &Task) -> bool {
     fn needs(task: &Task) -> impl PartialEq {
-        let Task {
-            nodes,
-            resources,
-            profile,
-            image,
-            registry_auth,
-            privileged,
-            user,
-            nvcc,
-            volumes,
-            fabric,
-            ..
-        } = task;
-        let (hosts, container) = (
-            (task.selection(), &profile.instances, profile.creation_policy),
-            (image.is_some(), registry_auth.is_some(), privileged, user, nvcc, volumes),
-        );
-        (nodes, resources, hosts, container, fabric)
+        let Task { profile, image, registry_auth, privileged, user, nvcc, volumes, .. } = task;
+        let hosts = (task.selection(), &profile.instances, profile.creation_policy);
+        let container = (image.is_some(), registry_auth.is_some(), privileged, user, nvcc, volumes);
+        (&task.nodes, &task.resources, hosts, container, &task.fabric)
     }
     needs(one) == needs(other)
 }
@@ -223,9 +209,8 @@ impl Planner {
         let Some(previous) = candidate.previous else { return self.place_among(fleets, candidate) };
         // A run restarts in the fleet that has its checkpoints, and waits unless that fleet is closed.
         let closed = |why| {
-            Decision::Never(
-                Problem::new(format!("fleet {} {why}", previous.fleet), "apply its file again").into(),
-            )
+            let message = format!("fleet {} {why}", previous.fleet);
+            Decision::Never(Problem::new(message, "apply its file again").into())
         };
         let Some(fleet) = fleets.iter().find(|fleet| *fleet.name == *previous.fleet) else {
             return closed("has been deleted");
@@ -278,9 +263,8 @@ impl Planner {
         {
             let fix = did_you_mean(&missing.name, fleets.iter().map(|fleet| &*fleet.name))
                 .unwrap_or("apply its fleet file first, or pass `-b local` to run here".into());
-            return Decision::Never(
-                Problem::new(format!("there is no fleet `{}`", missing.name), fix).at("fleets").into(),
-            );
+            let message = format!("there is no fleet `{}`", missing.name);
+            return Decision::Never(Problem::new(message, fix).at("fleets").into());
         }
         let is_allowed = |fleet: &&FleetCapacity<'_>| match named {
             Some(named) => named.iter().any(|wanted| wanted.name == *fleet.name),
@@ -301,21 +285,16 @@ impl Planner {
             fleet.cloud.as_ref().is_none_or(|cloud| cloud.buying_for != Some(candidate.run.id))
                 && !matches!(option, FleetOption::Later(reason, _) if !reason.fits())
         });
-        let (mut waits, mut misfits, holder) =
-            (Vec::new(), Vec::new(), Holder::Queued(candidate.run.clone()));
+        let holder = Holder::Queued(candidate.run.clone());
+        let (mut waits, mut misfits) = (Vec::new(), Vec::new());
         for (fleet, mut option) in options {
             let may_grow = may_buy && !self.growing.contains_key(&fleet.name);
             match may_grow.then(|| fleet.growth(&self.claims, candidate)).flatten() {
                 Some(Ok((growth, free))) => {
                     self.hold(&holder, &free);
-                    self.growing.insert(
-                        fleet.name.clone(),
-                        format!(
-                            "adding {} for {}",
-                            crate::count(growth.count as usize, "node"),
-                            candidate.run.name
-                        ),
-                    );
+                    let nodes = crate::count(growth.count as usize, "node");
+                    let activity = format!("adding {nodes} for {}", candidate.run.name);
+                    self.growing.insert(fleet.name.clone(), activity);
                     return Decision::Grow(Box::new(growth));
                 }
                 // A cordon can be lifted, so the run should wait for that.

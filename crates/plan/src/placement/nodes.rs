@@ -33,32 +33,25 @@ impl<'a> FleetCapacity<'a> {
         for (((host, inventory), group), (address, interface)) in
             hosts.iter().zip(workload.nodes()).zip(address::choose(&members, self.network))
         {
-            let gpus = fit::gpus(group.task, inventory, &inventory.gpus, 1)
-                .into_iter()
-                .flatten()
-                .flatten()
-                .collect();
+            let shares = fit::gpus(group.task, inventory, &inventory.gpus, 1);
             nodes.push(PlacedNode {
                 host: host.id,
                 name: host.name.to_owned(),
                 address,
                 interface,
-                gpus,
+                gpus: shares.into_iter().flatten().flatten().collect(),
                 ..node_on(inventory)
             });
-            if let Some(twin) =
-                inventory.gpu_machine().and_then(|machine| machines.insert(machine, host.name))
+            if let Some(machine) = inventory.gpu_machine()
+                && let Some(twin) = machines.insert(machine, host.name)
             {
                 notes
                     .push(format!("{twin} and {} are one machine, so their ranks share its GPUs", host.name));
             }
             notes.extend(host_notes(host.name, group.task, inventory));
             if hosts.len() > 1 && task.fabric != Some(FabricPolicy::Off) {
-                for finding in host
-                    .findings
-                    .iter()
-                    .filter(|finding| Some(&finding.message) != inventory.gpu_problem.as_ref())
-                {
+                let gpu_problem = inventory.gpu_problem.as_ref();
+                for finding in host.findings.iter().filter(|finding| Some(&finding.message) != gpu_problem) {
                     findings.entry((&finding.message, &finding.fix)).or_default().push(host.name);
                 }
             }
@@ -68,11 +61,9 @@ impl<'a> FleetCapacity<'a> {
                 notes.push(format!("{} has Docker but cannot use it ({why})", host.name));
             }
         }
-        notes.extend(
-            findings
-                .into_iter()
-                .map(|((message, fix), names)| format!("{}: {message}; {fix}", some_of(names))),
-        );
+        for ((message, fix), names) in findings {
+            notes.push(format!("{}: {message}; {fix}", some_of(names)));
+        }
         if runtime == Runtime::Process {
             notes.extend(fit::process_notes(task));
         }
@@ -90,24 +81,27 @@ impl<'a> FleetCapacity<'a> {
                 price: hosts.iter().map(|(host, _)| host.rented?.offer.price).sum(),
             }
         });
-        let mut placement = Placement {
-            fleet: Some(self.name.to_string()),
-            runtime,
-            nodes,
-            notes,
-            cloud,
-            fabric: None,
-            policy: None,
-            scheduled: None,
-            node_timeout_seconds: None,
-        };
-        fabric::equip(
-            &mut placement,
-            task,
-            &hosts.iter().map(|(_, inventory)| *inventory).collect::<Vec<_>>(),
-        );
+        let fleet = Some(self.name.to_string());
+        let mut placement = Placement { fleet, cloud, ..bare_placement(runtime, nodes, notes) };
+        let inventories: Vec<_> = hosts.iter().map(|(_, inventory)| *inventory).collect();
+        fabric::equip(&mut placement, task, &inventories);
         address::steer_mpi(&mut placement.nodes, &members);
         placement
+    }
+}
+
+/// With no fleet, cloud or scheduler, and with its fabric still to be chosen.
+pub(super) fn bare_placement(runtime: Runtime, nodes: Vec<PlacedNode>, notes: Vec<String>) -> Placement {
+    Placement {
+        fleet: None,
+        runtime,
+        nodes,
+        notes,
+        cloud: None,
+        fabric: None,
+        policy: None,
+        scheduled: None,
+        node_timeout_seconds: None,
     }
 }
 

@@ -81,18 +81,14 @@ impl fmt::Display for WaitReason {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(&match self {
             Self::HostsBusy { fleet, needed, free, holders, has_more } => {
-                let (needed, holders, more) = (
-                    count(*needed, "host"),
-                    joined(holders, ", "),
-                    if *has_more { " and others" } else { "" },
-                );
+                let (needed, holders) = (count(*needed, "host"), joined(holders, ", "));
+                let more = if *has_more { " and others" } else { "" };
                 format!("needs {needed} of fleet {fleet}, which has {free} free; in use by {holders}{more}")
             }
-            Self::LocalGpusBusy { taken, total, holders } => format!(
-                "{taken} of this machine's {} are in use by {}",
-                count(*total, "GPU"),
-                joined(holders, ", ")
-            ),
+            Self::LocalGpusBusy { taken, total, holders } => {
+                let (total, holders) = (count(*total, "GPU"), joined(holders, ", "));
+                format!("{taken} of this machine's {total} are in use by {holders}")
+            }
             Self::LocalPortBusy { port, holder } => {
                 format!("port {port} of this machine is in use by {holder}")
             }

@@ -40,6 +40,11 @@ pub fn judged<T>(result: kube::Result<T>) -> Result<Result<T, String>, ConnectEr
     }
 }
 
+/// Makes a call within the time limit. The inner error is the API server's refusal.
+pub async fn ask<T>(call: impl Future<Output = kube::Result<T>>) -> Result<Result<T, String>, ConnectError> {
+    judged(answered(call).await)
+}
+
 fn name_of(object: &Value) -> &str {
     object["metadata"]["name"].as_str().unwrap_or_default()
 }
@@ -61,18 +66,15 @@ impl Namespace {
     pub fn api(&self, object: &Value) -> Api<DynamicObject> {
         let [version, kind] = ["apiVersion", "kind"].map(|key| object[key].as_str().unwrap_or_default());
         let (group, version) = version.split_once('/').unwrap_or(("", version));
-        Api::default_namespaced_with(
-            self.client.clone(),
-            &ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, kind)),
-        )
+        let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, kind));
+        Api::default_namespaced_with(self.client.clone(), &resource)
     }
 
     pub async fn create(&self, object: &Value, dry_run: bool) -> kube::Result<DynamicObject> {
-        let (api, typed) =
-            (self.api(object), serde_json::from_value(object.clone()).map_err(kube::Error::SerdeError)?);
-        match answered(api.create(&PostParams { dry_run, field_manager: Some("fabrun".into()) }, &typed))
-            .await
-        {
+        let api = self.api(object);
+        let typed = serde_json::from_value(object.clone()).map_err(kube::Error::SerdeError)?;
+        let parameters = PostParams { dry_run, field_manager: Some("fabrun".into()) };
+        match answered(api.create(&parameters, &typed)).await {
             Err(error) if has_code(&error, &[409]) && object["kind"] == "Secret" => Ok(typed),
             Err(error) if has_code(&error, &[409]) => answered(api.get(name_of(object))).await,
             result => result,
@@ -85,10 +87,8 @@ impl Namespace {
             match judged(self.create(source, false).await)? {
                 // NVIDIA's driver keeps an earlier submission's object until its daemons have exited.
                 Ok(made) if made.metadata.deletion_timestamp.is_some() => {
-                    return Err(ConnectError::transient(format!(
-                        "{} is still being deleted",
-                        name_of(source)
-                    )));
+                    let name = name_of(source);
+                    return Err(ConnectError::transient(format!("{name} is still being deleted")));
                 }
                 Ok(_) => {}
                 Err(said) => return Ok(Err(said)),
@@ -119,35 +119,32 @@ impl Namespace {
     pub async fn remove(&self, all: impl Iterator<Item = &Objects>) -> Result<(), ConnectError> {
         for objects in all {
             for object in [&objects.workload].into_iter().chain(companions(objects)) {
-                match answered(self.api(object).delete(name_of(object), &DeleteParams::background())).await {
+                let (api, name) = (self.api(object), name_of(object));
+                match answered(api.delete(name, &DeleteParams::background())).await {
                     // If we may not delete a dependent object, deleting its owner still removes it.
                     Err(error) if has_code(&error, &[403]) && *object != objects.workload => {}
                     Err(error)
                         if has_code(&error, &[403])
-                            && answered(self.api(object).get_opt(name_of(object)))
-                                .await
-                                .is_ok_and(|own| own.is_none()) => {}
+                            && answered(api.get_opt(name)).await.is_ok_and(|own| own.is_none()) => {}
                     Err(error) if !has_code(&error, &[404]) => return Err(failure(error)),
                     _ => {}
                 }
             }
         }
-        let (pods, own, started) =
-            (self.pods(), ListParams::default().labels(&self.selector), Instant::now());
+        let (pods, own) = (self.pods(), ListParams::default().labels(&self.selector));
+        let started = Instant::now();
         let delete = async |grace_seconds| {
             let parameters = DeleteParams::default().grace_period(grace_seconds);
-            judged(answered(pods.delete_collection(&parameters, &own)).await).map(drop)
+            ask(pods.delete_collection(&parameters, &own)).await.map(drop)
         };
         // The pods' logs are stored, or no longer wanted.
         delete(1).await?;
         while started.elapsed() < POD_TIMEOUT {
-            if judged(answered(pods.list_metadata(&own.clone().limit(1))).await)?
-                .is_ok_and(|left| !left.items.is_empty())
-            {
-                tokio::time::sleep(LOOK.max(started.elapsed() / 4)).await;
-            } else {
+            let left = ask(pods.list_metadata(&own.clone().limit(1))).await?;
+            if left.ok().is_none_or(|left| left.items.is_empty()) {
                 return Ok(());
             }
+            tokio::time::sleep(LOOK.max(started.elapsed() / 4)).await;
         }
         delete(0).await
     }

@@ -1,11 +1,10 @@
 //! Why Kueue has not admitted a Job. It says so only in the Workload that it makes for it.
 
 use fabrun_providers::ConnectError;
-use fabrun_providers::kubernetes::answered;
 use kube::api::ListParams;
 use serde_json::json;
 
-use super::api::{Namespace, judged};
+use super::api::{Namespace, ask};
 
 const VERSIONS: [&str; 2] = ["v1beta2", "v1beta1"];
 /// Kueue's words for a claim that it cannot count.
@@ -16,7 +15,7 @@ pub async fn why_pending(namespace: &Namespace, uid: &str) -> Result<Option<Stri
     let own = ListParams::default().labels(&format!("kueue.x-k8s.io/job-uid={uid}"));
     for version in VERSIONS {
         let kind = json!({"apiVersion": format!("kueue.x-k8s.io/{version}"), "kind": "Workload"});
-        if let Ok(workloads) = judged(answered(namespace.api(&kind).list(&own)).await)? {
+        if let Ok(workloads) = ask(namespace.api(&kind).list(&own)).await? {
             let unreserved = workloads
                 .iter()
                 .filter_map(|workload| workload.data["status"]["conditions"].as_array())

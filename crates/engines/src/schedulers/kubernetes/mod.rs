@@ -46,10 +46,8 @@ async fn run(
                 *must_clear = false;
             }
             if let Err(said) = namespace.submit(objects).await? {
-                worker.report(AllocationEvent::Evicted(Eviction::new(
-                    EvictionKind::Other,
-                    explain_rejection(&said).to_string(),
-                )));
+                let why = explain_rejection(&said).to_string();
+                worker.report(AllocationEvent::Evicted(Eviction::new(EvictionKind::Other, why)));
                 worker.wait_for_release().await;
                 break;
             }

@@ -24,27 +24,22 @@ pub enum Delay {
 }
 
 /// Whether the workload's status, which outlasts its pods, says that this node's pod succeeded.
-pub fn has_completed(status: &serde_json::Value, rank: usize) -> bool {
-    let holds_rank = |span: &str| {
+pub fn has_completed(status: &serde_json::Value, node: usize) -> bool {
+    let holds_node = |span: &str| {
         let (first, last) = span.split_once('-').unwrap_or((span, span));
-        first.parse().is_ok_and(|first: usize| first <= rank)
-            && last.parse().is_ok_and(|last: usize| rank <= last)
+        first.parse().is_ok_and(|first: usize| first <= node)
+            && last.parse().is_ok_and(|last: usize| node <= last)
     };
     status["jobDeploymentStatus"] == "Complete"
-        || status["completedIndexes"].as_str().is_some_and(|spans| spans.split(',').any(holds_rank))
+        || status["completedIndexes"].as_str().is_some_and(|spans| spans.split(',').any(holds_node))
 }
 
 pub struct Reading<'a>(pub &'a Pod);
 
 impl<'a> Reading<'a> {
     fn condition(&self, kind: &str, status: &str) -> Option<&'a PodCondition> {
-        self.0
-            .status
-            .as_ref()?
-            .conditions
-            .as_ref()?
-            .iter()
-            .find(|own| own.type_ == kind && own.status == status)
+        let conditions = self.0.status.as_ref()?.conditions.as_ref()?;
+        conditions.iter().find(|own| own.type_ == kind && own.status == status)
     }
 
     fn container(&self) -> Option<&'a ContainerStatus> {
@@ -81,11 +76,8 @@ impl<'a> Reading<'a> {
     }
 
     pub fn has_exited(&self) -> bool {
-        self.termination().is_some()
-            || matches!(
-                self.0.status.as_ref().and_then(|status| status.phase.as_deref()),
-                Some("Failed" | "Succeeded")
-            )
+        let phase = self.0.status.as_ref().and_then(|status| status.phase.as_deref());
+        self.termination().is_some() || matches!(phase, Some("Failed" | "Succeeded"))
     }
 
     pub fn has_succeeded(&self) -> bool {
@@ -104,35 +96,25 @@ impl<'a> Reading<'a> {
 
     /// Why it is ending or has ended, unless it did so in good order.
     pub fn eviction(&self, is_gang_ending: bool) -> Option<Eviction> {
-        let (status, end) = (self.0.status.as_ref()?, self.termination().filter(|end| end.exit_code != 0));
+        let status = self.0.status.as_ref()?;
+        let end = self.termination().filter(|end| end.exit_code != 0);
         let disruption = self.condition("DisruptionTarget", "True");
-        let words = status
-            .message
-            .as_deref()
-            .or(disruption.and_then(|own| own.message.as_deref()))
-            .unwrap_or_default()
-            .trim();
+        let message = status.message.as_deref().or(disruption.and_then(|own| own.message.as_deref()));
+        let words = message.unwrap_or_default().trim();
         let (kind, what) = if self.has_lost_its_node() && self.is_gone(is_gang_ending) {
             (EvictionKind::NodeLost, "is on a node that has stopped answering Kubernetes".to_owned())
         } else if end.is_some_and(|end| end.reason.as_deref() == Some("OOMKilled")) {
             (EvictionKind::OutOfMemory, "ran out of memory (OOMKilled); raise `resources.memory`".into())
         } else if status.reason.as_deref() == Some("Evicted") {
-            (
-                if words.contains("resource: memory") {
-                    EvictionKind::OutOfMemory
-                } else {
-                    EvictionKind::Other
-                },
-                format!("was evicted: {words}"),
-            )
+            let lacks_memory = words.contains("resource: memory");
+            let kind = if lacks_memory { EvictionKind::OutOfMemory } else { EvictionKind::Other };
+            (kind, format!("was evicted: {words}"))
         } else if let Some(disruption) =
             disruption.filter(|_| self.0.metadata.deletion_timestamp.is_some() || self.has_exited())
         {
             let is_lost = disruption.reason.as_deref() == Some("DeletionByPodGC");
-            (
-                if is_lost { EvictionKind::NodeLost } else { EvictionKind::Preempted },
-                format!("was taken from its node: {words}"),
-            )
+            let kind = if is_lost { EvictionKind::NodeLost } else { EvictionKind::Preempted };
+            (kind, format!("was taken from its node: {words}"))
         } else if self.0.metadata.deletion_timestamp.is_some() {
             (EvictionKind::NodeLost, "was deleted".into())
         } else if self.was_unattended() {
@@ -155,13 +137,8 @@ impl<'a> Reading<'a> {
             let said = self.condition("PodScheduled", "False").and_then(|own| own.message.as_deref());
             // Drop the part about preemption, which only repeats the reason.
             let said = said.map(|said| {
-                said.split(" preemption:")
-                    .next()
-                    .unwrap_or(said)
-                    .split(" no new claims")
-                    .next()
-                    .unwrap_or(said)
-                    .trim_end_matches(['.', ','])
+                let said = said.split(" preemption:").next().unwrap_or(said);
+                said.split(" no new claims").next().unwrap_or(said).trim_end_matches(['.', ','])
             });
             return Delay::Unscheduled(said.unwrap_or("it has yet to be scheduled").to_owned());
         }
@@ -204,9 +181,9 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
         #[test]
-        fn a_rank_is_found_among_completed_indexes(single in 0..20usize, first in 0..20usize, more in 1..9usize, rank in 0..30usize) {
+        fn a_node_is_found_among_completed_indexes(single in 0..20usize, first in 0..20usize, more in 1..9usize, node in 0..30usize) {
             let status = json!({"completedIndexes": format!("{single},{first}-{}", first + more)});
-            prop_assert_eq!(has_completed(&status, rank), rank == single || (first..=first + more).contains(&rank));
+            prop_assert_eq!(has_completed(&status, node), node == single || (first..=first + more).contains(&node));
         }
     }
 }

@@ -3,7 +3,6 @@
 use fabrun_plan::schedulers::kubernetes::{Facts, KnownNode, NVIDIA_DRA, Objects, explain_rejection};
 use fabrun_protocol::AllocationId;
 use fabrun_providers::ConnectError;
-use fabrun_providers::kubernetes::answered;
 use fabrun_spec::Problem;
 use futures_util::future::try_join_all;
 use k8s_openapi::api::authorization::v1::{
@@ -14,7 +13,7 @@ use kube::ResourceExt;
 use kube::api::{Api, DynamicObject, ListParams, PostParams};
 use serde_json::json;
 
-use super::api::{Namespace, companions, judged};
+use super::api::{Namespace, ask, companions, judged};
 use super::{Grant, Request};
 
 /// Group, resource and verb. A shell over WebSocket is a GET, and newer servers want `create` for it too.
@@ -51,7 +50,7 @@ async fn is_allowed(
     };
     let spec = SelfSubjectAccessReviewSpec { resource_attributes: Some(attributes), ..Default::default() };
     let review = SelfSubjectAccessReview { spec, ..Default::default() };
-    let answer = judged(answered(Api::all(client.clone()).create(&PostParams::default(), &review)).await)?;
+    let answer = ask(Api::all(client.clone()).create(&PostParams::default(), &review)).await?;
     // A proxy in front of the API server may not support this query.
     Ok(answer.ok().and_then(|answer| answer.status).is_none_or(|status| status.allowed))
 }
@@ -62,9 +61,7 @@ pub async fn survey(
     wants_ray: bool,
 ) -> Result<Survey, ConnectError> {
     let nodes = async {
-        let listed = judged(
-            answered(Api::<Node>::all(client.clone()).list(&ListParams::default().match_any())).await,
-        )?;
+        let listed = ask(Api::<Node>::all(client.clone()).list(&ListParams::default().match_any())).await?;
         let known = |node: Node| {
             let allocatable = node.status.and_then(|status| status.allocatable).unwrap_or_default();
             KnownNode {
@@ -83,32 +80,19 @@ pub async fn survey(
             let classes = requests.filter_map(|request| request["exactly"]["deviceClassName"].as_str());
             (template.name_any(), classes.map(str::to_owned).collect())
         };
-        let listed = judged(answered(api.list(&ListParams::default())).await)?;
+        let listed = ask(api.list(&ListParams::default())).await?;
         Ok(listed.ok().map(|list| list.into_iter().map(classes).collect()))
     };
     let api_groups = async {
-        let listed = judged(answered(client.list_api_groups()).await)?;
-        Ok::<_, ConnectError>(
-            listed.into_iter().flat_map(|list| list.groups).map(|group| group.name).collect(),
-        )
+        let groups = ask(client.list_api_groups()).await?.into_iter().flat_map(|list| list.groups);
+        Ok::<_, ConnectError>(groups.map(|group| group.name).collect())
     };
     let (nodes, claim_templates, api_groups) = tokio::try_join!(nodes, claim_templates, api_groups)?;
     let facts = Facts { nodes, claim_templates, api_groups, lacks_compute_domains: false };
+    let (needs_kuberay, has_dra) = (wants_ray && facts.has("ray.io"), facts.has(NVIDIA_DRA));
     let (has_kuberay, has_compute_domains) = tokio::try_join!(
-        may_use(
-            client,
-            wants_ray && facts.has("ray.io"),
-            "ray.io",
-            "rayjobs",
-            ["create", "list", "watch", "delete"]
-        ),
-        may_use(
-            client,
-            facts.has(NVIDIA_DRA),
-            NVIDIA_DRA,
-            "computedomains",
-            ["create", "get", "patch", "delete"]
-        ),
+        may_use(client, needs_kuberay, "ray.io", "rayjobs", ["create", "list", "watch", "delete"]),
+        may_use(client, has_dra, NVIDIA_DRA, "computedomains", ["create", "get", "patch", "delete"]),
     )?;
     Ok(Survey { facts: Facts { lacks_compute_domains: !has_compute_domains, ..facts }, has_kuberay })
 }

@@ -20,7 +20,7 @@ use kube::runtime::watcher;
 use serde_json::Value;
 use tokio::time::Instant;
 
-use super::api::{Namespace, failure, has_code, judged};
+use super::api::{Namespace, ask, failure, has_code};
 use super::mirror::Mirror;
 use super::pods::{Delay, Reading, has_completed};
 use super::{Request, kueue, title};
@@ -51,7 +51,6 @@ struct Watch<'a> {
     started_at: Instant,
     evictions: BTreeSet<String>,
     gone: BTreeSet<usize>,
-
     partial_since: Option<Instant>,
     waiting: String,
     /// The latest word on an object, by its name or UID, and when to ask again.
@@ -80,7 +79,6 @@ pub async fn watch(
         started_at: Instant::now(),
         evictions: BTreeSet::new(),
         gone: BTreeSet::new(),
-
         partial_since: None,
         waiting: String::new(),
         warning: None,
@@ -92,9 +90,9 @@ pub async fn watch(
             () = watch.worker.desired_changed() => {}
             () = tokio::time::sleep(TICK), if is_starting => {}
             Some(events) = pod_events.next() => for event in events {
-                unless_expired(event)?.into_iter().for_each(|event| pods.apply(event));
+                update(&mut pods, event)?;
             },
-            Some(event) = workload_events.next() => unless_expired(event)?.into_iter().for_each(|event| workloads.apply(event)),
+            Some(event) = workload_events.next() => update(&mut workloads, event)?,
         }
         if let Some((pods, workloads)) = pods.objects.as_ref().zip(workloads.objects.as_ref())
             && watch.worker.desired() != DesiredAllocation::Released
@@ -108,17 +106,22 @@ pub async fn watch(
     Ok(Outcome::Released)
 }
 
-fn unless_expired<T>(event: watcher::Result<T>) -> Result<Option<T>, ConnectError> {
+/// An expired version is no error, since the watch then lists again.
+fn update<K: ResourceExt>(
+    mirror: &mut Mirror<K>,
+    event: watcher::Result<watcher::Event<K>>,
+) -> Result<(), ConnectError> {
     match event {
-        Ok(event) => Ok(Some(event)),
-        Err(watcher::Error::WatchError(status)) if status.code == 410 => Ok(None),
+        Ok(event) => mirror.apply(event),
+        Err(watcher::Error::WatchError(status)) if status.code == 410 => {}
         Err(
             watcher::Error::InitialListFailed(error)
             | watcher::Error::WatchStartFailed(error)
             | watcher::Error::WatchFailed(error),
-        ) => Err(failure(error)),
-        Err(error) => Err(ConnectError::transient(error.to_string())),
+        ) => return Err(failure(error)),
+        Err(error) => return Err(ConnectError::transient(error.to_string())),
     }
+    Ok(())
 }
 
 impl Watch<'_> {
@@ -137,25 +140,27 @@ impl Watch<'_> {
     }
 
     /// The pod for each node of the gang. A pod keeps its number once the core has been told of it.
-    fn by_rank<'p>(&self, pods: &'p BTreeMap<String, Pod>) -> Vec<Option<&'p Pod>> {
-        let mut ranked = vec![None; self.request.nodes as usize];
+    fn pods_by_node<'p>(&self, pods: &'p BTreeMap<String, Pod>) -> Vec<Option<&'p Pod>> {
+        let mut gang = vec![None; self.request.nodes as usize];
         if self.objects.scheduled.has_ray {
             let (heads, workers): (Vec<_>, Vec<_>) =
                 pods.values().partition(|pod| Reading(pod).is_ray_head());
-            ranked[0] = heads.first().copied();
-            if workers.len() + 1 == ranked.len() {
-                ranked.splice(1.., workers.into_iter().map(Some));
+            gang[0] = heads.first().copied();
+            if workers.len() + 1 == gang.len() {
+                gang.splice(1.., workers.into_iter().map(Some));
             }
         }
         for (index, pod) in pods.values().filter_map(|pod| Some((Reading(pod).index()?, pod))) {
-            ranked.get_mut(index).into_iter().for_each(|slot| *slot = Some(pod));
-        }
-        for (slot, node) in ranked.iter_mut().zip(&self.worker.grant.nodes) {
-            if let Some(node) = node {
-                *slot = pods.get(node.route.describe());
+            if let Some(slot) = gang.get_mut(index) {
+                *slot = Some(pod);
             }
         }
-        ranked
+        for (slot, host) in gang.iter_mut().zip(&self.worker.grant.nodes) {
+            if let Some(host) = host {
+                *slot = pods.get(host.route.describe());
+            }
+        }
+        gang
     }
 
     async fn assess(
@@ -163,24 +168,22 @@ impl Watch<'_> {
         workload: Option<&DynamicObject>,
         pods: &BTreeMap<String, Pod>,
     ) -> Result<Option<Outcome>, ConnectError> {
-        let (ranked, desired, title) = (self.by_rank(pods), self.worker.desired(), title(self.objects));
+        let (gang, desired, title) = (self.pods_by_node(pods), self.worker.desired(), title(self.objects));
         let Some(workload) = workload.filter(|own| own.metadata.deletion_timestamp.is_none()) else {
             self.evict(Eviction::new(EvictionKind::Cancelled, format!("{title} was deleted")));
-            return self.report_losses(&ranked, &Value::Null).await.map(|()| None);
+            return self.report_losses(&gang, &Value::Null).await.map(|()| None);
         };
         let (is_suspended, status) = (workload.data["spec"]["suspend"] == true, &workload.data["status"]);
 
         if is_suspended && desired >= DesiredAllocation::Placed {
-            self.evict(Eviction::new(
-                EvictionKind::Preempted,
-                format!("{title} was suspended, as when its queue preempts it"),
-            ));
+            let why = format!("{title} was suspended, as when its queue preempts it");
+            self.evict(Eviction::new(EvictionKind::Preempted, why));
         }
         if desired == DesiredAllocation::Wanted && self.evictions.is_empty() {
-            if let Some(why) = self.kuberay_failure(status, &ranked).filter(|_| !is_suspended) {
+            if let Some(why) = self.kuberay_failure(status, &gang).filter(|_| !is_suspended) {
                 return Ok(Some(Outcome::WithoutKubeRay(why)));
             }
-            let mut readings = ranked.iter().flatten().map(|pod| Reading(pod));
+            let mut readings = gang.iter().flatten().map(|pod| Reading(pod));
             if readings.any(|pod| pod.was_unattended() || (pod.has_exited() && pod.eviction(false).is_none()))
             {
                 return Ok(Some(Outcome::Unattended));
@@ -192,11 +195,11 @@ impl Watch<'_> {
                 return self.explain_suspension(workload).await;
             }
         }
-        self.report_losses(&ranked, status).await?;
+        self.report_losses(&gang, status).await?;
         if desired > DesiredAllocation::Wanted || !self.evictions.is_empty() {
             return Ok(None);
         }
-        let node = |pod: &Option<&Pod>| {
+        let granted = |pod: &Option<&Pod>| {
             let pod = Reading((*pod)?);
             let route = Route::Pod {
                 cluster: self.request.cluster.clone(),
@@ -205,7 +208,7 @@ impl Watch<'_> {
             };
             Some(GrantedHost { name: pod.node()?.to_owned(), address: Some(pod.running_at()?), route })
         };
-        let nodes: Vec<_> = ranked.iter().map(node).collect();
+        let nodes: Vec<_> = gang.iter().map(granted).collect();
         let is_whole = nodes.iter().all(Option::is_some);
         if nodes.iter().any(Option::is_some) {
             self.worker.advance(Grant { job: Some(title), nodes });
@@ -218,14 +221,14 @@ impl Watch<'_> {
     }
 
     /// Why a RayJob will not come to run the task, for which a plain Job can then be tried.
-    fn kuberay_failure(&self, status: &Value, ranked: &[Option<&Pod>]) -> Option<String> {
+    fn kuberay_failure(&self, status: &Value, gang: &[Option<&Pod>]) -> Option<String> {
         match status["jobDeploymentStatus"].as_str() {
             _ if !self.objects.scheduled.has_ray => None,
             Some(state @ ("Failed" | "ValidationFailed" | "Complete")) => Some(format!(
                 "KubeRay ended it as {state}: {}",
                 status["message"].as_str().unwrap_or_default()
             )),
-            _ if ranked.iter().flatten().any(|pod| Reading(pod).has_exited()) => {
+            _ if gang.iter().flatten().any(|pod| Reading(pod).has_exited()) => {
                 Some("KubeRay could not start Ray in the image".into())
             }
             _ => (status.is_null() && self.started_at.elapsed() > OPERATOR_TIMEOUT)
@@ -234,69 +237,64 @@ impl Watch<'_> {
     }
 
     /// `status` is the workload's.
-    async fn report_losses(&mut self, ranked: &[Option<&Pod>], status: &Value) -> Result<(), ConnectError> {
-        let (is_placed, is_ending) = (
-            self.worker.desired() >= DesiredAllocation::Placed,
-            self.worker.desired() >= DesiredAllocation::Stopped,
-        );
+    async fn report_losses(&mut self, gang: &[Option<&Pod>], status: &Value) -> Result<(), ConnectError> {
+        let is_placed = self.worker.desired() >= DesiredAllocation::Placed;
+        let is_ending = self.worker.desired() >= DesiredAllocation::Stopped;
         // An autoscaler removes a node once its pods have ended, and their results go with it.
         let has_ray = self.objects.scheduled.has_ray;
-        let has_finished = |rank: usize| {
+        let has_finished = |node: usize| {
             is_placed
-                && (has_completed(status, rank)
-                    || (!has_ray && ranked[rank].is_some_and(|pod| Reading(pod).has_succeeded())))
+                && (has_completed(status, node)
+                    || (!has_ray && gang[node].is_some_and(|pod| Reading(pod).has_succeeded())))
         };
-        let others_may_finish = !is_ending && ranked.iter().flatten().any(|pod| !Reading(pod).has_exited());
+        let others_may_finish = !is_ending && gang.iter().flatten().any(|pod| !Reading(pod).has_exited());
         // The Job's controller deletes the other pods after one ends, so report that one first.
-        let mut ranks: Vec<_> = (0..ranked.len()).filter(|rank| !self.gone.contains(rank)).collect();
-        ranks.sort_by_key(|rank| match ranked[*rank] {
+        let mut nodes: Vec<_> = (0..gang.len()).filter(|node| !self.gone.contains(node)).collect();
+        nodes.sort_by_key(|node| match gang[*node] {
             Some(pod) if Reading(pod).is_gone(is_ending) && pod.metadata.deletion_timestamp.is_none() => 0,
             Some(pod) if !Reading(pod).is_gone(is_ending) => 2,
             _ => 1,
         });
-        for rank in ranks {
-            let (pod, known) =
-                (ranked[rank].map(Reading), self.worker.grant.nodes.get(rank).cloned().flatten());
+        for node in nodes {
+            let pod = gang[node].map(Reading);
+            let known = self.worker.grant.nodes.get(node).cloned().flatten();
             let is_gone = known.is_some() && pod.as_ref().is_none_or(|pod| pod.is_gone(is_ending));
             let handover = match pod.as_ref().filter(|pod| is_gone && pod.has_exited()) {
                 Some(pod) => self.read_handover(&pod.0.name_any()).await?,
                 None => None,
             };
-            let about = |node: &GrantedHost| format!("the pod {} on {}", node.route.describe(), node.name);
+            let about = |host: &GrantedHost| format!("the pod {} on {}", host.route.describe(), host.name);
             let eviction = match (&pod, &known) {
-                _ if has_finished(rank) && handover.is_some() => None,
-                (_, Some(node)) if has_finished(rank) && is_gone => {
+                _ if has_finished(node) && handover.is_some() => None,
+                (_, Some(host)) if has_finished(node) && is_gone => {
                     // A node with no result ends the gang, and node 0 may still be saving its work.
-                    if rank > 0 && others_may_finish {
-                        self.worker.report(AllocationEvent::Finished(rank as u32));
+                    if node > 0 && others_may_finish {
+                        self.worker.report(AllocationEvent::Finished(node as u32));
                         continue;
                     }
                     let reason = format!(
                         "{} finished and was removed while the server was away, so its result is not known",
-                        about(node)
+                        about(host)
                     );
                     Some(Eviction::new(EvictionKind::Finished, reason))
                 }
                 (Some(pod), _) => pod.eviction(is_ending),
-                (None, node) => node
-                    .as_ref()
-                    .map(|node| Eviction::new(EvictionKind::NodeLost, about(node) + " was deleted")),
+                (None, Some(host)) => {
+                    Some(Eviction::new(EvictionKind::NodeLost, about(host) + " was deleted"))
+                }
+                (None, None) => None,
             };
             let why = eviction
                 .as_ref()
                 .map_or("its pod ended while the server was away".into(), |own| own.reason.clone());
-            eviction
-                .into_iter()
-                .for_each(|eviction| self.evict(Eviction { rank: Some(rank as u32), ..eviction }));
+            if let Some(eviction) = eviction {
+                self.evict(Eviction { rank: Some(node as u32), ..eviction });
+            }
             if is_gone {
                 let may_be_running = pod.as_ref().is_some_and(|pod| !pod.has_exited());
-                self.gone.extend((!may_be_running).then_some(rank));
-                self.worker.report(AllocationEvent::NodeGone {
-                    rank: rank as u32,
-                    why,
-                    may_be_running,
-                    handover,
-                });
+                self.gone.extend((!may_be_running).then_some(node));
+                let node = node as u32;
+                self.worker.report(AllocationEvent::NodeGone { node, why, may_be_running, handover });
             }
         }
         Ok(())
@@ -320,14 +318,9 @@ impl Watch<'_> {
         if self.is_time_to_ask() {
             let parameters =
                 ListParams::default().fields(&format!("involvedObject.name={object},type=Warning"));
-            let events = judged(
-                answered(Api::<Event>::default_namespaced(self.namespace.client.clone()).list(&parameters))
-                    .await,
-            )?;
-            let events = events
-                .into_iter()
-                .flatten()
-                .filter(|event| event.reason.as_deref() != Some("FailedScheduling"));
+            let api = Api::<Event>::default_namespaced(self.namespace.client.clone());
+            let events = ask(api.list(&parameters)).await?.into_iter().flatten();
+            let events = events.filter(|event| event.reason.as_deref() != Some("FailedScheduling"));
             let latest = events.max_by_key(|event| event.last_timestamp.as_ref().map(|time| time.0));
             self.warning = latest.and_then(|event| Some((object.to_owned(), event.message?)));
         }
@@ -380,11 +373,8 @@ impl Watch<'_> {
 
     async fn explain_delay(&mut self, pods: &BTreeMap<String, Pod>) -> Result<Option<Outcome>, ConnectError> {
         let readings: Vec<_> = pods.values().map(Reading).collect();
-        let waiting = readings
-            .iter()
-            .filter(|pod| pod.running_at().is_none())
-            .map(|pod| (pod.0.name_any(), pod.delay()));
-        let worst = waiting.min_by_key(|(_, delay)| match delay {
+        let waiting = readings.iter().filter(|pod| pod.running_at().is_none());
+        let worst = waiting.map(|pod| (pod.0.name_any(), pod.delay())).min_by_key(|(_, delay)| match delay {
             Delay::Hopeless(_) => 0,
             Delay::Troubled(_) => 1,
             Delay::Unscheduled(_) => 2,
@@ -402,12 +392,11 @@ impl Watch<'_> {
             }
             Some((pod, Delay::Starting)) if pods.len() >= self.request.nodes as usize => {
                 match self.latest_warning(&pod).await? {
-                    Some(said) => (
-                        format!("the pod {pod} cannot start: {said}"),
-                        ["MountVolume", "sandbox", "prepare dynamic resources"]
-                            .iter()
-                            .any(|sign| said.contains(sign)),
-                    ),
+                    Some(said) => {
+                        let signs = ["MountVolume", "sandbox", "prepare dynamic resources"];
+                        let is_stuck = signs.iter().any(|sign| said.contains(sign));
+                        (format!("the pod {pod} cannot start: {said}"), is_stuck)
+                    }
                     None => ("its pods have nodes, and are pulling the image or starting".into(), false),
                 }
             }
