@@ -75,18 +75,16 @@ impl HostFolder {
 
     /// Removes old working folders, unused environments and binaries, and uploads that led to no job.
     pub fn prune(&self) {
-        for work in children(&self.root.join("work"))
-            .filter(|work| age(&work.join(ENDED_MARKER)) > Some(KEEP_WORK_FOR))
-        {
+        let is_expired = |work: &PathBuf| age(&work.join(ENDED_MARKER)) > Some(KEEP_WORK_FOR);
+        for work in children(&self.root.join("work")).filter(is_expired) {
             // A mount inside it prevents removal. Try again later.
             if remove_tree(&work).is_err() {
                 let _ = fs::write(work.join(ENDED_MARKER), "");
             }
         }
-        for lock_path in
-            children(&self.root.join("venvs")).filter(|path| path.extension().is_some_and(|e| e == "lock"))
-        {
-            if age(&lock_path) > Some(KEEP_UNUSED_FOR)
+        for lock_path in children(&self.root.join("venvs")) {
+            if lock_path.extension().is_some_and(|extension| extension == "lock")
+                && age(&lock_path) > Some(KEEP_UNUSED_FOR)
                 && let Ok(lock) = fs::OpenOptions::new().write(true).open(&lock_path)
                 && lock.try_lock().is_ok()
             {
@@ -99,9 +97,8 @@ impl HostFolder {
         // A job of any age may still need the binary that started it.
         if children(&self.root.join("hosts")).all(|host| children(&host).next().is_none()) {
             let own_binary = std::env::current_exe().unwrap_or_default();
-            for version in children(&self.root.join("bin")).filter(|version| !own_binary.starts_with(version))
-            {
-                if age(&version) > Some(KEEP_UNUSED_FOR) {
+            for version in children(&self.root.join("bin")) {
+                if !own_binary.starts_with(&version) && age(&version) > Some(KEEP_UNUSED_FOR) {
                     let _ = remove_tree(&version);
                 }
             }
@@ -199,16 +196,14 @@ mod tests {
         let root = tempfile::tempdir().unwrap();
         let host = HostFolder::new(root.path().into(), HostId::default());
         let [running, recent, old] =
-            [0, 1, 2].map(|rank| host.job(JobId { run: RunId::default(), attempt: 1, rank }));
+            [0, 1, 2].map(|node| host.job(JobId { run: RunId::default(), attempt: 1, rank: node }));
         for job in [&running, &recent, &old] {
             fs::create_dir_all(job.work().join("run/checkpoints")).unwrap();
         }
         recent.retire_work();
         old.retire_work();
-        fs::File::open(old.work().join(ENDED_MARKER))
-            .unwrap()
-            .set_modified(SystemTime::now() - DAY * 4)
-            .unwrap();
+        let marker = fs::File::open(old.work().join(ENDED_MARKER)).unwrap();
+        marker.set_modified(SystemTime::now() - DAY * 4).unwrap();
 
         host.prune();
         assert_eq!([running, recent, old].map(|job| job.work().exists()), [true, true, false]);

@@ -83,39 +83,34 @@ pub enum Role {
 /// Runs `role`, and gives the process's exit code.
 pub fn run(role: Role) -> Result<i32> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let result = runtime.block_on(async {
-        match role {
-            Role::Source => {
-                println!(env!("FABRUN_AGENT_SOURCE"));
-                Ok(0)
-            }
-            Role::Serve { root, host } => link::serve(HostFolder::new(root, host)).await.map(|()| 0),
-            Role::Relay { root, host, job } => {
-                link::relay(HostFolder::new(root, host).job(job), SHELL_SOCKET).await.map(|()| 0)
-            }
-            Role::Inspect { root, host, job } => {
-                link::relay(HostFolder::new(root, host).job(job), INSPECTION_SOCKET).await.map(|()| 0)
-            }
-            Role::Supervise { root, host, job } => {
-                supervisor::supervise(HostFolder::new(root, host).job(job)).await.map(|()| 0)
-            }
-            Role::LoginAgent { root } => slurm::login_agent::serve(root).await.map(|()| 0),
-            Role::Coordinate { root, allocation, srun } => {
-                slurm::coordinator::run(HostFolder::new(root, allocation.into()), &srun).await
-            }
-            Role::NodeTask { root, allocation } => {
-                slurm::node_task::run(HostFolder::new(root, allocation.into())).await.map(|()| 0)
-            }
-            Role::Hold { root, no_handover } => pod::hold(&root, !no_handover).await,
-            Role::Contain => runner::run_in_container().await.map(|()| 0),
-            Role::Ranks { plan } => helper::ranks::run(&plan),
-            Role::Ssh { peers, arguments } => helper::ssh::run(&peers, arguments).await,
-            Role::Probe(probe) => helper::probe::run(probe).await.map(|()| 0),
-            Role::Pack { source } => helper::copy::pack(&source).map(|()| 0),
-            Role::Unpack { target, name } => helper::copy::unpack(&target, &name).map(|()| 0),
-        }
-    });
+    let result = runtime.block_on(run_role(role));
     // A thread may still be blocked on standard input.
     runtime.shutdown_background();
     result
+}
+
+async fn run_role(role: Role) -> Result<i32> {
+    let folder = |root, host, job| HostFolder::new(root, host).job(job);
+    match role {
+        Role::Source => println!(env!("FABRUN_AGENT_SOURCE")),
+        Role::Serve { root, host } => link::serve(HostFolder::new(root, host)).await?,
+        Role::Relay { root, host, job } => link::relay(folder(root, host, job), SHELL_SOCKET).await?,
+        Role::Inspect { root, host, job } => link::relay(folder(root, host, job), INSPECTION_SOCKET).await?,
+        Role::Supervise { root, host, job } => supervisor::supervise(folder(root, host, job)).await?,
+        Role::LoginAgent { root } => slurm::login_agent::serve(root).await?,
+        Role::Coordinate { root, allocation, srun } => {
+            return slurm::coordinator::run(HostFolder::new(root, allocation.into()), &srun).await;
+        }
+        Role::NodeTask { root, allocation } => {
+            slurm::node_task::run(HostFolder::new(root, allocation.into())).await?
+        }
+        Role::Hold { root, no_handover } => return pod::hold(&root, !no_handover).await,
+        Role::Contain => runner::run_in_container().await?,
+        Role::Ranks { plan } => return helper::ranks::run(&plan),
+        Role::Ssh { peers, arguments } => return helper::ssh::run(&peers, arguments).await,
+        Role::Probe(probe) => helper::probe::run(probe).await?,
+        Role::Pack { source } => helper::copy::pack(&source)?,
+        Role::Unpack { target, name } => helper::copy::unpack(&target, &name)?,
+    }
+    Ok(0)
 }

@@ -75,7 +75,9 @@ pub async fn hold(root: &Path, may_hand_over: bool) -> Result<i32> {
             has_had_job = true;
             let Some(status) = keep_alive.wait_for_job(&job).await else { return Ok(UNATTENDED) };
             if !keep_alive.wait_for_collection(&job, &status, may_hand_over).await {
-                may_hand_over.then(|| hand_over(&job, status)).transpose()?;
+                if may_hand_over {
+                    hand_over(&job, status)?;
+                }
                 break;
             }
         } else if keep_alive.is_terminated
@@ -102,8 +104,8 @@ impl KeepAlive<'_> {
 
     /// The job's last status, or `None` if no server came to start it.
     async fn wait_for_job(&mut self, job: &JobFolder) -> Option<SupervisorStatus> {
-        let ((orders, receiver), (status, statuses)) =
-            (mpsc::unbounded_channel(), watch::channel(SupervisorStatus::default()));
+        let (orders, receiver) = mpsc::unbounded_channel();
+        let (status, statuses) = watch::channel(SupervisorStatus::default());
         let (mut orders, mut ends) = (Some(orders), statuses.clone());
         let start_timeout = async {
             while statuses.borrow().state.phase > Phase::Ready
@@ -130,15 +132,11 @@ impl KeepAlive<'_> {
     ) -> bool {
         let ended_at = Instant::now();
         while job.path.exists() {
-            let sent = fs::read_to_string(job.path.join(SENT))
-                .ok()
-                .and_then(|text| text.parse().ok())
-                .unwrap_or(0u64);
+            let sent = fs::read_to_string(job.path.join(SENT)).unwrap_or_default().parse().unwrap_or(0u64);
             let fits =
                 may_hand_over && status.spool_bytes <= sent.saturating_sub(IN_FLIGHT_BYTES) + HANDOVER_BYTES;
-            if ended_at.elapsed()
-                > if fits || self.is_terminated { COLLECTION_TIMEOUT } else { LARGE_LOG_TIMEOUT }
-            {
+            let limit = if fits || self.is_terminated { COLLECTION_TIMEOUT } else { LARGE_LOG_TIMEOUT };
+            if ended_at.elapsed() > limit {
                 return false;
             }
             self.pause().await;

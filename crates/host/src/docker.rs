@@ -41,17 +41,11 @@ pub fn explain(error: Error) -> String {
     }
 }
 
-pub fn is_not_found(error: &Error) -> bool {
-    matches!(error, Error::DockerResponseServerError { status_code: 404, .. })
-}
-
 pub struct Image {
     pub details: ImageInspect,
     pub warning: Option<String>,
 }
 
-/// Makes `name` available. A tag that came from a registry is pulled again, because nodes that hold
-/// different images under one tag fail in ways that are hard to trace.
 impl Image {
     /// The name by which any host gets this very image from the repository in `name`.
     pub fn by_digest(&self, name: &str) -> Option<String> {
@@ -59,14 +53,15 @@ impl Image {
         let repository = tagged.rsplit_once(':')?.0;
         // Docker leaves out its own registry.
         let is_same = |known: &&String| {
-            known
-                .split_once('@')
-                .is_some_and(|(known, _)| repository == known || repository.ends_with(&format!("/{known}")))
+            let Some((known, _)) = known.split_once('@') else { return false };
+            repository == known || repository.ends_with(&format!("/{known}"))
         };
         self.details.repo_digests.as_ref()?.iter().find(is_same).cloned()
     }
 }
 
+/// Makes `name` available. A tag that came from a registry is pulled again, because nodes that hold
+/// different images under one tag fail in ways that are hard to trace.
 /// With `keeps_copy`, the registry is not asked whether the tag has moved.
 pub async fn ensure_image(
     docker: &Docker,
@@ -78,7 +73,7 @@ pub async fn ensure_image(
     let inspect = async || docker.inspect_image(name).await;
     let present = match inspect().await {
         Ok(details) => Some(details),
-        Err(error) if is_not_found(&error) => None,
+        Err(Error::DockerResponseServerError { status_code: 404, .. }) => None,
         Err(error) => return Err(anyhow!("cannot use the image {name}: {}", explain(error))),
     };
     let cannot_change = |details: &ImageInspect| {

@@ -1,7 +1,6 @@
 //! A client for the SSH server that every job has. It serves `fabrun ssh`, `cp`, forwarded ports, and
 //! the `ssh` command between a run's nodes.
 
-use std::io::IsTerminal;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
@@ -171,7 +170,7 @@ struct RawMode(Option<Termios>);
 impl RawMode {
     fn enter() -> Self {
         let stdin = std::io::stdin();
-        let saved = stdin.is_terminal().then(|| termios::tcgetattr(&stdin).ok()).flatten();
+        let saved = termios::tcgetattr(&stdin).ok();
         if let Some(mut raw) = saved.clone() {
             raw.make_raw();
             let _ = termios::tcsetattr(&stdin, OptionalActions::Now, &raw);

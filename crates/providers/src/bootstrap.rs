@@ -58,37 +58,24 @@ impl AgentProcess {
     }
 
     async fn greet(input: Input, output: Output, exit: Exit) -> Result<(Self, String, String), ConnectError> {
-        let mut process = Self {
-            input,
-            output: BufReader::with_capacity(LINE_BYTES, output),
-            exit,
-            chatter: String::new(),
+        let output = BufReader::with_capacity(LINE_BYTES, output);
+        let mut process = Self { input, output, exit, chatter: String::new() };
+        let script = r#"printf '\nfabrun-host %s %s\n' "$(uname -s)" "$(uname -m)""#;
+        let Some(answer) = process.ask(script, "fabrun-host ").await else {
+            let said = process.chatter.trim().to_owned();
+            let refusal = ConnectError::lasting(format!("the account gives no shell; it says: {said}"));
+            return Err(process.failure(|_| (!said.is_empty()).then_some(refusal)).await);
         };
-        match process
-            .ask(r#"printf '\nfabrun-host %s %s\n' "$(uname -s)" "$(uname -m)""#, "fabrun-host ")
-            .await
-        {
-            Some(answer) => {
-                let (system, arch) = answer.split_once(' ').unwrap_or((&answer, ""));
-                Ok((process, system.to_owned(), arch.to_owned()))
-            }
-            None => {
-                let said = process.chatter.trim().to_owned();
-                let refusal = ConnectError::lasting(format!("the account gives no shell; it says: {said}"));
-                Err(process.failure(|_| (!said.is_empty()).then_some(refusal)).await)
-            }
-        }
+        let (system, arch) = answer.split_once(' ').unwrap_or((&answer, ""));
+        Ok((process, system.to_owned(), arch.to_owned()))
     }
 
     /// Why a step got no answer. Login output counts as the host's error only if the remote shell exited by
     /// itself, since a connection can be cut at any point.
     async fn failure(&mut self, on_host: impl FnOnce(&str) -> Option<ConnectError>) -> ConnectError {
         let errors = self.exit.final_errors().await;
-        self.exit
-            .has_exited()
-            .then(|| on_host(&errors))
-            .flatten()
-            .unwrap_or_else(|| openssh::explain(&errors))
+        let from_host = if self.exit.has_exited() { on_host(&errors) } else { None };
+        from_host.unwrap_or_else(|| openssh::explain(&errors))
     }
 
     /// Succeeds only if a rented node's boot script has finished, and otherwise says where it is.
@@ -192,10 +179,8 @@ impl AgentProcess {
     ) -> Result<(), ConnectError> {
         let [launcher, arguments] = [launcher, arguments]
             .map(|words| words.iter().map(|word| quote(word)).collect::<Vec<_>>().join(" "));
-        match self
-            .ask(&format!(r#"exec {launcher} "$agent" agent {role} "$root" {arguments}"#), GREETING)
-            .await
-        {
+        let script = format!(r#"exec {launcher} "$agent" agent {role} "$root" {arguments}"#);
+        match self.ask(&script, GREETING).await {
             Some(version) if version == VERSION.to_string() => Ok(()),
             Some(version) => Err(ConnectError::lasting(format!(
                 "its agent speaks protocol {version} and this server speaks {VERSION}; {BINARY_SETTING}"

@@ -62,13 +62,11 @@ async fn fail_orphaned_job(job: &JobFolder, mut state: JobState) -> SupervisorSt
     supervisor::clean_up(job).await;
     let log = fs::read_to_string(job.supervisor_log()).unwrap_or_default();
     state.is_lost = log.trim().is_empty();
-    state.end_with_error(
-        match log.lines().find(|line| !line.trim().is_empty()) {
-            Some(first_error) => format!("the job's supervisor failed: {first_error}"),
-            None => "the job's supervisor is gone: it was killed, or the host restarted".into(),
-        },
-        fabrun_protocol::now(),
-    );
+    let why = match log.lines().find(|line| !line.trim().is_empty()) {
+        Some(first_error) => format!("the job's supervisor failed: {first_error}"),
+        None => "the job's supervisor is gone: it was killed, or the host restarted".into(),
+    };
+    state.end_with_error(why, fabrun_protocol::now());
     let spool_bytes = job.spool().metadata().map_or(0, |metadata| metadata.len());
     let status = SupervisorStatus { version: VERSION, state, spool_bytes, backlog_bytes: 0 };
     let _ = supervisor::store_status(job, &status);

@@ -7,6 +7,7 @@ use std::process::Stdio;
 
 use anyhow::{Context, Result, bail};
 use fabrun_host::{own_binary, private, socket};
+use fabrun_protocol::job::JobId;
 
 use crate::folders::{JobFolder, input_name};
 
@@ -25,14 +26,9 @@ pub fn store_input(job: &JobFolder, index: usize, offset: u64, bytes: &[u8]) -> 
 
 /// `wrapper` is a command, possibly empty, to put before the supervisor's.
 pub fn start_supervisor(job: &JobFolder, wrapper: Vec<String>) -> Result<()> {
-    if let Some(newer) =
-        job.host.jobs().find(|other| other.id.run == job.id.run && other.id.attempt > job.id.attempt)
-    {
-        bail!(
-            "attempt {} was refused, because this host already has attempt {}",
-            job.id.attempt,
-            newer.id.attempt
-        );
+    let JobId { run, attempt, .. } = job.id;
+    if let Some(newer) = job.host.jobs().find(|other| other.id.run == run && other.id.attempt > attempt) {
+        bail!("attempt {attempt} was refused, because this host already has attempt {}", newer.id.attempt);
     }
     private::create_folder(&job.shared()).with_context(|| cannot_write(job))?;
     // An agent whose connection was cut may still be at work beside this one.
@@ -48,11 +44,8 @@ pub fn start_supervisor(job: &JobFolder, wrapper: Vec<String>) -> Result<()> {
     let log = File::create(job.supervisor_log()).with_context(|| cannot_write(job))?;
     let words = [wrapper, own_binary::restart_words()?].concat();
     let mut command = tokio::process::Command::new(&words[0]);
-    command
-        .args(&words[1..])
-        .args(["agent", "supervise"])
-        .arg(&job.host.root)
-        .args([job.host.host.to_string(), job.id.to_string()]);
+    command.args(&words[1..]).args(["agent", "supervise"]);
+    command.arg(&job.host.root).args([job.host.host.to_string(), job.id.to_string()]);
     command.current_dir("/").stdin(OwnedFd::from(control)).stdout(Stdio::null()).stderr(log);
     // SAFETY: setsid is async-signal-safe.
     unsafe { command.pre_exec(|| Ok(rustix::process::setsid().map(drop)?)) };
@@ -62,7 +55,6 @@ pub fn start_supervisor(job: &JobFolder, wrapper: Vec<String>) -> Result<()> {
 
 #[cfg(test)]
 mod tests {
-    use fabrun_protocol::job::JobId;
     use fabrun_protocol::{HostId, RunId};
 
     use super::*;
@@ -74,12 +66,8 @@ mod tests {
         let host = HostFolder::new(root.path().into(), HostId::default());
         let attempt = |attempt| host.job(JobId { run: RunId::default(), attempt, rank: 0 });
         store_input(&attempt(2), 0, 0, b"").unwrap();
-        assert!(
-            start_supervisor(&attempt(1), Vec::new())
-                .unwrap_err()
-                .to_string()
-                .contains("already has attempt 2")
-        );
+        let refusal = start_supervisor(&attempt(1), Vec::new()).unwrap_err();
+        assert!(refusal.to_string().contains("already has attempt 2"));
         assert!(!attempt(1).has_supervisor());
     }
 }

@@ -79,7 +79,9 @@ pub async fn serve(host: HostFolder) -> Result<()> {
         if let ToAgent::Epoch(claim) = message {
             fence = Some(Fence::raise(&agent.host.root, claim)?);
         }
-        fence.iter().try_for_each(Fence::check)?;
+        if let Some(fence) = &fence {
+            fence.check()?;
+        }
         let is_upload = matches!(message, ToAgent::Upload { .. });
         agent.handle(message, &payload).await;
         let has_job = is_upload || !agent.jobs.is_empty();
@@ -188,18 +190,14 @@ impl Agent {
                 }
                 return;
             }
-            ToAgent::Prepare(spec) => (
-                spec.id,
-                Broadcast::decode(payload)
-                    .map(|roster| self.order(spec.id, Order::Prepare(spec.with_roster(roster).into())))
-                    .map_err(Into::into),
-            ),
-            ToAgent::Start { job } => (
-                job,
-                Broadcast::decode(payload)
-                    .map(|start| self.order(job, Order::Start(start)))
-                    .map_err(Into::into),
-            ),
+            ToAgent::Prepare(spec) => match Broadcast::decode(payload) {
+                Ok(roster) => return self.order(spec.id, Order::Prepare(spec.with_roster(roster).into())),
+                Err(error) => (spec.id, Err(error.into())),
+            },
+            ToAgent::Start { job } => match Broadcast::decode(payload) {
+                Ok(start) => return self.order(job, Order::Start(start)),
+                Err(error) => (job, Err(error.into())),
+            },
             ToAgent::Order { job, order } => return self.order(job, order),
         };
         if let Err(error) = result {

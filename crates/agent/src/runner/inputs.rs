@@ -253,13 +253,11 @@ impl Placer for Placing {
         if let Some(registry) = self.registry(path).filter(|_| is_temporary || !is_own) {
             registry.note_file(run, path, is_temporary);
         }
-        if let Some((receipt, digest)) =
-            self.receipt(path).and_then(|receipt| Some((receipt, content_digest(path)?)))
+        if let Some(receipt) = self.receipt(path)
+            && let Some(digest) = content_digest(path)
+            && receipt.parent().map_or(Ok(()), private::create_folder).is_ok()
         {
-            let _ = receipt
-                .parent()
-                .map_or(Ok(()), private::create_folder)
-                .and_then(|()| fs::write(&receipt, digest));
+            let _ = fs::write(&receipt, digest);
         }
         Ok(self.account.give(path)?)
     }

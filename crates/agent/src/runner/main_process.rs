@@ -48,11 +48,7 @@ fn script(spec: &JobSpec, site: &Site, workspace: &Workspace, terminals: &[Termi
                 terminals,
             };
             workspace.write_private(&site.ranks_plan(), &serde_json::to_vec(&plan)?)?;
-            let start_ranks = shlex::try_join([
-                &*site.helper().to_string_lossy(),
-                "ranks",
-                &*site.ranks_plan().to_string_lossy(),
-            ])?;
+            let start_ranks = site.helper_command("ranks", &site.ranks_plan())?;
             // `set -a` carries the earlier commands' variables over to the ranks.
             Ok(format!("{prelude}set -a; {setup}\n(exit $?) && {start_ranks}"))
         }

@@ -128,9 +128,8 @@ pub async fn run(
         }
         inspection::serve(&site, workspaces.clone())?;
         shell_server::start(&spec, &site, held_ports.peer_listener, workspaces)?;
-        reporter
-            .send(Report::Ready { ports, working_dir: workspace.folder.to_string_lossy().into_owned() })
-            .await;
+        let working_dir = workspace.folder.to_string_lossy().into_owned();
+        reporter.send(Report::Ready { ports, working_dir }).await;
         let start = starts.wait_for(|desired_state| desired_state.start.is_some()).await?.start.clone();
         workspace.join_gang(start.context("no order to start")?, &spec, &site)?;
         anyhow::Ok((Arc::new(workspace), monitor, held_ports.claims))
@@ -225,11 +224,8 @@ async fn run_commands(
             if has_exited {
                 let _ = tokio::time::timeout(LINGER, workspace.processes.all_ended()).await;
             }
-            let _ = tokio::time::timeout(
-                grace.unwrap_or(Duration::MAX),
-                workspace.processes.signal_all_and_wait(stop_signal),
-            )
-            .await;
+            let ended = workspace.processes.signal_all_and_wait(stop_signal);
+            let _ = tokio::time::timeout(grace.unwrap_or(Duration::MAX), ended).await;
         };
         tokio::select! {
             biased;

@@ -22,9 +22,8 @@ pub fn reserve(spec: &JobSpec) -> Result<(Ports, Held)> {
     let start = PORTS.start + (spec.id.uuid().as_u128() % PORTS.len() as u128) as u16;
     let mut free =
         (start..PORTS.end).chain(PORTS.start..start).filter(|port| *port != RAS_PORT).filter_map(|port| {
-            let claim =
-                UnixListener::bind_addr(&SocketAddr::from_abstract_name(format!("fabrun-port-{port}")).ok()?)
-                    .ok()?;
+            let name = SocketAddr::from_abstract_name(format!("fabrun-port-{port}")).ok()?;
+            let claim = UnixListener::bind_addr(&name).ok()?;
             drop(TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)).ok()?);
             let in_use = |error: std::io::Error| error.kind() == std::io::ErrorKind::AddrInUse;
             (!TcpListener::bind((Ipv6Addr::UNSPECIFIED, port)).is_err_and(in_use)).then_some((port, claim))

@@ -76,8 +76,8 @@ impl Site {
     pub fn in_image(job: &JobFolder, has_inputs: bool) -> Result<Self> {
         let is_writable = |folder: &Path| rustix::fs::access(folder, rustix::fs::Access::WRITE_OK).is_ok();
         let in_pod = (job.host.root == Path::new(POD_ROOT)).then(|| job.host.root.join("dstack"));
-        let bases = ["/dstack", "/tmp/dstack"].map(PathBuf::from).into_iter().chain(in_pod);
-        let base = bases.into_iter().find(|base| std::fs::create_dir_all(base).is_ok() && is_writable(base));
+        let mut bases = ["/dstack", "/tmp/dstack"].map(PathBuf::from).into_iter().chain(in_pod);
+        let base = bases.find(|base| std::fs::create_dir_all(base).is_ok() && is_writable(base));
         let base = base.context("the job may write neither in /dstack nor in /tmp of its image")?;
         let image_folder = std::env::var_os(START_FOLDER).map(PathBuf::from);
         let image_folder =
@@ -103,6 +103,11 @@ impl Site {
 
     pub fn helper(&self) -> PathBuf {
         self.bin().join(HELPER)
+    }
+
+    /// Shell that runs the helper in `role`, with the file that tells it what to do.
+    pub fn helper_command(&self, role: &str, file: &Path) -> Result<String> {
+        Ok(shlex::try_join([&*self.helper().to_string_lossy(), role, &*file.to_string_lossy()])?)
     }
 
     pub fn ranks_plan(&self) -> PathBuf {

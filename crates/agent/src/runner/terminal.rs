@@ -111,10 +111,8 @@ impl Capture {
 
 impl Control {
     pub fn resize(&self, columns: u16, rows: u16) {
-        let _ = termios::tcsetwinsize(
-            &self.0,
-            Winsize { ws_col: columns, ws_row: rows, ws_xpixel: 0, ws_ypixel: 0 },
-        );
+        let size = Winsize { ws_col: columns, ws_row: rows, ws_xpixel: 0, ws_ypixel: 0 };
+        let _ = termios::tcsetwinsize(&self.0, size);
     }
 
     /// Gives 0 once every process has closed the terminal.

@@ -53,9 +53,8 @@ pub async fn provide(
     };
     // The interpreter is a link, which breaks when the host's Python is removed.
     if !(path.join(READY_MARKER).exists() && path.join("bin/python").exists()) {
-        reporter
-            .send(Report::Preparing(format!("creating a Python {version} environment").replace("  ", " ")))
-            .await;
+        let detail = format!("creating a Python {version} environment").replace("  ", " ");
+        reporter.send(Report::Preparing(detail)).await;
         if !create(version, &path, site, workspace).await? {
             return Ok(None);
         }

@@ -70,9 +70,8 @@ impl Workspace {
             workspace.ray_folder = Some(folder);
         }
         host_plugin::add_to(&mut workspace.env, &spec.env, spec.host_plugin)?;
-        for folder in
-            spec.host_folders.iter().map(Path::new).filter(|path| !path.exists()).chain([&*workspace.folder])
-        {
+        let missing = spec.host_folders.iter().map(Path::new).filter(|path| !path.exists());
+        for folder in missing.chain([&*workspace.folder]) {
             create_folders(folder, &mut &workspace.account)?;
         }
         // RDMA pins memory. The hard limit is the administrator's to raise.
@@ -101,9 +100,8 @@ impl Workspace {
             ("MPI_HOSTFILE", site.hostfile.clone()),
         ];
         let mut search_path = vec![site.bin()];
-        let mut last_resorts = Vec::from_iter(
-            (!site.is_container()).then(|| PathBuf::from(CUDA_BIN)).filter(|bin| bin.exists()),
-        );
+        let cuda = (!site.is_container() && Path::new(CUDA_BIN).exists()).then(|| PathBuf::from(CUDA_BIN));
+        let mut last_resorts = Vec::from_iter(cuda);
         if let Some(wanted) = &spec.venv
             && let Some(venv) = venv::provide(wanted, site, &workspace, reporter).await?
         {
@@ -133,10 +131,8 @@ impl Workspace {
         self.env.extend(start.env.into_iter().filter(|(name, _)| !spec.env.contains_key(name)));
         if let Some(key_seed) = spec.peer_key.clone() {
             mpi::prepare(site, &mut self.env)?;
-            self.write_private(
-                &site.peers_file(),
-                &serde_json::to_vec(&PeerList { key_seed, peers: start.peers })?,
-            )?;
+            let peers = PeerList { key_seed, peers: start.peers };
+            self.write_private(&site.peers_file(), &serde_json::to_vec(&peers)?)?;
         }
         Ok(())
     }
@@ -210,16 +206,10 @@ fn write_tools(spec: &JobSpec, site: &Site) -> Result<()> {
     fs::write(&site.hostfile, &spec.hostfile)?;
     // The job's preloaded libraries may not suit this binary, so they are set aside for its children.
     let binary = shlex::try_join(site.binary.iter().map(String::as_str))?;
-    write_script(
-        &site.helper(),
-        &format!("{SAVED_PRELOAD}=$LD_PRELOAD LD_PRELOAD= exec {binary} agent \"$@\""),
-    )?;
+    let script = format!("{SAVED_PRELOAD}=$LD_PRELOAD LD_PRELOAD= exec {binary} agent \"$@\"");
+    write_script(&site.helper(), &script)?;
     if spec.peer_key.is_some() {
-        let ssh = shlex::try_join([
-            &*site.helper().to_string_lossy(),
-            "ssh",
-            &*site.peers_file().to_string_lossy(),
-        ])?;
+        let ssh = site.helper_command("ssh", &site.peers_file())?;
         write_script(&site.bin().join("ssh"), &format!("exec {ssh} -- \"$@\""))?;
     }
     Ok(())

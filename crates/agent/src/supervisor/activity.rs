@@ -64,10 +64,8 @@ impl ProgressTracker {
         let least_silence = if self.steps.is_some() { START_UP } else { Duration::ZERO };
         let silent_at = self.limit.map(|limit| self.output_at + limit.max(least_silence));
         let stalled_at = self.limit.map(|limit| self.stepped_at + limit);
-        let report_at = self
-            .reported
-            .filter(|(step, _)| Some(*step) != self.highest_step)
-            .map(|(_, time)| time + STEP_PAUSE);
+        let outdated = self.reported.filter(|(step, _)| Some(*step) != self.highest_step);
+        let report_at = outdated.map(|(_, time)| time + STEP_PAUSE);
         let has_come = |time: Option<Instant>| time.is_some_and(|time| time <= now);
         if self.reported.is_none() || has_come(report_at) {
             self.reported = self.highest_step.map(|step| (step, now));

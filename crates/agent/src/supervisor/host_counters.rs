@@ -28,12 +28,11 @@ fn traffic(devices: &[String]) -> Traffic {
 
 impl HostCounters {
     pub fn new(monitor_config: MonitorConfig) -> Self {
-        let (oom_kills, uptime_seconds) = (kernel::oom_kills(), kernel::uptime_seconds());
         Self {
+            oom_kills: kernel::oom_kills(),
+            uptime_seconds: kernel::uptime_seconds(),
             traffic: traffic(&monitor_config.rdma_devices),
             monitor_config,
-            oom_kills,
-            uptime_seconds,
             started_at_micros: fabrun_protocol::now() * 1000,
         }
     }
@@ -50,13 +49,10 @@ impl HostCounters {
 
     /// A line for the diagnosis of a job that may have missed the fabric.
     pub fn describe_ports(&self) -> String {
-        let Some(fabric) =
-            self.monitor_config.fabric.filter(|_| !self.monitor_config.rdma_devices.is_empty())
-        else {
-            return String::new();
-        };
+        let MonitorConfig { fabric, rdma_devices, .. } = &self.monitor_config;
+        let Some(fabric) = fabric.filter(|_| !rdma_devices.is_empty()) else { return String::new() };
         let mut ports = rdma::ports_with_traffic();
-        ports.retain(|port| self.monitor_config.rdma_devices.contains(&port.device));
+        ports.retain(|port| rdma_devices.contains(&port.device));
         match ports.iter().filter(|port| port.is_active).count() {
             0 => {
                 let states = some_of(ports.iter().map(|port| format!("{} is {}", port.device, port.state)));

@@ -79,11 +79,8 @@ fn fields(secret: &str) -> Vec<String> {
     let object: BTreeMap<String, serde_json::Value> = serde_json::from_str(secret).unwrap_or_default();
     let is_secret =
         |name: &str| ["key", "secret", "token", "pass"].iter().any(|sign| name.to_lowercase().contains(sign));
-    object
-        .iter()
-        .filter(|(name, _)| is_secret(name))
-        .filter_map(|(_, value)| Some(value.as_str()?.to_owned()))
-        .collect()
+    let credentials = object.iter().filter(|(name, _)| is_secret(name));
+    credentials.filter_map(|(_, value)| Some(value.as_str()?.to_owned())).collect()
 }
 
 /// What one source has written and has not been passed on, because a secret may begin with it.

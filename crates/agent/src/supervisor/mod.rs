@@ -28,14 +28,14 @@ pub use lease::since_boot;
 pub use spool::fetch_backlog;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::{mpsc, watch};
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::time::{Instant, timeout};
 
 use self::activity::ProgressTracker;
 use self::host_counters::HostCounters;
 use self::lease::Command;
 use self::mask::Masker;
 use self::spool::Spool;
-use self::watchdog::{Alert, Watchdog};
+use self::watchdog::{Alert, Watchdog, until};
 use crate::folders::JobFolder;
 use crate::rented;
 use crate::runner::{self, DesiredState, Halt, Report, Reporter, Site};
@@ -80,10 +80,8 @@ pub async fn supervise(job: JobFolder) -> Result<()> {
             supervisor.run(&job, *spec, orders, spool.insert(created)).await
         }
         (Some(Order::Prepare(_)), Err(error)) => {
-            supervisor.state.end_with_error(
-                format!("cannot write in {}: {error}", job.host.root.display()),
-                fabrun_protocol::now(),
-            );
+            let why = format!("cannot write in {}: {error}", job.host.root.display());
+            supervisor.state.end_with_error(why, now());
         }
         _ => supervisor.halt(Halt::Kill, StopCause::Ordered),
     }
@@ -160,9 +158,7 @@ impl Supervisor {
         match Watchdog::new(&spec) {
             Ok(watchdog) => self.watchdog = watchdog,
             Err(error) => {
-                return self
-                    .state
-                    .end_with_error(format!("cannot start heartbeats: {error}"), fabrun_protocol::now());
+                return self.state.end_with_error(format!("cannot start heartbeats: {error}"), now());
             }
         }
         let (sender, mut reports) = mpsc::channel(QUEUED_REPORTS);
@@ -183,10 +179,10 @@ impl Supervisor {
                     Alert::Resumed(pause) => self.deadline = self.deadline.map(|time| time + pause),
                 },
                 _ = self.terminations.recv() => self.handle(Order::Evict),
-                () = sleep_until(self.deadline.unwrap_or_else(Instant::now)), if self.deadline.is_some() && !self.watchdog.is_suspended() => {
+                () = until(self.deadline), if !self.watchdog.is_suspended() => {
                     self.halt(Halt::Interrupt, StopCause::MaxDuration);
                 }
-                () = sleep_until(self.next_reading.unwrap_or_else(Instant::now)), if self.next_reading.is_some() => self.read_counters(),
+                () = until(self.next_reading) => self.read_counters(),
                 _ = disk_retries.tick(), if spool.has_backlog() => spool.flush(),
             }
             self.check_watchdog();
@@ -335,12 +331,8 @@ impl Supervisor {
                 (Phase::Ending, None)
             }
             Report::Failed(error) => {
-                state.exit.get_or_insert(Exit {
-                    at: now(),
-                    code: None,
-                    error: Some(mask(error)),
-                    process: None,
-                });
+                let error = Some(mask(error));
+                state.exit.get_or_insert(Exit { at: now(), code: None, error, process: None });
                 (Phase::Ending, None)
             }
         };
@@ -352,7 +344,7 @@ impl Supervisor {
     async fn finish(mut self, job: &JobFolder, mut spool: Option<Spool>, busy: Option<rented::Busy>) {
         self.close_lease().await;
         if self.state.stop.is_none() {
-            self.state.end_with_error("the job's runner ended without a result", fabrun_protocol::now());
+            self.state.end_with_error("the job's runner ended without a result", now());
         }
         (self.state.phase, self.state.detail) = (Phase::Ended, None);
         job.retire_work();
@@ -401,11 +393,9 @@ async fn run_job(job: JobFolder, spec: JobSpec, desired: watch::Receiver<Desired
         match spec.container.clone() {
             Some(container) => container::run(&job, spec, container, desired, &reporter).await,
             None => {
-                let site = if spec.in_image {
-                    Site::in_image(&job, !spec.inputs.is_empty())
-                } else {
-                    Site::on_host(&job)
-                }?;
+                let has_inputs = !spec.inputs.is_empty();
+                let site =
+                    if spec.in_image { Site::in_image(&job, has_inputs) } else { Site::on_host(&job) }?;
                 runner::run(spec, site, desired, &reporter).await
             }
         }

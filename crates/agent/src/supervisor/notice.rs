@@ -38,14 +38,13 @@ pub async fn wait(cloud: Backend) {
 
 async fn has_notice(cloud: Backend, token: &mut Option<String>) -> Result<bool> {
     if cloud == Backend::Gcp {
-        let body =
-            fetch(Method::GET, "/computeMetadata/v1/instance/preempted", ("Metadata-Flavor", "Google"))
-                .await?;
+        let header = ("Metadata-Flavor", "Google");
+        let body = fetch(Method::GET, "/computeMetadata/v1/instance/preempted", header).await?;
         return Ok(body.is_some_and(|body| body.trim() == "TRUE"));
     }
     if token.is_none() {
-        *token = fetch(Method::PUT, "/latest/api/token", ("X-aws-ec2-metadata-token-ttl-seconds", "21600"))
-            .await?;
+        let header = ("X-aws-ec2-metadata-token-ttl-seconds", "21600");
+        *token = fetch(Method::PUT, "/latest/api/token", header).await?;
     }
     let header = ("X-aws-ec2-metadata-token", token.as_deref().unwrap_or_default());
     Ok(fetch(Method::GET, "/latest/meta-data/spot/instance-action", header).await?.is_some())
@@ -67,9 +66,7 @@ async fn fetch(method: Method, path: &str, (name, value): (&str, &str)) -> Resul
         return Ok(None);
     }
     ensure!(response.status() == StatusCode::OK, "the metadata service answered {}", response.status());
-    let body = Limited::new(response.into_body(), MAX_BODY_BYTES)
-        .collect()
-        .await
-        .map_err(anyhow::Error::from_boxed)?;
-    Ok(Some(String::from_utf8_lossy(&body.to_bytes()).into_owned()))
+    let body = Limited::new(response.into_body(), MAX_BODY_BYTES).collect().await;
+    let bytes = body.map_err(anyhow::Error::from_boxed)?.to_bytes();
+    Ok(Some(String::from_utf8_lossy(&bytes).into_owned()))
 }

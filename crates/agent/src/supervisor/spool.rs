@@ -108,9 +108,8 @@ impl Spool {
     }
 
     pub fn warning(&self) -> Option<String> {
-        self.error
-            .as_ref()
-            .map(|error| format!("the job's output cannot be written to the host's disk: {error}"))
+        let error = self.error.as_ref()?;
+        Some(format!("the job's output cannot be written to the host's disk: {error}"))
     }
 
     /// Where the next record will start.

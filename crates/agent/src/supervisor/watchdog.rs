@@ -49,7 +49,7 @@ pub enum Alert {
     Resumed(Duration),
 }
 
-async fn until(time: Option<Instant>) {
+pub async fn until(time: Option<Instant>) {
     match time {
         Some(time) => sleep_until(time).await,
         None => std::future::pending().await,
@@ -69,14 +69,13 @@ impl Watchdog {
     pub fn new(spec: &JobSpec) -> std::io::Result<Self> {
         let start = |(config, key): (_, &str)| Lease::start(spec.id, config, key);
         let on_slurm = |number| spec.is_on_slurm.then(|| signal(SignalKind::from_raw(number))).transpose();
-        let (cloud, warn_at) = (spec.watchdog.spot_of, spec.watchdog.warn_at);
         Ok(Self {
             suspensions: on_slurm(nix::libc::SIGTSTP)?,
             resumptions: on_slurm(nix::libc::SIGCONT)?,
             lease: spec.watchdog.peer_heartbeat.zip(spec.peer_key.as_deref()).map(start).transpose()?,
-            notice: match (cloud, warn_at) {
-                (Some(cloud), _) => Some(tokio::spawn(notice::wait(cloud))),
-                (None, time) => time.map(|time| tokio::spawn(notice::wait_until(time))),
+            notice: match spec.watchdog.spot_of {
+                Some(cloud) => Some(tokio::spawn(notice::wait(cloud))),
+                None => spec.watchdog.warn_at.map(|time| tokio::spawn(notice::wait_until(time))),
             },
             address: Some(spec.address),
             success_ends_gang: spec.watchdog.ends_with_master && spec.id.rank == 0,
@@ -95,7 +94,8 @@ impl Watchdog {
         tokio::select! {
             biased;
             Some(()) = async { self.suspensions.as_mut()?.recv().await } => {
-                (self.suspended_at, self.next_progress_check) = (self.suspended_at.or(Some(Instant::now())), None);
+                self.suspended_at.get_or_insert_with(Instant::now);
+                self.next_progress_check = None;
                 self.send(Command::Suspend);
                 Alert::Change
             }
@@ -154,9 +154,8 @@ impl Supervisor {
     /// Acts on the lease's status, and updates the job's state.
     pub(super) fn check_watchdog(&mut self) {
         let status = self.watchdog.lease.as_ref().map(|lease| lease.status.borrow().clone());
-        if let Some(start) =
-            self.watchdog.held_start.take_if(|_| status.as_ref().is_none_or(|status| status.may_start))
-        {
+        let may_start = status.as_ref().is_none_or(|status| status.may_start);
+        if let Some(start) = self.watchdog.held_start.take_if(|_| may_start) {
             self.watchdog.send(Command::Arm);
             self.start(start);
         }
@@ -195,8 +194,8 @@ impl Supervisor {
                 _ => ExitKind::Abrupt,
             };
             let final_report = lease.close(exit_kind).await;
-            (self.state.unheard, self.state.gang_lease_left) =
-                (final_report.unheard, final_report.gang_lease_left);
+            self.state.unheard = final_report.unheard;
+            self.state.gang_lease_left = final_report.gang_lease_left;
         }
     }
 }

@@ -105,6 +105,8 @@ impl Definition<'_> {
             std::fs::read_dir(path).map_or(Path::new(path).exists(), |mut entries| entries.next().is_some())
         };
         let of_gpus = GPU_DEVICES.into_iter().filter(|_| !container.gpus.is_empty()).filter(is_there);
+        let of_rdma = self.has_rdma.then_some(DEVICE_NODES);
+        let devices = of_rdma.into_iter().chain(of_gpus).chain(nodes.iter().map(String::as_str));
         let memlock = ResourcesUlimits { name: Some("memlock".into()), soft: Some(-1), hard: Some(-1) };
         let capabilities = [
             // Without it Docker blocks the NUMA calls, with which NCCL allocates host memory.
@@ -122,15 +124,7 @@ impl Definition<'_> {
             mounts: Some(read_only.map(|paths| bind(paths, true)).chain(writable).collect()),
             binds: Some(missing.into_iter().map(|(source, target)| format!("{source}:{target}")).collect()),
             device_requests: (!container.gpus.is_empty() && !is_by_hand).then(|| vec![gpus]),
-            devices: Some(
-                self.has_rdma
-                    .then_some(DEVICE_NODES)
-                    .into_iter()
-                    .chain(of_gpus)
-                    .chain(nodes.iter().map(String::as_str))
-                    .map(device)
-                    .collect(),
-            ),
+            devices: Some(devices.map(device).collect()),
             cap_add: Some(capabilities.into_iter().flatten().map(String::from).collect()),
             ulimits: unlimited_memlock.then(|| vec![memlock]),
             // SELinux would otherwise keep the container from the mounted binary and sockets.
@@ -151,11 +145,8 @@ mod tests {
 
     #[test]
     fn devices_limits_and_privileges_are_asked_for() {
-        let job = HostFolder::new("/agent".into(), HostId::default()).job(JobId {
-            run: RunId::default(),
-            attempt: 1,
-            rank: 0,
-        });
+        let host = HostFolder::new("/agent".into(), HostId::default());
+        let job = host.job(JobId { run: RunId::default(), attempt: 1, rank: 0 });
         let container = json!({"image": "i", "privileged": true, "gpus": [2, 3], "mounts": [], "labels": {}});
         let container = serde_json::from_value(container).unwrap();
         let binary = OwnBinary { path: "/agent/fabrun".into(), libraries: Vec::new() };

@@ -15,7 +15,7 @@ use fabrun_host::inventory::rdma::DEVICE_NODES;
 use fabrun_host::own_binary::OwnBinary;
 use fabrun_host::socket;
 use fabrun_protocol::frame;
-use fabrun_protocol::job::{Command, Container, JobSpec};
+use fabrun_protocol::job::{CHECK_ATTEMPTS, Command, Container, JobSpec};
 use futures_util::StreamExt;
 use tokio::net::UnixStream;
 use tokio::sync::watch;
@@ -34,8 +34,10 @@ pub async fn run(
     let docker =
         docker::connect().await.map_err(|error| anyhow!("cannot reach Docker: {}", explain(error)))?;
     let progress = |detail| reporter.send_if_room(Report::Pulling(detail));
+    let is_restart = job.id.attempt % CHECK_ATTEMPTS > 1;
+    let login = container.registry_login.as_ref();
     let image = tokio::select! {
-        image = docker::ensure_image(&docker, &container.image, container.registry_login.as_ref(), job.id.attempt % fabrun_protocol::job::CHECK_ATTEMPTS > 1, progress) => image?,
+        image = docker::ensure_image(&docker, &container.image, login, is_restart, progress) => image?,
         () = halted(&mut desired, Halt::Interrupt) => return Ok(()),
     };
     if let Some(warning) = image.warning.clone() {
@@ -69,13 +71,12 @@ pub async fn run(
 
     let binary = OwnBinary::find()?;
     let site = Site::in_container(binary.command(), image_folder, user);
-    let has_rdma = std::path::Path::new(DEVICE_NODES).exists();
     let definition = Definition {
         job,
         run_name: &spec.run_name.clone(),
         container: &container,
         binary: &binary,
-        has_rdma,
+        has_rdma: std::path::Path::new(DEVICE_NODES).exists(),
         has_cos_driver: fabrun_host::inventory::gpus::has_cos_driver(),
         may_trace: spec.watchdog.hang_seconds.is_some(),
     };
@@ -118,15 +119,12 @@ async fn start(docker: &Docker, definition: &Definition<'_>, reporter: &Reporter
             reporter.send(Report::Warning(warning.into())).await;
         }
     }
-    result
-        .map_err(|why| {
-            if why.contains("could not select device driver") {
-                anyhow!("{why}; install the NVIDIA Container Toolkit, or set `runtime: process` in the fleet")
-            } else {
-                anyhow!(why)
-            }
-        })
-        .context("cannot start the container")
+    if let Err(why) = &mut result
+        && why.contains("could not select device driver")
+    {
+        why.push_str("; install the NVIDIA Container Toolkit, or set `runtime: process` in the fleet");
+    }
+    result.map_err(anyhow::Error::msg).context("cannot start the container")
 }
 
 /// Sends the desired state in and reports out until the runner ends. False if it ended unexpectedly.
