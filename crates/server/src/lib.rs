@@ -14,7 +14,6 @@ mod listener;
 mod names;
 mod pages;
 mod provisioning;
-
 mod report;
 mod retention;
 mod store;
@@ -35,7 +34,6 @@ pub use listener::Listen;
 pub use names::fleet_name;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
-
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 
@@ -74,10 +72,8 @@ pub fn own_info() -> ServerInfo {
 fn log_filter() -> Result<Targets, fabrun_spec::Problem> {
     let word = std::env::var("FABRUN_LOG").ok().filter(|word| !word.trim().is_empty());
     let level = word.map_or(Ok(LevelFilter::INFO), |word| {
-        word.trim().parse().or(Err(fabrun_spec::Problem::new(
-            format!("FABRUN_LOG is `{word}`"),
-            "set it to `error`, `warn`, `info` or `debug`",
-        )))
+        let fix = "set it to `error`, `warn`, `info` or `debug`";
+        word.trim().parse().map_err(|_| fabrun_spec::Problem::new(format!("FABRUN_LOG is `{word}`"), fix))
     })?;
     Ok(Targets::new().with_default(level.min(LevelFilter::INFO)).with_target("fabrun", level))
 }

@@ -32,11 +32,11 @@ impl Display {
         let output = File::from(output.as_fd().try_clone_to_owned()?);
         let on_terminal = output.is_terminal() && std::env::var_os("TERM").is_none_or(|kind| kind != "dumb");
         let has_labels = only_node.is_none() && run.jobs.len() > 1;
-        let (width, has_colour) =
-            ((run.jobs.len() - 1).to_string().len(), on_terminal && style::stdout_has_colour());
-        let label = move |rank: u32| match format!("[{rank:>width$}]") {
+        let width = (run.jobs.len() - 1).to_string().len();
+        let has_colour = on_terminal && style::stdout_has_colour();
+        let label = move |node: u32| match format!("[{node:>width$}]") {
             _ if !has_labels => String::new(),
-            label if has_colour => style::rank(rank, label) + " ",
+            label if has_colour => style::node(node, label) + " ",
             label => label + " ",
         };
         let merger = (has_labels || run.per_gpu).then(|| Merger::new(on_terminal, label));
@@ -50,20 +50,20 @@ impl Display {
         })
     }
 
-    pub fn show(&mut self, rank: u32, source: Source, bytes: &[u8]) -> Result<()> {
+    pub fn show(&mut self, node: u32, source: Source, bytes: &[u8]) -> Result<()> {
         if source == NOTICE {
             self.clear_live_output()?;
-            terminal::warn(format_args!("node {rank}: {}", String::from_utf8_lossy(bytes)));
+            terminal::warn(format_args!("node {node}: {}", String::from_utf8_lossy(bytes)));
             return Ok(());
         }
-        let tail = self.tails.entry((rank, source)).or_default();
+        let tail = self.tails.entry((node, source)).or_default();
         tail.extend_from_slice(&bytes[bytes.len().saturating_sub(TAIL_BYTES)..]);
         tail.drain(..tail.len().saturating_sub(TAIL_BYTES));
         let Some(merger) = &mut self.merger else {
             self.is_mid_line = !bytes.ends_with(b"\n");
             return terminal::written(self.output.write_all(bytes));
         };
-        merger.push((rank, source), bytes, &mut self.buffer);
+        merger.push((node, source), bytes, &mut self.buffer);
         self.flush()
     }
 
@@ -93,11 +93,8 @@ impl Display {
         }
         let of = |number: u32| run.history.iter().find(|attempt| attempt.number == number);
         if let Some(last) = of(number - 1) {
-            terminal::say(style::notable(format!(
-                "Attempt {} failed: {}",
-                last.number,
-                crate::commands::report::failure(last)
-            )));
+            let why = crate::commands::report::failure(last);
+            terminal::say(style::notable(format!("Attempt {} failed: {why}", last.number)));
             for line in last.evidence.iter().filter(|line| Some(*line) != last.reason.as_ref()) {
                 terminal::say(format_args!("  {line}"));
             }
@@ -116,9 +113,8 @@ impl Display {
     /// The last lines of the process that failed. With one process they are already the last on show.
     pub fn last_lines(&self, job: &JobView) -> Vec<String> {
         let source = job.failed_process.map_or(COMMANDS, |process| process.local_rank as Source + 1);
-        let Some(tail) =
-            self.tails.get(&(job.rank, source)).filter(|_| self.merger.is_some() || !self.on_terminal)
-        else {
+        let is_on_show = self.merger.is_none() && self.on_terminal;
+        let Some(tail) = self.tails.get(&(job.rank, source)).filter(|_| !is_on_show) else {
             return Vec::new();
         };
         let text = String::from_utf8_lossy(tail);

@@ -21,7 +21,7 @@ pub enum RunEvent {
     /// What follows is the output of this attempt.
     Attempt(u32),
     Output {
-        rank: u32,
+        node: u32,
         source: Source,
         bytes: Bytes,
     },
@@ -73,9 +73,9 @@ impl RunEvents {
                 self.run = *run;
                 Some(RunEvent::State)
             }
-            LogEvent::Output { rank, source, next_offset } => {
-                self.request.offsets.insert(rank, next_offset);
-                Some(RunEvent::Output { rank, source, bytes })
+            LogEvent::Output { rank: node, source, next_offset } => {
+                self.request.offsets.insert(node, next_offset);
+                Some(RunEvent::Output { node, source, bytes })
             }
             LogEvent::Attempt(number) => {
                 self.request.attempt = Some(number);

@@ -144,9 +144,9 @@ mod tests {
     use super::*;
 
     fn merge<'a>(on_terminal: bool, pieces: impl IntoIterator<Item = (u32, &'a [u8])>) -> String {
-        let (mut merger, mut output) = (Merger::new(on_terminal, |rank| format!("[{rank}] ")), Vec::new());
-        for (rank, bytes) in pieces {
-            merger.push((rank, 0), bytes, &mut output);
+        let (mut merger, mut output) = (Merger::new(on_terminal, |node| format!("[{node}] ")), Vec::new());
+        for (node, bytes) in pieces {
+            merger.push((node, 0), bytes, &mut output);
         }
         merger.finish(&mut output);
         String::from_utf8(output).unwrap()
@@ -176,13 +176,13 @@ mod tests {
 
         #[test]
         fn lines_stay_whole_however_they_arrive(texts in ["([a-cé ]{0,9}\n){0,9}", "([a-cé ]{0,9}\n){0,9}"], size in 1..9usize) {
-            let mut pieces: Vec<_> = (0..).zip(&texts).flat_map(|(rank, text)| {
-                text.as_bytes().chunks(size).enumerate().map(move |(turn, piece)| (turn, rank, piece))
+            let mut pieces: Vec<_> = (0..).zip(&texts).flat_map(|(node, text)| {
+                text.as_bytes().chunks(size).enumerate().map(move |(turn, piece)| (turn, node, piece))
             }).collect();
             pieces.sort();
-            let output = merge(false, pieces.into_iter().map(|(_, rank, piece)| (rank, piece)));
-            for (rank, text) in texts.iter().enumerate() {
-                let label = format!("[{rank}] ");
+            let output = merge(false, pieces.into_iter().map(|(_, node, piece)| (node, piece)));
+            for (node, text) in texts.iter().enumerate() {
+                let label = format!("[{node}] ");
                 let written: String = output.split_inclusive('\n').filter_map(|line| line.strip_prefix(&label)).collect();
                 prop_assert_eq!(&written, text);
             }

@@ -39,9 +39,9 @@ pub fn log_request(
     since: Option<Timestamp>,
     follow: bool,
 ) -> LogRequest {
-    let ranks = only_node.map_or(0..run.jobs.len() as u32, |rank| rank..rank.saturating_add(1));
+    let nodes = only_node.map_or(0..run.jobs.len() as u32, |node| node..node.saturating_add(1));
     LogRequest {
-        offsets: ranks.chain(only_node).map(|rank| (rank, 0)).collect(),
+        offsets: nodes.chain(only_node).map(|node| (node, 0)).collect(),
         follow,
         since,
         backstage: false,
@@ -114,9 +114,9 @@ impl Session<'_> {
                 event = self.events.next() => event?,
             };
             match event {
-                Some(RunEvent::Output { rank, source, bytes }) => {
+                Some(RunEvent::Output { node, source, bytes }) => {
                     self.progress.hide();
-                    self.display.show(rank, source, &bytes)?;
+                    self.display.show(node, source, &bytes)?;
                 }
                 Some(RunEvent::State) => self.show_state()?,
                 Some(RunEvent::Attempt(number)) => {
@@ -190,7 +190,7 @@ impl Session<'_> {
         let took = if run.attempts > 1 { format!("{took} and {} attempts", run.attempts) } else { took };
         let reason = run.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
         let headline = format!("{} {}{took}{reason}", style::strong(&run.name), style::status(run.status));
-        let failed_job = run.failed_rank.and_then(|rank| run.jobs.get(rank as usize));
+        let failed_job = run.failed_rank.and_then(|node| run.jobs.get(node as usize));
         match failed_job.map(|job| self.display.last_lines(job)).filter(|lines| !lines.is_empty()) {
             Some(lines) => {
                 terminal::say(format_args!("\n{headline}. Its last output:\n  {}", lines.join("\n  ")))
@@ -198,11 +198,8 @@ impl Session<'_> {
             None => terminal::say(headline),
         }
         if let Some((verdict, evidence)) = run.fabric_verdict().zip(run.fabric_evidence.first()) {
-            terminal::say(format_args!(
-                "{}{}: {evidence}",
-                style::strong("Fabric    "),
-                style::status(verdict)
-            ));
+            let (title, verdict) = (style::strong("Fabric    "), style::status(verdict));
+            terminal::say(format_args!("{title}{verdict}: {evidence}"));
         }
         // With nothing in the logs, a diagnosis would only repeat the headline.
         let adds_something = |diagnosis: &&Diagnosis| {
@@ -225,9 +222,7 @@ async fn show_bill(client: &Client, run: &RunView) -> Option<()> {
     let price: Option<f64> = idle.iter().map(|host| host.offer.as_ref()?.price).sum();
     let price = price.map(|price| format!(", at ${price:.2} an hour")).unwrap_or_default();
     let nodes = (!idle.is_empty()).then(|| fabrun_fabric::count(idle.len(), "idle node"))?;
-    terminal::say(format_args!(
-        "{}{name} has {nodes}{price}; `fabrun fleet delete {name}` ends it",
-        style::strong("Billing   ")
-    ));
+    let title = style::strong("Billing   ");
+    terminal::say(format_args!("{title}{name} has {nodes}{price}; `fabrun fleet delete {name}` ends it"));
     Some(())
 }

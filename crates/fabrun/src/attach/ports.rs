@@ -20,10 +20,10 @@ pub fn with_flags(from_file: &[PortMapping], flags: &[PortMapping]) -> Vec<PortM
     from_file.iter().filter(is_kept).chain(flags).copied().collect()
 }
 
-pub async fn forward(client: &Client, run: &RunView, rank: u32, flags: &PortFlags) -> Result<()> {
+pub async fn forward(client: &Client, run: &RunView, node: u32, flags: &PortFlags) -> Result<()> {
     let address = flags.host.unwrap_or(IpAddr::V4(Ipv4Addr::LOCALHOST));
     let tunnel =
-        Arc::new(Tunnel { client: client.clone(), run: run.id.to_string(), rank, shell: Mutex::default() });
+        Arc::new(Tunnel { client: client.clone(), run: run.id.to_string(), node, shell: Mutex::default() });
     for PortMapping { local_port, container_port } in with_flags(&run.ports, &flags.port) {
         if run.backend == Backend::Local.to_string() && local_port == Some(container_port) {
             // The job itself is about to listen there.
@@ -56,7 +56,7 @@ pub async fn forward(client: &Client, run: &RunView, rank: u32, flags: &PortFlag
 struct Tunnel {
     client: Client,
     run: String,
-    rank: u32,
+    node: u32,
     shell: Mutex<Option<JobShell>>,
 }
 
@@ -66,7 +66,7 @@ impl Tunnel {
             let mut slot = self.shell.lock().await;
             let shell = match slot.take().filter(|shell| !shell.is_closed()) {
                 Some(shell) => shell,
-                None => self.client.shell(&self.run, self.rank).await?,
+                None => self.client.shell(&self.run, self.node).await?,
             };
             slot.insert(shell).forward(port).await?
         };

@@ -4,7 +4,6 @@ mod launch;
 mod team;
 
 use std::convert::identity;
-use std::fmt;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
@@ -32,28 +31,14 @@ const TRIES: usize = 4;
 pub type LogStream = frame::Reader<Box<dyn AsyncRead + Unpin>, LogEvent>;
 
 /// The server could not be reached, or went away in the middle of an answer.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("the connection to the server was lost")]
 pub struct Disconnected;
 
-impl fmt::Display for Disconnected {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str("the connection to the server was lost")
-    }
-}
-
-impl std::error::Error for Disconnected {}
-
 /// The server answered, but is a standby. This counts as [`Disconnected`].
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("it stands by")]
 struct Standby;
-
-impl fmt::Display for Standby {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str("it stands by")
-    }
-}
-
-impl std::error::Error for Standby {}
 
 /// Encodes a name as one path segment. URLs drop empty, `.` and `..` segments, so those get a space.
 pub fn segment(name: &str) -> String {
@@ -97,9 +82,9 @@ impl Client {
         let client = Self::from_env()?;
         if let Some(team) = &client.team {
             let served = client.find_active(team).await?.project;
-            project
-                .zip(served)
-                .map_or(Ok(()), |(name, served)| ServerConfig::check_project_is(&served, name))?;
+            if let Some((name, served)) = project.zip(served) {
+                ServerConfig::check_project_is(&served, name)?;
+            }
             return Ok(client);
         }
         if let Some(project) = project {
@@ -179,14 +164,14 @@ impl Client {
     }
 
     /// A stream to the job's own SSH server.
-    pub async fn shell_stream(&self, run: &str, rank: u32) -> Result<Upgraded> {
-        let path = format!("/runs/{}/jobs/{rank}/shell", segment(run));
+    pub async fn shell_stream(&self, run: &str, node: u32) -> Result<Upgraded> {
+        let path = format!("/runs/{}/jobs/{node}/shell", segment(run));
         let upgrade = |request: RequestBuilder| request.header(CONNECTION, "upgrade").header(UPGRADE, "ssh");
         self.send(Method::GET, &path, upgrade).await?.upgrade().await.map_err(disconnected)
     }
 
-    pub async fn shell(&self, run: &str, rank: u32) -> Result<JobShell> {
-        JobShell::connect(self.shell_stream(run, rank).await?, None).await.context("cannot reach the job")
+    pub async fn shell(&self, run: &str, node: u32) -> Result<JobShell> {
+        JobShell::connect(self.shell_stream(run, node).await?, None).await.context("cannot reach the job")
     }
 
     async fn send_json(&self, method: Method, path: &str, body: &impl Serialize) -> Result<Response> {

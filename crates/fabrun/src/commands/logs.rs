@@ -32,10 +32,10 @@ pub async fn print(client: &Client, arguments: Logs) -> Result<i32> {
     let mut events = RunEvents::new(client, run, request);
     while let Some(event) = events.next().await? {
         match event {
-            RunEvent::Output { rank, source, bytes } if format.is_json() => {
-                json_lines.push(rank, source, &bytes)?
+            RunEvent::Output { node, source, bytes } if format.is_json() => {
+                json_lines.push(node, source, &bytes)?
             }
-            RunEvent::Output { rank, source, bytes } => display.show(rank, source, &bytes)?,
+            RunEvent::Output { node, source, bytes } => display.show(node, source, &bytes)?,
             RunEvent::Attempt(attempt) if format.is_json() => {
                 std::mem::replace(&mut json_lines, JsonLines { attempt, ..JsonLines::default() }).finish()?
             }

@@ -1,12 +1,10 @@
 //! `fabrun ps`.
 
 use anyhow::Result;
-
 use fabrun_protocol::api::{JobView, RunList, RunSummaries, RunSummary, RunView};
 use fabrun_protocol::team::FIRST_USER;
 
 use crate::arguments::Ps;
-
 use crate::client::Client;
 use crate::terminal::{style, table};
 

@@ -12,16 +12,9 @@ use anyhow::Result;
 use fabrun_spec::Problem;
 
 /// The reader of standard output, such as `head`, has closed it.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("standard output was closed")]
 pub struct OutputClosed;
-
-impl Display for OutputClosed {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.write_str("standard output was closed")
-    }
-}
-
-impl std::error::Error for OutputClosed {}
 
 pub fn written(result: io::Result<()>) -> Result<()> {
     result.map_err(|error| match error.kind() {
@@ -52,7 +45,9 @@ pub fn warn(text: impl Display) {
 }
 
 pub fn capitalised(mut text: String) -> String {
-    text.get_mut(..1).into_iter().for_each(str::make_ascii_uppercase);
+    if let Some(first) = text.get_mut(..1) {
+        first.make_ascii_uppercase();
+    }
     text
 }
 

@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use anstyle::{AnsiColor, Style};
 
-const RANK_COLOURS: [AnsiColor; 5] =
+const NODE_COLOURS: [AnsiColor; 5] =
     [AnsiColor::Cyan, AnsiColor::Magenta, AnsiColor::Green, AnsiColor::Yellow, AnsiColor::Blue];
 
 fn paint(style: Style, text: impl Display) -> String {
@@ -31,8 +31,8 @@ pub fn bad(text: impl Display) -> String {
     paint(AnsiColor::Red.on_default().bold(), text)
 }
 
-pub fn rank(rank: u32, text: impl Display) -> String {
-    paint(RANK_COLOURS[rank as usize % RANK_COLOURS.len()].on_default(), text)
+pub fn node(index: u32, text: impl Display) -> String {
+    paint(NODE_COLOURS[index as usize % NODE_COLOURS.len()].on_default(), text)
 }
 
 /// A run's, a job's, a fleet's or a host's status, or a verdict.

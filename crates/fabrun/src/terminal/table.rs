@@ -11,10 +11,8 @@ const GAP: usize = 2;
 pub fn render(titles: &[&str], rows: Vec<Vec<String>>) -> String {
     let is_used = |index: usize| rows.is_empty() || rows.iter().any(|row| !row[index].is_empty());
     let used: Vec<_> = (0..titles.len()).filter(|index| is_used(*index)).collect();
-    let header = titles
-        .iter()
-        .any(|title| !title.is_empty())
-        .then(|| Vec::from_iter(titles.iter().map(style::strong)));
+    let has_titles = titles.iter().any(|title| !title.is_empty());
+    let header = has_titles.then(|| Vec::from_iter(titles.iter().map(style::strong)));
     let mut widths = vec![0; titles.len()];
     for row in header.iter().chain(&rows) {
         for (widest, cell) in widths.iter_mut().zip(row) {

@@ -32,8 +32,8 @@ pub fn open(control: Control, run: RunId, request: LogRequest, keeps_alive: bool
     tokio::spawn(async move {
         let mut output = Output { batch: Vec::new(), sender };
         let last = stream(&control, run, request, keeps_alive, &mut output).await;
-        output
-            .push(&last.map_or_else(|error| LogEvent::Error(format!("{error:#}")), |()| LogEvent::End), &[]);
+        let last = last.map_or_else(|error| LogEvent::Error(format!("{error:#}")), |()| LogEvent::End);
+        output.push(&last, &[]);
         let _ = output.flush().await;
     });
     chunks
@@ -73,13 +73,11 @@ async fn stream(
         let run = control.run_with_id(id).await?.context("the run is gone")?;
         let number = *attempt.get_or_insert(run.attempts.max(1));
         let is_past = number < run.attempts;
-        let cursor =
-            |rank, offset| Cursor::new(&control.logs, JobId { run: id, attempt: number, rank }, offset);
         if cursors.is_empty() {
-            let is_first = shown.is_none();
-            cursors.extend(
-                request.offsets.iter().map(|(rank, at)| cursor(*rank, if is_first { *at } else { 0 })),
-            );
+            cursors.extend(request.offsets.iter().map(|(node, offset)| {
+                let job = JobId { run: id, attempt: number, rank: *node };
+                Cursor::new(&control.logs, job, if shown.is_none() { *offset } else { 0 })
+            }));
         }
         cursors.iter_mut().try_for_each(Cursor::measure)?;
         // A finished run's state is sent after its output; any other state is sent before.
@@ -88,12 +86,9 @@ async fn stream(
         if is_news && !run.status.is_finished() {
             output.push(&state(), &[]);
         }
-        merge(
-            &mut cursors,
-            |record| record.micros >= since && (record.source == INTERNAL) == request.backstage,
-            output,
-        )
-        .await?;
+        let is_wanted =
+            |record: &Record<'_>| record.micros >= since && (record.source == INTERNAL) == request.backstage;
+        merge(&mut cursors, is_wanted, output).await?;
         if is_past && !request.only_attempt {
             output.push(&LogEvent::Attempt(number + 1), &[]);
             cursors.clear();
@@ -130,11 +125,11 @@ async fn merge(
     }
     while let Some(Reverse((_, index))) = earliest.pop() {
         let cursor = &mut cursors[index];
-        let (rank, offset, hole_end) = (cursor.job.rank, cursor.offset, cursor.hole_end);
+        let (node, offset, hole_end) = (cursor.job.rank, cursor.offset, cursor.hole_end);
         let Some(record) = cursor.peek()? else { continue };
         let next_offset = hole_end.unwrap_or(offset + record.encoded_len() as u64);
         if is_wanted(&record) {
-            output.push(&LogEvent::Output { rank, source: record.source, next_offset }, record.output);
+            output.push(&LogEvent::Output { rank: node, source: record.source, next_offset }, record.output);
         }
         cursor.advance(next_offset);
         earliest.extend(cursor.peek()?.map(|record| Reverse((record.micros, index))));
@@ -166,22 +161,18 @@ impl<'a> Cursor<'a> {
     }
 
     fn measure(&mut self) -> Result<()> {
+        let node = self.job.rank;
         if self.file.is_none() {
             self.file = match File::open(self.logs.path(self.job)) {
                 Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(()),
-                opened => Some(
-                    opened.with_context(|| format!("the log of node {} cannot be read", self.job.rank))?,
-                ),
+                opened => Some(opened.with_context(|| format!("the log of node {node} cannot be read"))?),
             };
         }
         let Some(file) = &self.file else { return Ok(()) };
         let previous = std::mem::replace(&mut self.end, file.metadata()?.len());
         let mut header = [0; HEADER.len()];
         if previous < HEADER.len() as u64 && file.read_exact_at(&mut header, 0).is_ok() && header != *HEADER {
-            bail!(
-                "the log of node {} is in a format that this fabrun does not know; upgrade fabrun",
-                self.job.rank
-            );
+            bail!("the log of node {node} is in a format that this fabrun does not know; upgrade fabrun");
         }
         Ok(())
     }
@@ -197,22 +188,18 @@ impl<'a> Cursor<'a> {
                 // The notice takes the next record's time, so that `--since` shows it only where it matters.
                 let mut next = [0; RECORD_HEADER_BYTES];
                 file.read_exact_at(&mut next, hole.end)?;
-                let (size, micros) =
-                    (fabrun_fabric::size(hole.end - self.offset), Record::decode_header(&next)?.2);
-                let (text, mut notice) = (
-                    format!("{size} of output were removed here, to keep within the server's `log_quota`"),
-                    Vec::new(),
-                );
+                let size = fabrun_fabric::size(hole.end - self.offset);
+                let (_, _, micros) = Record::decode_header(&next)?;
+                let text =
+                    format!("{size} of output were removed here, to keep within the server's `log_quota`");
+                let mut notice = Vec::new();
                 Record { source: NOTICE, micros, output: text.as_bytes() }.encode_into(&mut notice);
                 (self.buffer, self.hole_end) = (notice[..].into(), Some(hole.end));
             } else if self.offset < hole.start {
                 self.buffer.truncate((hole.start - self.offset) as usize);
                 // Only a caller's offset that is not a record's start can leave part of one here.
-                ensure!(
-                    self.buffer.len() > held,
-                    "the log of node {} has no record at that offset",
-                    self.job.rank
-                );
+                let node = self.job.rank;
+                ensure!(self.buffer.len() > held, "the log of node {node} has no record at that offset");
             }
         }
         Ok(Record::decode(&self.buffer)?)

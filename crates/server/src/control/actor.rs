@@ -28,16 +28,13 @@ pub enum Message {
 
 /// Ends only when it is closed. A panic ends the server, through `spawn_vital`.
 pub async fn run(control: Control, mut core: Core, mut inbox: mpsc::UnboundedReceiver<Message>) {
-    let (mut batch, mut next_tick, mut failure) = (Vec::new(), now().steady + TICK, None);
-    let mut retry_at = Instant::default();
+    let (mut next_tick, mut retry_at) = (now().steady + TICK, Instant::default());
+    let (mut batch, mut is_failing) = (Vec::new(), false);
     loop {
         let deadline =
             core.state().next_deadline().map_or(next_tick, |deadline| deadline.max(retry_at).min(next_tick));
-        let _ = tokio::time::timeout(
-            Duration::from_millis((deadline - now().steady).max(0) as u64),
-            inbox.recv_many(&mut batch, MAX_BATCH),
-        )
-        .await;
+        let wait = Duration::from_millis((deadline - now().steady).max(0) as u64);
+        let _ = tokio::time::timeout(wait, inbox.recv_many(&mut batch, MAX_BATCH)).await;
         let (time, mut events, mut requests) = (now(), Vec::new(), Vec::new());
         for message in batch.drain(..) {
             match message {
@@ -62,11 +59,11 @@ pub async fn run(control: Control, mut core: Core, mut inbox: mpsc::UnboundedRec
         let effects = match &stored {
             Ok(()) => {
                 core.writes(&step).for_each(trace::write);
-                failure = None;
+                is_failing = false;
                 core.commit(step)
             }
             Err(refusal) => {
-                if failure.replace(refusal.to_string()).is_none() {
+                if !std::mem::replace(&mut is_failing, true) {
                     tracing::error!("changes cannot be recorded, and will be tried again: {refusal}");
                 }
                 retry_at = now().steady + TICK / 4;
@@ -94,8 +91,6 @@ fn unavailable(error: anyhow::Error) -> Refusal {
 
 /// Nothing here waits: slow work gets a task of its own, which answers with an event.
 fn run_effect(control: &Control, effect: Effect) {
-    let remove =
-        |path: std::path::PathBuf| drop(tokio::task::spawn_blocking(move || std::fs::remove_file(path)));
     match effect {
         Effect::Execute(command) => control.executor.execute(command),
         Effect::RunChanged(run) => control.logs.notify(run),
@@ -115,7 +110,10 @@ fn run_effect(control: &Control, effect: Effect) {
             }
             control.dialer.use_config(config);
         }
-        Effect::RemoveUpload(id) => remove(crate::uploads::path(&control.home.uploads(), id)),
+        Effect::RemoveUpload(id) => {
+            let path = crate::uploads::path(&control.home.uploads(), id);
+            tokio::task::spawn_blocking(move || std::fs::remove_file(path));
+        }
         // At once, since a new fleet of the same name may write its keys there next.
         Effect::RemoveKeys(folder) => {
             drop(fabrun_host::removal::remove_tree(&control.home.keys().join(folder)))

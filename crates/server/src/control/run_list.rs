@@ -4,13 +4,12 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 use anyhow::Result;
-use fabrun_protocol::Millis;
-use fabrun_protocol::RunId;
+use fabrun_control::refusal::Kind;
 use fabrun_protocol::api::{RunList, RunView};
+use fabrun_protocol::{Millis, RunId};
 
 use super::Handles;
 use crate::store::RunFilter;
-use fabrun_control::refusal::Kind;
 
 #[derive(Default)]
 pub struct RunPage<'a> {
@@ -113,7 +112,8 @@ mod tests {
 
         #[test]
         fn a_cursor_reads_back_and_a_cut_one_is_refused(time: i64, id: u128, cut in 1..32usize) {
-            let (place, cursor) = ((time, RunId(uuid::Uuid::from_u128(id))), write_cursor((time, RunId(uuid::Uuid::from_u128(id)))));
+            let place = (time, RunId(uuid::Uuid::from_u128(id)));
+            let cursor = write_cursor(place);
             prop_assert_eq!(read_cursor(&cursor).unwrap(), place);
             prop_assert!(read_cursor(&cursor[..cursor.len() - cut]).is_err());
         }

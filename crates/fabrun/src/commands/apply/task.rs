@@ -43,15 +43,19 @@ const LOCAL_VARIABLES: [&str; 18] = [
 ];
 const LOCAL_PREFIXES: [&str; 6] = ["LC_", "PIP_", "UV_", "PYENV_", "SSL_CERT_", "HF_HUB_"];
 
-fn local_env() -> Variables {
-    let variables = std::env::vars_os()
+/// The caller's variables that have a wanted name and are UTF-8.
+fn variables(is_wanted: impl Fn(&str) -> bool) -> Variables {
+    let all = std::env::vars_os()
         .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
-    let is_passed = |name: &str| {
+    all.filter(|(name, _)| is_wanted(name)).collect()
+}
+
+fn local_env() -> Variables {
+    variables(|name| {
         LOCAL_VARIABLES.contains(&name)
             || LOCAL_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
             || name.to_lowercase().ends_with("_proxy")
-    };
-    variables.filter(|(name, _)| is_passed(name)).collect()
+    })
 }
 
 pub fn scheduler_env() -> SchedulerEnv {
@@ -63,11 +67,9 @@ pub fn scheduler_env() -> SchedulerEnv {
     // As for kubectl, a file that is not there is passed over.
     let files =
         files.into_iter().filter(|file| file.is_file()).filter_map(|file| std::path::absolute(file).ok());
-    let variables = std::env::vars_os()
-        .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
     SchedulerEnv {
         kubeconfig: files.map(|file| file.to_string_lossy().into_owned()).collect(),
-        sbatch: variables.filter(|(name, _)| name.starts_with("SBATCH_") && is_for_sbatch(name)).collect(),
+        sbatch: variables(|name| name.starts_with("SBATCH_") && is_for_sbatch(name)),
     }
 }
 
@@ -152,10 +154,8 @@ pub async fn apply(mut task: Task, file: &UserFile, arguments: Apply, project: O
     submission.task.name = Some(plan.name);
     // A fleet that was added or deleted meanwhile must not move the run to where the plan did not say.
     let backends = &mut submission.task.profile.backends;
-    match [Backend::Local, Backend::Slurm, Backend::Kubernetes]
-        .into_iter()
-        .find(|backend| backend.to_string() == plan.backend)
-    {
+    let exclusive = [Backend::Local, Backend::Slurm, Backend::Kubernetes];
+    match exclusive.into_iter().find(|backend| backend.to_string() == plan.backend) {
         Some(only) => *backends = Some(vec![only]),
         None => backends
             .get_or_insert(vec![Backend::Remote, Backend::Aws, Backend::Gcp])
@@ -169,16 +169,13 @@ pub async fn apply(mut task: Task, file: &UserFile, arguments: Apply, project: O
 
     if arguments.detach {
         terminal::say(format_args!("Submitted. Follow it with `fabrun attach {}`.", run.name));
-        return if arguments.format.is_json() {
-            terminal::print_json(&run)
-        } else {
-            terminal::print(&run.name)
-        }
-        .map(|()| 0);
+        let printed =
+            if arguments.format.is_json() { terminal::print_json(&run) } else { terminal::print(&run.name) };
+        return printed.map(|()| 0);
     }
-    ports::forward(&client, &run, 0, &flags.ports)
-        .await
-        .unwrap_or_else(|error| terminal::warn(format!("{error:#}")));
+    if let Err(error) = ports::forward(&client, &run, 0, &flags.ports).await {
+        terminal::warn(format!("{error:#}"));
+    }
     let options = Options { may_ask: !arguments.yes, json: arguments.format.is_json(), ..Options::default() };
     let mut attached = std::pin::pin!(attach::attach(&client, run, options));
     if let Some((earlier_check, fleet)) = grows {
