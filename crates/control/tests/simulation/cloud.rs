@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use fabrun_control::cloud::{CloudCall, CloudResult, FailedOffer, Stage};
+use fabrun_control::cloud::{CloudCall, CloudResult, Stage};
 use fabrun_protocol::Millis;
 use fabrun_protocol::cloud::{Offer, Resource, ResourceKind};
 use fabrun_protocol::purchase::{CloudError, Collected, Order, Reached, Request, Scope};
@@ -53,9 +53,8 @@ impl World {
             CloudCall::Refresh(_) => CloudResult::Refreshed { ends: Vec::new(), firewall_error: None },
             CloudCall::GarbageCollect(scope, desired) => {
                 let mut collected = Collected::default();
-                for (name, instance) in
-                    self.instances.iter_mut().enumerate().map(|(index, instance)| (name(index), instance))
-                {
+                for (index, instance) in self.instances.iter_mut().enumerate() {
+                    let name = name(index);
                     let is_listed =
                         now >= instance.launched_at + LISTING_LAG || desired.expected.contains(&name);
                     if instance.scope != *scope || !instance.exists(now) || !is_listed {
@@ -72,14 +71,10 @@ impl World {
             }
             CloudCall::Buy(record) => {
                 let purchase = record.purchase.as_ref().unwrap();
+                let failed_offers = &purchase.failed_offers;
                 match &purchase.stage {
-                    Stage::Choosing
-                        if purchase
-                            .failed_offers
-                            .iter()
-                            .any(|failed: &FailedOffer| failed.rules_out(&OFFER)) =>
-                    {
-                        CloudResult::Chosen(None, purchase.failed_offers.clone())
+                    Stage::Choosing if failed_offers.iter().any(|failed| failed.rules_out(&OFFER)) => {
+                        CloudResult::Chosen(None, failed_offers.clone())
                     }
                     Stage::Choosing => {
                         let request = Request {
@@ -91,15 +86,10 @@ impl World {
                             tags: Default::default(),
                             deadline: None,
                         };
-                        CloudResult::Chosen(
-                            Some(Box::new(Order {
-                                token: Uuid::from_u128(self.random.u128(..)),
-                                request,
-                                site: Default::default(),
-                                boot_script: String::new(),
-                            })),
-                            Vec::new(),
-                        )
+                        let token = Uuid::from_u128(self.random.u128(..));
+                        let order =
+                            Order { token, request, site: Default::default(), boot_script: String::new() };
+                        CloudResult::Chosen(Some(Box::new(order)), Vec::new())
                     }
                     Stage::Ordered(order) => self.launch(order),
                     Stage::Starting(batch) | Stage::Booting(batch) => {

@@ -4,9 +4,11 @@ use fabrun_control::executor::Command;
 use fabrun_control::run::Phase;
 use fabrun_control::{Effect, Write};
 use fabrun_plan::{Holder, WaitReason};
+use fabrun_protocol::RunId;
 use fabrun_protocol::agent::BEAT;
 use fabrun_protocol::api::RunStatus;
 
+use crate::machine::Job;
 use crate::schedule::Fault;
 use crate::server::Server;
 use crate::world::{FLEET, Request, World};
@@ -14,6 +16,12 @@ use crate::world::{FLEET, Request, World};
 impl World {
     fn had(&self, faults: &[Fault]) -> bool {
         self.schedule.incidents.iter().any(|incident| faults.contains(&incident.fault))
+    }
+
+    fn successes(&self, run: RunId, attempt: u32) -> impl Iterator<Item = &Job> {
+        self.jobs
+            .iter()
+            .filter(move |job| job.id.run == run && job.id.attempt == attempt && job.has_succeeded())
     }
 
     /// After every tick.
@@ -33,35 +41,19 @@ impl World {
                 other.id
             );
         }
-        for (index, instance) in
-            self.instances.iter().enumerate().filter(|(_, instance)| instance.ends_at.is_none())
-        {
-            let record = self
-                .database
-                .cloud_fleets
-                .get(&instance.scope.owner.fleet_id)
-                .expect("an instance has no fleet on record");
-            let is_ordered = record
-                .purchase
-                .as_ref()
-                .and_then(|purchase| purchase.order())
-                .is_some_and(|order| order.token == instance.token);
-            let is_kept = || {
-                record
-                    .batches
-                    .iter()
-                    .flat_map(|batch| &batch.nodes)
-                    .any(|node| node.instance == crate::cloud::name(index))
-            };
-            assert!(
-                is_ordered
-                    || is_kept()
-                    || record
-                        .regions
-                        .iter()
-                        .any(|region| region.scope == instance.scope && region.has_garbage),
-                "instance {index} has no record"
-            );
+        for (index, instance) in self.instances.iter().enumerate() {
+            if instance.ends_at.is_some() {
+                continue;
+            }
+            let record = self.database.cloud_fleets.get(&instance.scope.owner.fleet_id);
+            let record = record.expect("an instance has no fleet on record");
+            let order = record.purchase.as_ref().and_then(|purchase| purchase.order());
+            let is_ordered = order.is_some_and(|order| order.token == instance.token);
+            let nodes = || record.batches.iter().flat_map(|batch| &batch.nodes);
+            let is_kept = || nodes().any(|node| node.instance == crate::cloud::name(index));
+            let is_garbage =
+                || record.regions.iter().any(|region| region.scope == instance.scope && region.has_garbage);
+            assert!(is_ordered || is_kept() || is_garbage(), "instance {index} has no record");
         }
     }
 
@@ -70,39 +62,29 @@ impl World {
         if let Write::AttemptEnded(run, past) = write {
             // A node that was lost earlier, as in a partition, has failed the attempt whatever it did next.
             let failed_at = past.view.failed_at.map_or(self.now, |time| time.as_millisecond());
-            let idled_out = self.jobs.iter().filter(|job| {
-                (job.id.run, job.id.attempt) == (*run, past.view.number)
-                    && job.has_succeeded()
-                    && self
-                        .instances
-                        .get(job.machine)
-                        .is_some_and(|instance| instance.has_idled_out && instance.ends_at <= Some(failed_at))
-            });
+            let idled_out = self
+                .successes(*run, past.view.number)
+                .filter_map(|job| self.instances.get(job.machine))
+                .filter(|instance| instance.has_idled_out && instance.ends_at <= Some(failed_at));
             assert!(idled_out.count() < past.hosts.len(), "a run that finished unseen runs again");
         }
         let Write::RunPlaced(run, attempt) = write else { return };
         let task = self.task_of(*run).unwrap();
         assert!(attempt.number <= task.max_restarts + 1, "a run is over its `max_restarts`");
         assert!(!self.is_draining(), "a run is placed on a fleet that drains");
-        let others = self
-            .database
-            .runs
-            .values()
-            .filter_map(|other| other.attempt.as_ref())
-            .flat_map(|(other, _)| &other.placement.nodes);
-        assert!(
-            others.clone().all(|taken| attempt.placement.nodes.iter().all(|node| node.host != taken.host)),
-            "a host is in two gangs"
-        );
+        let others = self.database.runs.values().filter_map(|other| other.attempt.as_ref());
+        for taken in others.flat_map(|(other, _)| &other.placement.nodes) {
+            assert!(
+                attempt.placement.nodes.iter().all(|node| node.host != taken.host),
+                "a host is in two gangs"
+            );
+        }
         let earlier =
             || self.jobs.iter().filter(|job| job.id.run == *run && job.id.attempt + 1 == attempt.number);
         // A gang renews its own lease only once all of it runs, and a heartbeat has gone there and back.
-        let first_end = earlier()
-            .filter_map(|job| {
-                job.state.stop.map(|stop| stop.at).or(job.state.exit.as_ref().map(|exit| exit.at))
-            })
-            .min()
-            .unwrap_or(self.now);
+        let end =
+            |job: &Job| job.state.stop.map(|stop| stop.at).or(job.state.exit.as_ref().map(|exit| exit.at));
+        let first_end = earlier().filter_map(end).min().unwrap_or(self.now);
         let together = earlier()
             .filter(|job| job.state.started_at.is_some_and(|start| start + 2 * BEAT <= first_end))
             .count();
@@ -115,26 +97,20 @@ impl World {
     /// After every commit, with the requests that it has answered.
     pub fn check_turn(&self, server: &Server, effects: &[Effect]) {
         let (state, links) = (server.core.state(), &server.executor.links);
-        let connects = effects.iter().filter_map(|effect| {
-            if let Effect::Execute(Command::Connect { host, .. }) = effect { Some(host) } else { None }
-        });
-        for host in connects.filter(|host| {
-            links.get(host).is_some_and(|link| link.is_connected)
-                && !self
-                    .requests
-                    .iter()
-                    .any(|request| matches!(request, Request::Apply | Request::Delete { .. }))
-        }) {
-            let has_job = self.jobs.iter().any(|job| {
-                job.is_running()
-                    && Some(job.machine) == links[host].machine
-                    && self
-                        .database
-                        .runs
-                        .get(&job.id.run)
-                        .is_some_and(|run| run.record.past.len() < job.id.attempt as usize)
-            });
-            assert!(!has_job, "a busy host is asked for an inventory");
+        let changes_fleet = |request: &Request| matches!(request, Request::Apply | Request::Delete { .. });
+        let is_current = |job: &Job| {
+            let run = self.database.runs.get(&job.id.run);
+            job.is_running() && run.is_some_and(|run| run.record.past.len() < job.id.attempt as usize)
+        };
+        for effect in effects {
+            if let Effect::Execute(Command::Connect { host, .. }) = effect
+                && let Some(link) = links.get(host).filter(|link| link.is_connected)
+                && !self.requests.iter().any(changes_fleet)
+            {
+                let has_job =
+                    self.jobs.iter().any(|job| Some(job.machine) == link.machine && is_current(job));
+                assert!(!has_job, "a busy host is asked for an inventory");
+            }
         }
         for stored in self.database.runs.values() {
             let run = state.run(stored.record.id).expect("a stored run is not in memory");
@@ -166,11 +142,7 @@ Some(WaitReason::CannotRestart(_) | WaitReason::Misfit(_)) => self.had(&[Fault::
     pub fn check_endings(&self) {
         for run in self.database.finished.values() {
             let task = self.task_of(run.id).unwrap();
-            let succeeded = self
-                .jobs
-                .iter()
-                .filter(|job| job.id.run == run.id && job.id.attempt == run.attempts && job.has_succeeded())
-                .count();
+            let succeeded = self.successes(run.id, run.attempts).count();
             let reason = run.reason.as_deref().unwrap_or_default();
             let is_true = match run.status {
                 RunStatus::Done => succeeded == task.nodes as usize,

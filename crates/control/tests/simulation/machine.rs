@@ -16,15 +16,13 @@ pub struct Machine {
     pub epoch: u64,
     pub idle_limit: Option<Millis>,
     pub busy_at: Millis,
-    skew: Millis,
+    pub skew: Millis,
 }
 
 impl Machine {
     pub fn new(number: usize, now: Millis) -> Self {
-        let address = InterfaceAddress {
-            interface: "eth0".into(),
-            address: format!("10.0.0.{}/24", number + 1).parse().unwrap(),
-        };
+        let address = format!("10.0.0.{}/24", number + 1).parse().unwrap();
+        let address = InterfaceAddress { interface: "eth0".into(), address };
         let inventory =
             Inventory { addresses: vec![address], docker: DockerAccess::Ready, ..Inventory::default() };
         Self {
@@ -54,13 +52,7 @@ pub struct Job {
 }
 
 impl Job {
-    pub fn new(
-        id: JobId,
-        machine: usize,
-        machines: &[Machine],
-        terms: Option<PeerHeartbeat>,
-        work: Millis,
-    ) -> Self {
+    pub fn new(id: JobId, machine: usize, skew: Millis, terms: Option<PeerHeartbeat>, work: Millis) -> Self {
         let state = JobState { phase: Phase::Ready, ports: Some(Ports::default()), ..JobState::default() };
         Self {
             id,
@@ -69,7 +61,7 @@ impl Job {
             is_removed: false,
             terms,
             work,
-            skew: machines[machine].skew,
+            skew,
             lease_end: NEVER,
             leader: None,
             follower: None,
@@ -95,14 +87,13 @@ impl Job {
     pub fn start(&mut self, now: Millis) {
         if self.state.phase == Phase::Ready && !self.lacks_lease(now) {
             (self.state.phase, self.state.started_at) = (Phase::Running, Some(now));
-            self.leader = self
-                .terms
-                .filter(|_| self.id.rank == 0)
-                .map(|terms| Leader::new(terms.nodes, terms.timeout, now + self.skew));
-            self.follower = self
-                .terms
-                .filter(|_| self.id.rank > 0)
-                .map(|terms| Follower::new(terms.timeout, now + self.skew));
+            match (self.terms, self.id.rank) {
+                (Some(terms), 0) => {
+                    self.leader = Some(Leader::new(terms.nodes, terms.timeout, now + self.skew))
+                }
+                (Some(terms), _) => self.follower = Some(Follower::new(terms.timeout, now + self.skew)),
+                (None, _) => {}
+            }
         }
     }
 
@@ -116,8 +107,8 @@ impl Job {
     fn end(&mut self, now: Millis) {
         let vouched =
             self.leader.as_ref().map(Leader::lease_end).or(self.follower.as_ref().map(Follower::lease_bound));
-        (self.state.phase, self.state.gang_lease_left) =
-            (Phase::Ended, lease_left(vouched.unwrap_or(NEVER), now + self.skew));
+        self.state.phase = Phase::Ended;
+        self.state.gang_lease_left = lease_left(vouched.unwrap_or(NEVER), now + self.skew);
     }
 }
 
@@ -137,10 +128,8 @@ pub fn exit(jobs: &mut [Job], index: usize, code: i32, machines: &[Machine], now
 }
 
 fn exchange_heartbeats(jobs: &mut [Job], machines: &[Machine], now: Millis) {
-    for pair in (0..jobs.len())
-        .flat_map(|first| (0..jobs.len()).map(move |second| [first, second]))
-        .collect::<Vec<_>>()
-    {
+    let count = jobs.len();
+    for pair in (0..count).flat_map(|first| (0..count).map(move |second| [first, second])) {
         let Ok([first, second]) = jobs.get_disjoint_mut(pair) else { continue };
         let are_in_touch =
             [&first, &second].iter().all(|job| job.is_running() && machines[job.machine].reaches_peers)
@@ -171,11 +160,11 @@ pub fn tick(jobs: &mut [Job], machines: &mut [Machine], now: Millis) {
         let silent_since = now + job.skew - job.terms.map_or(0, |terms| terms.timeout);
         let of_leader =
             job.leader.as_ref().map(|leader| (leader.lease_end(), leader.unheard_since(silent_since)));
-        if let Some((lease_end, unheard)) = of_leader.or(job
+        let of_follower = job
             .follower
             .as_ref()
-            .map(|follower| (follower.lease_end(), follower.unheard_since(silent_since))))
-        {
+            .map(|follower| (follower.lease_end(), follower.unheard_since(silent_since)));
+        if let Some((lease_end, unheard)) = of_leader.or(of_follower) {
             (job.lease_end, job.state.unheard) = (job.lease_end.max(lease_end), unheard);
         }
         if job.lacks_lease(now) {

@@ -51,8 +51,8 @@ fn no_schedule_breaks_an_invariant() {
         World::new(Schedule::of(seed), true).play();
         return;
     }
-    let (schedules, threads) =
-        (number("FABRUN_SCHEDULES").unwrap_or(3000), std::thread::available_parallelism().unwrap().get());
+    let schedules = number("FABRUN_SCHEDULES").unwrap_or(3000);
+    let threads = std::thread::available_parallelism().unwrap().get();
     let (tallies, failed): (Vec<_>, Vec<_>) = std::thread::scope(|scope| {
         let share = |first| scope.spawn(move || play((first as u64..schedules).step_by(threads)));
         Vec::from_iter((0..threads).map(share)).into_iter().map(|thread| thread.join().unwrap()).unzip()

@@ -89,12 +89,8 @@ impl Server {
             node_timeout: Some(fabrun_spec::Duration(NODE_TIMEOUT as u64)),
             ..ServerConfig::default()
         };
-        let core = Core::load(
-            world.database.load(),
-            Arc::new(config),
-            &executor,
-            Time { wall: world.now, steady: Instant(0) },
-        );
+        let time = Time { wall: world.now, steady: Instant(0) };
+        let core = Core::load(world.database.load(), Arc::new(config), &executor, time);
         Self {
             core,
             executor,
@@ -172,11 +168,8 @@ impl Server {
                     host: node.and_then(|node| request.run.jobs[node as usize].node.clone()),
                     ..Diagnosis::default()
                 };
-                self.inbox.push(Event::Diagnosed {
-                    run: request.run.id,
-                    attempt: request.run.attempts,
-                    diagnosis: diagnosis.into(),
-                });
+                let (run, attempt) = (request.run.id, request.run.attempts);
+                self.inbox.push(Event::Diagnosed { run, attempt, diagnosis: diagnosis.into() });
             }
             _ => {}
         }
@@ -203,10 +196,8 @@ impl Server {
                 nodes: vec![CheckedNode { status: NodeStatus::Ok, ..CheckedNode::default() }; hosts.len()],
                 ..CheckReport::default()
             };
-            self.inbox.push(Event::Check {
-                fleet: FLEET.into(),
-                event: CheckEvent::Finished { hosts, report: report.into(), is_void: false },
-            });
+            let event = CheckEvent::Finished { hosts, report: report.into(), is_void: false };
+            self.inbox.push(Event::Check { fleet: FLEET.into(), event });
         }
         for (&host, link) in &mut self.executor.links {
             let Some(machine) = link.machine else { continue };
@@ -221,19 +212,16 @@ impl Server {
                 continue;
             }
             if !std::mem::replace(&mut link.is_connected, true) {
-                (world.machines[machine].epoch, link.last_seen, link.is_asked) =
-                    (self.epoch, LastSeen::starting(time.steady), true);
+                world.machines[machine].epoch = self.epoch;
+                (link.last_seen, link.is_asked) = (LastSeen::starting(time.steady), true);
                 for job in world.jobs.iter().filter(|job| job.machine == machine && !job.is_removed) {
                     link.jobs.entry(job.id).or_insert_with(Wanted::no_longer).reported = None;
                 }
             }
             link.last_seen.note(time);
             if std::mem::take(&mut link.is_asked) {
-                emit(ExecutorEvent::HostSeen {
-                    host,
-                    inventory: world.machines[machine].inventory.clone(),
-                    tried: Vec::new(),
-                });
+                let inventory = world.machines[machine].inventory.clone();
+                emit(ExecutorEvent::HostSeen { host, inventory, tried: Vec::new() });
             }
             if std::mem::replace(&mut world.machines[machine].idle_limit, link.idle_limit) != link.idle_limit
             {
@@ -246,11 +234,9 @@ impl Server {
                 }
                 let is_removed = wanted.is_released
                     && wanted.reported.as_ref().is_some_and(|state| state.phase == Phase::Ended);
-                world
-                    .jobs
-                    .iter_mut()
-                    .filter(|known| is_removed && known.id == job)
-                    .for_each(|known| known.is_removed = true);
+                for known in world.jobs.iter_mut().filter(|known| known.id == job) {
+                    known.is_removed |= is_removed;
+                }
                 !is_removed
             });
         }
@@ -269,18 +255,9 @@ impl World {
                 DesiredJob::Prepared(spec, _) => {
                     assert!(self.jobs.iter().all(|job| job.id != id), "{id} is created twice");
                     let work = self.task_of(id.run).map_or(3600, |task| task.work) * 1000;
-                    Some(
-                        self.jobs
-                            .push_mut(Job::new(
-                                id,
-                                machine,
-                                &self.machines,
-                                spec.watchdog.peer_heartbeat,
-                                work,
-                            ))
-                            .state
-                            .clone(),
-                    )
+                    let skew = self.machines[machine].skew;
+                    let job = Job::new(id, machine, skew, spec.watchdog.peer_heartbeat, work);
+                    Some(self.jobs.push_mut(job).state.clone())
                 }
                 DesiredJob::Stopped | DesiredJob::Killed => Some(JobState {
                     phase: Phase::Ended,

@@ -61,6 +61,11 @@ pub fn run_id(index: usize) -> RunId {
     RunId(Uuid::from_u128((index as u128 + 1) << 64))
 }
 
+fn submission(command: &str) -> Submission {
+    let task = fabrun_spec::Task { commands: vec![command.into()], ..Default::default() };
+    Submission { task, ..Submission::default() }
+}
+
 impl World {
     pub fn new(schedule: Schedule, is_traced: bool) -> Self {
         let machines =
@@ -147,11 +152,11 @@ impl World {
             }
             self.check_hosts_and_instances();
             if self.schedule.is_over(self.second()) && self.requests.is_empty() {
-                if self.database.conditions.iter().any(|(host, conditions)| {
+                let has_cordon = self.database.conditions.iter().any(|(host, conditions)| {
                     conditions.cordon.is_some()
                         && active.as_ref().is_some_and(|server| server.core.state().host(*host).is_some())
-                }) && !self.database.runs.is_empty()
-                {
+                });
+                if has_cordon && !self.database.runs.is_empty() {
                     self.requests.push(Request::Uncordon);
                 }
                 if self.database.runs.is_empty()
@@ -162,14 +167,8 @@ impl World {
                 }
             }
             // Nothing happens quickly while the server sleeps and no job runs.
-            self.now += if self.has(&[Fault::ServerAsleep], None)
-                && self.second() > 100
-                && !self.jobs.iter().any(Job::is_running)
-            {
-                20_000
-            } else {
-                1000
-            };
+            let is_asleep = self.has(&[Fault::ServerAsleep], None) && self.second() > 100;
+            self.now += if is_asleep && !self.jobs.iter().any(Job::is_running) { 20_000 } else { 1000 };
         }
         self.check_endings();
         let endings = serde_json::to_string(&Vec::from_iter(self.database.finished.values())).unwrap();
@@ -180,24 +179,20 @@ impl World {
         self.trace(format_args!("a server starts"));
         // Their callers have lost the connection, and begin again.
         self.requests.retain(|request| !matches!(request, Request::CheckGang));
-        self.requests.iter_mut().for_each(|request| {
+        for request in &mut self.requests {
             if let Request::Delete { aborted, .. } = request {
                 aborted.clear();
             }
-        });
+        }
         Server::start(self)
     }
 
     fn begin_incidents(&mut self, active: &mut Option<Server>, deposed: &mut Option<Server>) {
         let (second, tasks) = (self.second(), self.schedule.tasks.len());
-        self.requests.extend(
-            (0..tasks)
-                .filter(|index| self.schedule.tasks[*index].submitted_at == second)
-                .map(Request::Submit),
-        );
-        for incident in
-            Vec::from_iter(self.schedule.incidents.iter().copied().filter(|incident| incident.from == second))
-        {
+        let submitted = (0..tasks).filter(|index| self.schedule.tasks[*index].submitted_at == second);
+        self.requests.extend(submitted.map(Request::Submit));
+        let beginning = self.schedule.incidents.iter().copied().filter(|incident| incident.from == second);
+        for incident in Vec::from_iter(beginning) {
             self.trace(format_args!("{incident:?}"));
             let target = incident.target;
             let job = self.jobs.iter().position(|job| {
@@ -240,10 +235,8 @@ impl World {
 
     fn tick_machines(&mut self) {
         for index in 0..self.machines.len() {
-            let (is_cut, has_power) = (
-                self.has(&[Fault::Partition, Fault::CutFromPeers], Some(index)),
-                !self.has(&[Fault::PowerCut], Some(index)),
-            );
+            let is_cut = self.has(&[Fault::Partition, Fault::CutFromPeers], Some(index));
+            let has_power = !self.has(&[Fault::PowerCut], Some(index));
             let machine = &mut self.machines[index];
             let instance = self.instances.get_mut(index);
             let is_up = instance.as_ref().is_none_or(|instance| instance.is_up(self.now));
@@ -266,10 +259,9 @@ impl World {
             *has_gang = true;
             self.requests.push(Request::CheckGang);
         }
-        server.inbox.extend(
-            (self.second() % 2 == 0 && (self.schedule.is_rented || self.second() % 8 == 0))
-                .then_some(Event::Tick),
-        );
+        if self.second() % 2 == 0 && (self.schedule.is_rented || self.second() % 8 == 0) {
+            server.inbox.push(Event::Tick);
+        }
         let is_due = server.core.state().next_deadline().is_some_and(|deadline| deadline <= time.steady);
         if server.inbox.is_empty() && self.requests.is_empty() && !is_due && !server.is_behind {
             return Some(server);
@@ -366,41 +358,22 @@ impl World {
                 } else {
                     json!({"placement": "cluster", "ssh_config": {"hosts": Vec::from_iter((0..HOSTS).map(|number| format!("h-{number}")))}})
                 };
-                let request = FleetRequest {
-                    fleet: serde_json::from_value(fleet).unwrap(),
-                    origin: None,
-                    force: true,
-                    offline: false,
-                };
+                let fleet = serde_json::from_value(fleet).unwrap();
+                let request = FleetRequest { fleet, origin: None, force: true, offline: false };
                 step.change_fleet(FLEET, &FleetChange::Apply(Arc::new(request)), &caller, &[]).unwrap();
             }
             Request::Submit(index) if !self.database.has_run(run_id(*index)) => {
                 let Task { nodes, max_restarts, .. } = self.schedule.tasks[*index];
-                let task = fabrun_spec::Task {
-                    nodes: Some(nodes),
-                    max_restarts: Some(max_restarts),
-                    commands: vec!["train".into()],
-                    ..Default::default()
-                };
-                let record = step
-                    .admit(
-                        Submission { id: run_id(*index), task, ..Submission::default() },
-                        format!("run-{index}"),
-                        &caller.user,
-                    )
-                    .unwrap();
+                let mut submission = Submission { id: run_id(*index), ..submission("train") };
+                (submission.task.nodes, submission.task.max_restarts) = (Some(nodes), Some(max_restarts));
+                let record = step.admit(submission, format!("run-{index}"), &caller.user).unwrap();
                 step.submit(record, None)?;
             }
             Request::Submit(_) => {}
             Request::Stop(index, abort) => step.stop_run(run_id(*index), *abort, &caller.user),
             Request::Uncordon => step.uncordon(FLEET, &HostChoice::default(), &caller)?,
             Request::MistypedPlan => {
-                let task = fabrun_spec::Task { commands: vec!["train".into()], ..Default::default() };
-                step.refresh_idle_hosts(&step.admit(
-                    Submission { task, ..Submission::default() },
-                    "typo".into(),
-                    &caller.user,
-                )?);
+                step.refresh_idle_hosts(&step.admit(submission("train"), "typo".into(), &caller.user)?);
             }
             Request::CheckGang => {
                 let hosts: Vec<_> = step
@@ -411,32 +384,15 @@ impl World {
                     .map(|node| node.host)
                     .collect();
                 anyhow::ensure!(!hosts.is_empty());
-                step.start_check_gang(
-                    FLEET,
-                    Submission {
-                        task: fabrun_spec::Task { commands: vec!["hold".into()], ..Default::default() },
-                        ..Submission::default()
-                    },
-                    &hosts,
-                    None,
-                    Default::default(),
-                )?;
+                step.start_check_gang(FLEET, submission("hold"), &hosts, None, Default::default())?;
             }
             Request::Delete { aborted, .. } if aborted.iter().any(|run| step.run(*run).is_some()) => {
                 return Ok(Some(request.clone()));
             }
             Request::Delete { instances, aborted } => {
                 events.extend((!aborted.is_empty()).then(|| Event::DrainEnded { fleet: FLEET.into() }));
-                let aborted = step.change_fleet(
-                    FLEET,
-                    &FleetChange::Delete(FleetDeletion {
-                        force: true,
-                        instances: instances.clone(),
-                        forget: false,
-                    }),
-                    &caller,
-                    aborted,
-                )?;
+                let deletion = FleetDeletion { force: true, instances: instances.clone(), forget: false };
+                let aborted = step.change_fleet(FLEET, &FleetChange::Delete(deletion), &caller, aborted)?;
                 return Ok(
                     (!aborted.is_empty()).then(|| Request::Delete { instances: instances.clone(), aborted })
                 );
