@@ -121,12 +121,8 @@ fn rdma_ports_are_read() {
     ];
     assert_read_as("ib", &expected, |_, text| {
         let all = rdma::from_listing(text).or_else(|| rdma::from_ibstat(text)).unwrap();
-        format!(
-            "{} of {}{}",
-            ports::describe(&all).unwrap(),
-            all.len(),
-            if tools::read(text).unwrap().has_dead_port { ", suspect" } else { "" }
-        )
+        let suspect = if tools::read(text).unwrap().has_dead_port { ", suspect" } else { "" };
+        format!("{} of {}{suspect}", ports::describe(&all).unwrap(), all.len())
     });
     let port = &rdma::from_listing(&captures("ib")["sysfs-h100.tsv"]).unwrap()[1];
     assert_eq!((port.sent_bytes, port.errors["link_downed"]), (Some(4 * 230_442_669_431_839), 255));
@@ -167,10 +163,8 @@ fn gpus_are_read() {
     assert_read_as("nvidia-smi", &expected, |name, text| {
         assert_eq!(tools::read(text).unwrap().findings, [], "{name}");
         let Some(hardware) = nvidia_smi::from_xml(text).or_else(|| nvidia_smi::from_csv(text)) else {
-            return format!(
-                "{:?}",
-                nvidia_smi::nvlinks(text).or_else(|| nvidia_smi::nvlink_peers(text)).unwrap()
-            );
+            let links = nvidia_smi::nvlinks(text).or_else(|| nvidia_smi::nvlink_peers(text)).unwrap();
+            return format!("{links:?}");
         };
         let (gpu, driver) = (&hardware.gpus[0], hardware.driver.unwrap());
         let health = format!(

@@ -45,10 +45,8 @@ fn each_example_gives_its_cause_behind_every_launchers_label() {
             let labelled: String = example.lines().map(|line| format!("{label}{line}\r\n")).collect();
             let found = of(&labelled);
             assert_eq!(found.cause, cause, "{labelled}");
-            assert!(
-                !found.evidence.is_empty()
-                    && found.alternatives.iter().all(|other| found.to_tell_apart.contains_key(other))
-            );
+            assert!(!found.evidence.is_empty());
+            assert!(found.alternatives.iter().all(|other| found.to_tell_apart.contains_key(other)));
         }
     }
 }
@@ -56,10 +54,8 @@ fn each_example_gives_its_cause_behind_every_launchers_label() {
 #[test]
 fn every_cause_that_a_log_can_show_has_an_example() {
     let lacks_one = |name: &&str| diagnosis::examples().all(|(cause, _)| cause != *name);
-    assert_eq!(
-        diagnosis::causes().iter().map(|cause| cause.name.as_str()).filter(lacks_one).collect::<Vec<_>>(),
-        ["hang"]
-    );
+    let names = diagnosis::causes().iter().map(|cause| cause.name.as_str());
+    assert_eq!(Vec::from_iter(names.filter(lacks_one)), ["hang"]);
 }
 
 #[test]
@@ -71,17 +67,15 @@ fn the_first_cause_wins_over_the_loudest() {
     assert!(found.evidence[0].starts_with("log:5: [rank9]: torch.OutOfMemoryError"), "{found:?}");
     assert_eq!(of(&format!("[rank1]: ValueError: bad batch\n{noise}")).cause, "user-error");
     assert_eq!(of(&format!("{RETRIES_SPENT}[rank1]: ValueError: bad batch\n")).cause, "rdma-unreachable");
-    assert_eq!(
-        of(&format!("[rank9]: KeyError: 1\n\nDuring handling of the above exception:\n{OOM}")).cause,
-        "gpu-oom"
-    );
+    let chained = format!("[rank9]: KeyError: 1\n\nDuring handling of the above exception:\n{OOM}");
+    assert_eq!(of(&chained).cause, "gpu-oom");
 }
 
 #[test]
 fn files_are_ordered_by_their_times_and_otherwise_by_weight() {
     assert_eq!(of_files(&[RETRIES_SPENT, OOM]).cause, "gpu-oom");
-    let (early, late) =
-        (format!("[2026-01-31 10:00:00] {RETRIES_SPENT}"), format!("[E131 10:05:00.1234] {OOM}"));
+    let early = format!("[2026-01-31 10:00:00] {RETRIES_SPENT}");
+    let late = format!("[E131 10:05:00.1234] {OOM}");
     assert_eq!(of_files(&[&late, &early]).cause, "rdma-unreachable");
 }
 

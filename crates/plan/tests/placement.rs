@@ -1,5 +1,4 @@
 use std::collections::BTreeMap;
-
 use std::sync::Arc;
 
 use fabrun_plan::{
@@ -200,16 +199,12 @@ fn a_host_that_has_not_joined_holds_up_no_task_that_fits_the_others() {
 
 #[test]
 fn peers_use_a_private_network_that_they_share() {
-    let hosts = [1, 2].map(|n| Inventory {
-        ssh_address: format!("203.0.113.{n}").parse().ok(),
-        ..host(
-            0,
-            &[
-                ("docker0", "172.17.0.1/16"),
-                ("eth0", &format!("203.0.113.{n}/24")),
-                ("eth1", &format!("10.0.0.{n}/24")),
-            ],
-        )
+    let hosts = [1, 2].map(|n| {
+        let (public, private) = (format!("203.0.113.{n}/24"), format!("10.0.0.{n}/24"));
+        Inventory {
+            ssh_address: format!("203.0.113.{n}").parse().ok(),
+            ..host(0, &[("docker0", "172.17.0.1/16"), ("eth0", &public), ("eth1", &private)])
+        }
     });
     let placement = placed(fleet(&hosts).place("run", &submission("nodes: 2")));
     assert_eq!(placement.nodes[1].address.to_string(), "10.0.0.2");

@@ -51,17 +51,9 @@ fn a_restart_needs_progress_or_another_failure() {
     assert_eq!(verdict(&[named("a", Some(5)), named("a", Some(6)), named("a", Some(7))]), Ok(0));
     assert_eq!(verdict(&[1, 2, 3, 4].map(|step| named("a", Some(step)))), Err(GiveUp::Spent));
     assert_eq!(verdict(&[named("a", None), Failure { ran_for: 3_600_000, ..named("a", None) }]), Ok(0));
-    assert_eq!(
-        verdict(&[
-            named("a", Some(5)),
-            Failure { has_wrapped: true, ran_for: 3_600_000, ..named("a", Some(5)) }
-        ]),
-        Ok(0)
-    );
-    assert_eq!(
-        verdict(&[named("a", Some(5)), Failure { has_wrapped: true, ..named("a", Some(9)) }]),
-        Err(GiveUp::Repeated)
-    );
+    let wrapped = |step| Failure { has_wrapped: true, ..named("a", Some(step)) };
+    assert_eq!(verdict(&[named("a", Some(5)), Failure { ran_for: 3_600_000, ..wrapped(5) }]), Ok(0));
+    assert_eq!(verdict(&[named("a", Some(5)), wrapped(9)]), Err(GiveUp::Repeated));
     assert_eq!(verdict(&[failure(FailureClass::SetUp, "a", None)]), Err(GiveUp::SetUp));
     assert_eq!(verdict(&[failure(FailureClass::SetUp, "a", Some(9))]), Ok(0));
     for class in [FailureClass::Loss, FailureClass::Unexplained] {

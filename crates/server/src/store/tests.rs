@@ -64,10 +64,8 @@ async fn keeps_fleets(store: &Store) {
         let stored = commit(store, [Write::NodeConditions(host, conditions.clone())]).await.unwrap();
         assert_eq!(stored.conditions, [(host, conditions)]);
     }
-    assert_eq!(
-        commit(store, [Write::NodeConditions(host, Default::default())]).await.unwrap().conditions,
-        []
-    );
+    let cleared = commit(store, [Write::NodeConditions(host, Default::default())]).await.unwrap();
+    assert_eq!(cleared.conditions, []);
 
     let saved =
         async |fleet: &CloudFleet| commit(store, [Write::CloudFleet(fleet.clone().into())]).await.unwrap();
@@ -197,8 +195,8 @@ macro_rules! on_both {
 on_both!(every_statement, one_server_at_a_time, a_failed_migration, moving_in);
 
 async fn new_schema(folder: &TempDir) -> String {
-    let (url, name) =
-        (std::env::var("FABRUN_TEST_POSTGRES").unwrap(), format!("test_{}", Uuid::new_v4().simple()));
+    let url = std::env::var("FABRUN_TEST_POSTGRES").unwrap();
+    let name = format!("test_{}", Uuid::new_v4().simple());
     let pool = Store::connect(&url, keyring(folder)).await.unwrap().pool;
     sqlx::raw_sql(sqlx::AssertSqlSafe(format!("CREATE SCHEMA {name}"))).execute(&pool).await.unwrap();
     format!("{url}{}options[search_path]={name}", if url.contains('?') { '&' } else { '?' })
@@ -250,9 +248,8 @@ async fn one_server_at_a_time(url: &str, folder: &TempDir) {
 
     let second = active(url, folder).await;
     assert!(second.lease.claim.unwrap().epoch > first.lease.claim.unwrap().epoch);
-    assert!(
-        commit(&first, [secret("late", Ok("1"))]).await.err().unwrap().to_string().contains("taken over")
-    );
+    let error = commit(&first, [secret("late", Ok("1"))]).await.err().unwrap();
+    assert!(error.to_string().contains("taken over"));
     assert_eq!(secrets(&second.load().await.unwrap()), [("kept", "1")]);
     first.hold_lease().await;
     assert!(!first.lease.is_held());
@@ -265,18 +262,15 @@ async fn a_failed_migration(url: &str, folder: &TempDir) {
     let (store, with) = (active(url, folder).await, |next| [migrations::ALL, &[next]].concat());
     assert!(migrations::apply(&store.pool, &with("CREATE TABLE later (a BIGINT); NOT SQL")).await.is_err());
     migrations::apply(&store.pool, &with("CREATE TABLE later (a BIGINT)")).await.unwrap();
-    assert!(
-        format!("{:#}", candidate(url, folder, |_| Ok(())).await.err().unwrap()).contains("upgrade fabrun")
-    );
+    let error = candidate(url, folder, |_| Ok(())).await.err().unwrap();
+    assert!(format!("{error:#}").contains("upgrade fabrun"));
 }
 
 async fn moving_in(url: &str, folder: &TempDir) {
     let old = released(folder, CLOUDS).await;
     let tables = "SELECT COUNT(*) FROM sqlite_master WHERE type = 'table' AND name NOT IN ('migrations', 'leadership')";
-    assert_eq!(
-        sqlx::query_scalar::<_, i64>(tables).fetch_one(&old.pool).await.unwrap(),
-        import::TABLES.len() as i64
-    );
+    let count: i64 = sqlx::query_scalar(tables).fetch_one(&old.pool).await.unwrap();
+    assert_eq!(count, import::TABLES.len() as i64);
     commit(&old, [secret("token", Ok("value"))]).await.unwrap();
     let contents = async |store: &Store| {
         let mut stored = store.load().await.unwrap();
@@ -346,11 +340,8 @@ async fn released_cloud_fleets_still_open() {
 #[tokio::test]
 async fn released_node_conditions_still_open() {
     let [(_, cordoned), (_, new)] = &loaded(CONDITIONS).await.conditions[..] else { panic!() };
-    assert!(
-        cordoned.cordon.as_ref().unwrap().by_check
-            && cordoned.accepted == ["shows 7 GPUs"]
-            && new.awaits_check
-    );
+    assert!(cordoned.cordon.as_ref().unwrap().by_check && cordoned.accepted == ["shows 7 GPUs"]);
+    assert!(new.awaits_check);
 }
 
 #[tokio::test]
