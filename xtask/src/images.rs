@@ -5,7 +5,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use aws_lc_rs::digest::{Context, SHA256};
+use aws_lc_rs::digest::{SHA256, digest};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -14,11 +14,6 @@ pub const OFI_FOLDER: &str = "/opt/amazon/ofi-nccl/lib";
 
 /// The files of one layer.
 pub struct Layer(TempDir);
-
-#[track_caller]
-pub fn succeed(command: &mut Command) {
-    assert!(command.status().unwrap().success(), "{command:?} failed");
-}
 
 impl Default for Layer {
     fn default() -> Self {
@@ -80,16 +75,10 @@ impl Layer {
 
     /// As a wheel has it, with its own NCCL on its `RPATH`.
     pub fn pytorch(self, nccl: &str) -> Self {
-        let (torch, rpath) = (
-            format!("{SITE_PACKAGES}/torch/lib/libtorch_cuda.so"),
-            "-Wl,-rpath,$ORIGIN/../../nvidia/nccl/lib",
-        );
-        self.nccl(&format!("{SITE_PACKAGES}/nvidia/nccl/lib"), nccl).library(
-            &torch,
-            "",
-            &["libnccl.so.2", "libcuda.so.1"],
-            &["-Wl,--disable-new-dtags", rpath],
-        )
+        let torch = format!("{SITE_PACKAGES}/torch/lib/libtorch_cuda.so");
+        let flags = ["-Wl,--disable-new-dtags", "-Wl,-rpath,$ORIGIN/../../nvidia/nccl/lib"];
+        let layer = self.nccl(&format!("{SITE_PACKAGES}/nvidia/nccl/lib"), nccl);
+        layer.library(&torch, "", &["libnccl.so.2", "libcuda.so.1"], &flags)
     }
 
     /// `flags` are tar's, such as `--gzip`.
@@ -105,20 +94,15 @@ impl Layer {
 pub fn layout(layers: &[impl AsRef<[u8]>], config: Value) -> Layer {
     let layout = Layer::default().file("oci-layout", r#"{"imageLayoutVersion": "1.0.0"}"#);
     let store = |kind: &str, content: &[u8]| {
-        let mut context = Context::new(&SHA256);
-        context.update(content);
-        let digest: String = context.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
+        let digest: String =
+            digest(&SHA256, content).as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
         fs::write(layout.path(&format!("blobs/sha256/{digest}")), content).unwrap();
         json!({"mediaType": format!("application/vnd.oci.image.{kind}"), "digest": format!("sha256:{digest}"), "size": content.len()})
     };
-    let config = store(
-        "config.v1+json",
-        json!({"architecture": "amd64", "os": "linux", "config": config}).to_string().as_bytes(),
-    );
+    let config = json!({"architecture": "amd64", "os": "linux", "config": config});
+    let config = store("config.v1+json", config.to_string().as_bytes());
     let layers: Vec<_> = layers.iter().map(|layer| store("layer.v1.tar", layer.as_ref())).collect();
-    let manifest = store(
-        "manifest.v1+json",
-        json!({"schemaVersion": 2, "config": config, "layers": layers}).to_string().as_bytes(),
-    );
+    let manifest = json!({"schemaVersion": 2, "config": config, "layers": layers});
+    let manifest = store("manifest.v1+json", manifest.to_string().as_bytes());
     layout.file("index.json", json!({"schemaVersion": 2, "manifests": [manifest]}).to_string())
 }

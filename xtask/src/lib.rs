@@ -8,7 +8,10 @@ pub mod reference;
 pub mod team;
 pub mod user;
 
+use std::process::Command;
 use std::time::{Duration, Instant};
+
+use serde_json::Value;
 
 /// Long enough to build, push and pull an image on a slow, loaded machine. Only a failing test waits this long.
 /// It stays under fabrun's defaults of five minutes, so that a test fails if its shorter setting is ignored.
@@ -31,4 +34,36 @@ pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
 #[track_caller]
 pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
     wait_for(what, || condition().then_some(()));
+}
+
+#[track_caller]
+pub fn succeed(command: &mut Command) {
+    assert!(command.status().unwrap().success(), "{command:?} failed");
+}
+
+/// Serves on loopback until the runtime is dropped, and gives the URL.
+fn serve(router: axum::Router) -> (String, tokio::runtime::Runtime) {
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
+    let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    runtime.spawn(axum::serve(listener, router).into_future());
+    (url, runtime)
+}
+
+/// Reads JSON whose type the test knows, and panics on another.
+pub trait Json {
+    #[track_caller]
+    fn items(&self) -> &[Value];
+    #[track_caller]
+    fn text(&self) -> &str;
+}
+
+impl Json for Value {
+    fn items(&self) -> &[Value] {
+        self.as_array().unwrap()
+    }
+
+    fn text(&self) -> &str {
+        self.as_str().unwrap()
+    }
 }

@@ -101,30 +101,17 @@ fn generate() -> Result<()> {
 }
 
 fn main() -> ExitCode {
-    perform().map_or_else(
-        |error| {
-            eprintln!("error: {error:#}");
-            ExitCode::FAILURE
-        },
-        |()| ExitCode::SUCCESS,
-    )
+    let Err(error) = perform() else { return ExitCode::SUCCESS };
+    eprintln!("error: {error:#}");
+    ExitCode::FAILURE
 }
 
 fn perform() -> Result<()> {
     match (Task::parse(), Lab::inside()?) {
         (Task::Generate, _) => generate(),
         (Task::Simulate { schedules }, _) => run(cargo()
-            .args([
-                "test",
-                "--locked",
-                "--release",
-                "--package",
-                "fabrun-control",
-                "--test",
-                "simulation",
-                "--",
-                "--nocapture",
-            ])
+            .args(["test", "--locked", "--release", "--package", "fabrun-control"])
+            .args(["--test", "simulation", "--", "--nocapture"])
             .env("FABRUN_SCHEDULES", schedules.to_string())),
         (Task::WireFormat { python, fabrun }, _) => {
             e2e::wire_format::check(&fabrun.map_or_else(build_for_tests, Ok)?.canonicalize()?, &python)

@@ -34,13 +34,9 @@ fn add_help(user: &User, words: &[&str], page: &mut String) {
     let lines: Vec<_> =
         help.lines().map(str::trim_end).filter(|line| !line.starts_with("  -h, --help")).collect();
     let text = lines.join("\n");
-    write!(
-        page,
-        "\n## {}\n\n```text\n{}\n```\n",
-        [&["fabrun"], words].concat().join(" "),
-        text.trim_end_matches("Options:").trim_end()
-    )
-    .unwrap();
+    let command = [&["fabrun"], words].concat().join(" ");
+    let text = text.trim_end_matches("Options:").trim_end();
+    write!(page, "\n## {command}\n\n```text\n{text}\n```\n").unwrap();
     let listed =
         help.lines().skip_while(|line| *line != "Commands:").skip(1).take_while(|line| !line.is_empty());
     let names = listed.filter_map(|line| line.strip_prefix("  ")?.split(' ').next());
@@ -117,13 +113,8 @@ fn add_keys(root: &Value, schema: &Value, path: &str, page: &mut String) {
             form["properties"].as_object().into_iter().flatten().filter(|_| !path.contains("backends["));
         for (name, field) in fields.filter(|(_, field)| path.is_empty() || field.get("description").is_some())
         {
-            writeln!(
-                page,
-                "| `{path}{name}` | {} | {} |",
-                value_of(root, field),
-                text(&field["description"])
-            )
-            .unwrap();
+            let meaning = text(&field["description"]);
+            writeln!(page, "| `{path}{name}` | {} | {meaning} |", value_of(root, field)).unwrap();
             add_keys(root, field, &format!("{path}{name}."), page);
         }
     }
@@ -148,14 +139,8 @@ fn routes(document: &Value) -> String {
     );
     for (path, methods) in document["paths"].as_object().into_iter().flatten() {
         for (method, operation) in methods.as_object().into_iter().flatten() {
-            writeln!(
-                page,
-                "| `{} {path}` | {} | {} |",
-                method.to_uppercase(),
-                text(&operation["x-fabrun-role"]),
-                text(&operation["summary"])
-            )
-            .unwrap();
+            let [role, summary] = ["x-fabrun-role", "summary"].map(|key| text(&operation[key]));
+            writeln!(page, "| `{} {path}` | {role} | {summary} |", method.to_uppercase()).unwrap();
         }
     }
     page

@@ -1,5 +1,6 @@
 //! A user of fabrun, with a folder, a `FABRUN_HOME` and so a server of their own.
 
+use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
@@ -8,8 +9,9 @@ use std::process::{Child, Command, Stdio};
 use serde_json::Value;
 use tempfile::{NamedTempFile, TempDir};
 
-use crate::{wait_for, wait_until};
+use crate::{Json, succeed, wait_for, wait_until};
 
+const CONFIG: &str = "home/server/config.yml";
 const STAND_IN_NVIDIA_SMI: &str = include_str!("../fixtures/nvidia-smi.sh");
 
 /// Until a test names its stand-in, the SDKs find only a closed port on loopback.
@@ -50,11 +52,8 @@ impl Running {
     pub fn start(command: &mut Command) -> Self {
         let (stdout, stderr) = (NamedTempFile::new().unwrap(), NamedTempFile::new().unwrap());
         let child = command.stdout(stdout.reopen().unwrap()).stderr(stderr.reopen().unwrap()).spawn();
-        Self {
-            child: child.unwrap_or_else(|error| panic!("cannot start {command:?}: {error}")),
-            stdout,
-            stderr,
-        }
+        let child = child.unwrap_or_else(|error| panic!("cannot start {command:?}: {error}"));
+        Self { child, stdout, stderr }
     }
 
     pub fn stdout(&self) -> String {
@@ -93,6 +92,11 @@ impl Drop for Running {
 }
 
 impl Finished {
+    #[track_caller]
+    pub fn of(command: &mut Command) -> Self {
+        Running::start(command).finish()
+    }
+
     #[track_caller]
     pub fn exits(self, code: i32) -> Self {
         assert_eq!(self.code, Some(code), "\n{}{}", self.stdout, self.stderr);
@@ -144,8 +148,12 @@ impl User {
     pub fn install(&self, name: &str, script: &str) {
         // Written by a child, since a file that this process has open for writing cannot be executed.
         let path = self.write(&format!("bin/{name}.txt"), script);
-        let installed = Command::new("install").arg(&path).arg(path.with_extension("")).status();
-        assert!(installed.unwrap().success());
+        succeed(Command::new("install").arg(&path).arg(path.with_extension("")));
+    }
+
+    /// Hides an earlier value until it is popped from `env`.
+    pub fn set_env(&mut self, name: &str, value: impl AsRef<OsStr>) {
+        self.env.push((name.into(), value.as_ref().to_str().unwrap().into()));
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -166,6 +174,14 @@ impl User {
 
     pub fn read(&self, name: &str) -> String {
         read(&self.path(name))
+    }
+
+    pub fn write_config(&self, text: impl AsRef<[u8]>) {
+        self.write(CONFIG, text);
+    }
+
+    pub fn add_config(&self, line: &str) {
+        self.write_config(format!("{}\n{line}\n", self.read(CONFIG)));
     }
 
     pub fn command(&self, arguments: &[&str]) -> Command {
@@ -195,10 +211,20 @@ impl User {
         self.start(arguments).finish()
     }
 
+    /// The output of a command that must succeed.
+    #[track_caller]
+    pub fn json(&self, arguments: &[&str]) -> Value {
+        self.run(arguments).exits(0).json()
+    }
+
+    #[track_caller]
+    pub fn run_program(&self, program: impl AsRef<Path>, arguments: &[&str]) -> Finished {
+        Finished::of(&mut self.command_with(program.as_ref(), arguments))
+    }
+
     #[track_caller]
     pub fn run_with_input(&self, arguments: &[&str], input: &str) -> Finished {
-        Running::start(self.command(arguments).stdin(File::open(self.write("input", input)).unwrap()))
-            .finish()
+        Finished::of(self.command(arguments).stdin(File::open(self.write("input", input)).unwrap()))
     }
 
     /// Starts `apply -y` on a task that has these lines.
@@ -210,14 +236,34 @@ impl User {
         self.start(&[&["apply", "-y", "-f", path.to_str().unwrap()], flags].concat())
     }
 
+    /// Returns once the attached command has said `text`.
+    #[track_caller]
+    pub fn start_task_until(&self, lines: &str, text: &str) -> Running {
+        let mut attached = self.start_task(lines, &[]);
+        attached.wait_for_text(text);
+        attached
+    }
+
     #[track_caller]
     pub fn task(&self, lines: &str) -> Finished {
-        self.start_task(lines, &[]).finish()
+        self.task_with(lines, &[])
+    }
+
+    #[track_caller]
+    pub fn task_with(&self, lines: &str, flags: &[&str]) -> Finished {
+        self.start_task(lines, flags).finish()
     }
 
     #[track_caller]
     pub fn submit(&self, name: &str, lines: &str) {
-        self.start_task(lines, &["-d", "-n", name]).finish().exits(0);
+        self.task_with(lines, &["-d", "-n", name]).exits(0);
+    }
+
+    /// Returns once the run's log has `text`.
+    #[track_caller]
+    pub fn submit_until(&self, name: &str, lines: &str, text: &str) {
+        self.submit(name, lines);
+        self.wait_for_log(name, text);
     }
 
     /// Writes a fleet with these lines to fleet.yml, and applies it.
@@ -230,28 +276,28 @@ impl User {
     /// The latest run of this name, as `ps --json` shows it.
     #[track_caller]
     pub fn describe(&self, name: &str) -> Value {
-        let runs = self.run(&["ps", "-a", "--json"]).exits(0).json();
-        runs["runs"].as_array().unwrap().iter().find(|run| run["name"] == name).cloned().unwrap_or_default()
+        let runs = self.json(&["ps", "-a", "--json"]);
+        runs["runs"].items().iter().find(|run| run["name"] == name).cloned().unwrap_or_default()
+    }
+
+    #[track_caller]
+    pub fn wait_for_run(&self, name: &str, what: &str, condition: impl Fn(&Value) -> bool) -> Value {
+        wait_for(what, || Some(self.describe(name)).filter(&condition))
     }
 
     #[track_caller]
     pub fn wait_for_status(&self, name: &str, status: &str) -> Value {
-        wait_for(&format!("{name} to be {status}"), || {
-            let run = self.describe(name);
-            assert!(
-                run["status"] == status || run["finished_at"].is_null(),
-                "it is not going to be {status}: {run:#}"
-            );
-            (run["status"] == status).then_some(run)
+        self.wait_for_run(name, &format!("{name} to be {status}"), |run| {
+            let has_status = run["status"] == status;
+            assert!(has_status || run["finished_at"].is_null(), "it is not going to be {status}: {run:#}");
+            has_status
         })
     }
 
     /// The first fleet as `fleet --json` shows it, once `condition` holds for it. It is null if there is none.
     #[track_caller]
     pub fn wait_for_fleet(&self, what: &str, condition: impl Fn(&Value) -> bool) -> Value {
-        wait_for(what, || {
-            Some(self.run(&["fleet", "--json"]).exits(0).json()["fleets"][0].clone()).filter(&condition)
-        })
+        wait_for(what, || Some(self.json(&["fleet", "--json"])["fleets"][0].clone()).filter(&condition))
     }
 
     #[track_caller]
@@ -263,7 +309,7 @@ impl User {
 
     #[track_caller]
     pub fn server_pid(&self) -> u32 {
-        self.run(&["server", "status", "--json"]).exits(0).json()["server"]["pid"].as_u64().unwrap() as u32
+        self.json(&["server", "status", "--json"])["server"]["pid"].as_u64().unwrap() as u32
     }
 }
 

@@ -15,8 +15,8 @@ use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 use tokio::runtime::Runtime;
 
-use crate::processes;
 use crate::user::User;
+use crate::{processes, serve};
 
 pub const REFUSING_SSH: &str = "#!/bin/sh\necho 'ssh: connect to host: Connection refused' >&2\nexit 255\n";
 
@@ -166,28 +166,20 @@ impl Clouds {
     }
 
     pub fn with(machines: impl Machines + 'static) -> Self {
-        let (full_zones, regions_over_quota) = Default::default();
         let shared = Shared {
             machines: Box::new(machines),
             page_size: 4,
-            full_zones,
-            regions_over_quota,
+            full_zones: Vec::new(),
+            regions_over_quota: Vec::new(),
             address_quota: 5,
         };
         let (aws, gcp, (calls, requests)) = (aws::Aws::new(), gcp::Gcp::new(), Default::default());
         let world =
             Arc::new(Mutex::new(World { aws, gcp, shared, calls, requests, faults: Box::new(|_| None) }));
-        let runtime =
-            tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
-        let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
-        let url = format!("http://{}", listener.local_addr().unwrap());
         let answer = async |State(world): State<Arc<Mutex<World>>>, request: Parts, body: Bytes| {
             world.lock().unwrap().answer(&request, &body)
         };
-        runtime.spawn(
-            axum::serve(listener, axum::Router::new().fallback(answer).with_state(world.clone()))
-                .into_future(),
-        );
+        let (url, runtime) = serve(axum::Router::new().fallback(answer).with_state(world.clone()));
         Self { url, world, has_hosts: true, _runtime: runtime }
     }
 
@@ -234,6 +226,12 @@ impl Clouds {
         kinds
     }
 
+    /// Ends an EC2 instance, as when AWS takes it back.
+    pub fn end_instance(&self, id: &str) {
+        let world = &mut *self.world();
+        world.aws.end(id, &mut world.shared);
+    }
+
     pub fn count(&self, kind: &str) -> usize {
         self.made().iter().filter(|made| *made == kind).count()
     }
@@ -243,10 +241,7 @@ impl Clouds {
 pub fn configure(user: &User, backend: &str, settings: &str, lines: &str) {
     let project = if backend == "gcp" { format!("project_id: {}, ", gcp::PROJECT) } else { String::new() };
     let backend = format!("{{type: {backend}, creds: {{type: default}}, {project}{settings}}}");
-    user.write(
-        "home/server/config.yml",
-        format!("projects: [{{name: main, backends: [{backend}]}}]\n{lines}"),
-    );
+    user.write_config(format!("projects: [{{name: main, backends: [{backend}]}}]\n{lines}"));
 }
 
 fn text(value: &Value) -> &str {

@@ -1,11 +1,10 @@
 //! `fabrun check`, on hosts whose links are really throttled and cut.
 
-use std::process::Command;
-
 use serde_json::Value;
+use xtask::Json;
 use xtask::user::User;
 
-use crate::lab::{Host, Lab, cached};
+use crate::lab::{Host, Lab, cached, shell_on_each};
 
 super::tests![
     throttled_and_cut_hosts_are_named_and_no_other,
@@ -20,10 +19,9 @@ super::tests![
 fn check(user: &User, flags: &[&str], named: &[&str]) -> Value {
     let finished = user.run(&[&["check", "lab", "--json"], flags].concat());
     let report = finished.json();
-    let others = report["nodes"].as_array().unwrap().iter().filter(|node| node["status"] != "ok");
-    let found: Vec<_> = others
-        .map(|node| format!("{} {}", node["hostname"].as_str().unwrap(), node["status"].as_str().unwrap()))
-        .collect();
+    let others = report["nodes"].items().iter().filter(|node| node["status"] != "ok");
+    let found: Vec<_> =
+        others.map(|node| format!("{} {}", node["hostname"].text(), node["status"].text())).collect();
     assert_eq!(found, named, "{} {} {}", report["pairs"], report["problems"], report["notes"]);
     assert_eq!(finished.code, Some(i32::from(report["passed"] == false)));
     report
@@ -34,8 +32,7 @@ fn throttle(host: &Host) {
 }
 
 fn throttled_and_cut_hosts_are_named_and_no_other(lab: &Lab) {
-    let hosts = lab.own_hosts(8, None);
-    let user = lab.user_with(&hosts);
+    let (hosts, user) = lab.own_fleet(8, None);
     throttle(&hosts[2]);
     let report = check(&user, &[], &["gpu3 slow"]);
     assert!(
@@ -43,8 +40,8 @@ fn throttled_and_cut_hosts_are_named_and_no_other(lab: &Lab) {
         "{report:#}"
     );
     let tested: std::collections::HashSet<_> =
-        report["pairs"].as_array().unwrap().iter().map(|pair| pair["hosts"].to_string()).collect();
-    assert_eq!(tested.len() + report["untested_pairs"].as_array().unwrap().len(), 28);
+        report["pairs"].items().iter().map(|pair| pair["hosts"].to_string()).collect();
+    assert_eq!(tested.len() + report["untested_pairs"].items().len(), 28);
     user.run(&["server", "stop"]).exits(0);
     user.task("nodes: 8\ncommands: [hostname]").exits(2).says("gpu3 is cordoned (a check found: ");
     assert!(!user.task("nodes: 7\ncommands: [hostname]").exits(0).stdout.contains("gpu3"));
@@ -57,23 +54,17 @@ fn throttled_and_cut_hosts_are_named_and_no_other(lab: &Lab) {
     // The server still reaches it, and its peers do not.
     hosts[4].shell("ip route add blackhole 10.77.0.32/27; ip route add blackhole 10.77.0.64/26");
     let report = check(&user, &["--method", "tcp"], &["gpu5 failed"]);
-    assert!(
-        report["nodes"][4]["evidence"][0].as_str().unwrap().starts_with("it is cut off from gpu1"),
-        "{report:#}"
-    );
-    let cordoned: Vec<_> =
-        report["nodes"].as_array().unwrap().iter().filter(|node| node["cordoned"] == true).collect();
+    assert!(report["nodes"][4]["evidence"][0].text().starts_with("it is cut off from gpu1"), "{report:#}");
+    let cordoned: Vec<_> = report["nodes"].items().iter().filter(|node| node["cordoned"] == true).collect();
     assert_eq!(cordoned, [&report["nodes"][4]]);
 }
 
 fn twenty_checks_of_a_healthy_fleet_accuse_nobody(lab: &Lab) {
-    let hosts = lab.own_hosts(8, None);
-    let user = lab.user_with(&hosts);
+    let (hosts, user) = lab.own_fleet(8, None);
     for _ in 0..20 {
         assert_eq!(check(&user, &["--method", "tcp"], &[])["passed"], true);
     }
-    user.submit("training", "instances: [lab-1]\ncommands: [echo started, sleep infinity]");
-    user.wait_for_log("training", "started");
+    user.submit_until("training", "instances: [lab-1]\ncommands: [echo started, sleep infinity]", "started");
     user.run(&["fleet", "cordon", "lab", "gpu8", "--reason", "a fan rattles"])
         .exits(0)
         .prints("a fan rattles");
@@ -82,19 +73,14 @@ fn twenty_checks_of_a_healthy_fleet_accuse_nobody(lab: &Lab) {
         .prints("it is busy with training, and was left alone")
         .prints("only TCP between pairs")
         .prints("Cordoned: gpu8");
-    assert!(
-        hosts.iter().all(|host| host.processes("probe").is_empty())
-            && user.describe("training")["status"] == "running"
-    );
+    assert!(hosts.iter().all(|host| host.processes("probe").is_empty()));
+    assert_eq!(user.describe("training")["status"], "running");
 }
 
 fn pytorch_and_mpi_add_up_on_cpus_and_in_an_image(lab: &Lab) {
     let user = lab.user_with(lab.plain_hosts());
-    let report = check(
-        &user,
-        &["--method", "gloo", "-e", &format!("PATH={}/bin:/usr/bin:/bin", cached("torch").display())],
-        &[],
-    );
+    let path = format!("PATH={}/bin:/usr/bin:/bin", cached("torch").display());
+    let report = check(&user, &["--method", "gloo", "-e", &path], &[]);
     user.write("check.json", report.to_string());
     user.run(&["bench", "show", "check.json"]).exits(0).prints("all_reduce on 2 ranks");
     user.run(&["check", "lab", "--method", "pytorch"])
@@ -106,7 +92,7 @@ fn pytorch_and_mpi_add_up_on_cpus_and_in_an_image(lab: &Lab) {
         .exits(0)
         .prints("with mpi on the CPUs, over TCP, in debian")
         .prints("the GPUs were not tested");
-    user.write("home/server/config.yml", "default_image: head:5000/absent");
+    user.write_config("default_image: head:5000/absent");
     user.run(&["check", "lab", "--method", "tcp"]).exits(1).prints("not in an image");
     user.write("task.yml", "type: task\nimage: busybox\ncommands: [exit 1]");
     user.run(&["check", "lab", "-f", "task.yml"])
@@ -122,30 +108,18 @@ fn nccl_is_held_to_the_published_figure_and_the_fabric(lab: &Lab) {
     let hosts = lab.own_hosts(3, Some(("infiniband", 8)));
     let tools = lab.folder.join("nccl-tests");
     std::fs::create_dir_all(&tools).unwrap();
-    crate::run(
-        Command::new("mpicc")
-            .arg(lab.folder.join("fixtures/all_reduce_perf.c"))
-            .arg("-o")
-            .arg(tools.join("all_reduce_perf")),
-    )
-    .unwrap();
-    let (user, path) =
-        (lab.user_with(&hosts), format!("PATH={}:/usr/local/bin:/usr/bin:/bin", tools.display()));
+    lab.compile_with_mpi("all_reduce_perf.c", &tools.join("all_reduce_perf"));
+    let user = lab.user_with(&hosts);
+    let path = format!("PATH={}:/usr/local/bin:/usr/bin:/bin", tools.display());
     let set = |hosts: &[Host], busbw: u32, network: &str| {
-        hosts.iter().for_each(|host| {
-            drop(host.shell(&format!("echo {busbw} >/tmp/busbw; echo {network} >/tmp/network")))
-        })
+        shell_on_each(hosts, &format!("echo {busbw} >/tmp/busbw; echo {network} >/tmp/network"))
     };
     set(&hosts, 460, "IB");
     set(&hosts[..1], 340, "IB");
     let report = check(&user, &["-e", &path], &["gpu1 slow"]);
     let result = &report["results"][0];
-    assert!(
-        report["fabric"] == "proven"
-            && result["ranks"] == 16
-            && result["published"]["published_busbw"] == 468.0,
-        "{report:#}"
-    );
+    assert!(report["fabric"] == "proven" && result["ranks"] == 16, "{report:#}");
+    assert_eq!(result["published"]["published_busbw"], 468.0, "{report:#}");
 
     user.run(&["fleet", "delete", "-y", "lab", "-i", "0"]).exits(0);
     let failure = |flags: &[&str]| user.run(&[&["check", "lab", "-e", &path], flags].concat()).exits(1);
@@ -161,13 +135,12 @@ fn nccl_is_held_to_the_published_figure_and_the_fabric(lab: &Lab) {
 }
 
 fn a_hanging_driver_or_a_dead_link_is_a_finding(lab: &Lab) {
-    let hosts = lab.own_hosts(8, None);
-    let user = lab.user_with(&hosts);
+    let (hosts, user) = lab.own_fleet(8, None);
     hosts[0].shell("touch /tmp/nvidia-smi-hangs");
     hosts[1].shell("touch /tmp/gpu-needs-reset");
     hosts[6].set_link(false);
     let report = check(&user, &["--method", "tcp"], &["gpu1 failed", "gpu2 failed", "gpu7 failed"]);
     for (node, said) in [(0, "nvidia-smi gave no answer"), (1, "`Reset`"), (6, "cannot reach it")] {
-        assert!(report["nodes"][node]["evidence"][0].as_str().unwrap().contains(said), "{report:#}");
+        assert!(report["nodes"][node]["evidence"][0].text().contains(said), "{report:#}");
     }
 }

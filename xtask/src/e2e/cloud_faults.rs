@@ -111,14 +111,8 @@ fn each_call_meets_every_fault(lab: &Lab) {
 
 fn on_aws(lab: &Lab, faults: usize) {
     let whole = vec!["address", "address", "group", "instance", "instance", "placement"];
-    Case {
-        lab,
-        host: &SharedHost::boot(lab),
-        backend: "aws",
-        choice: "regions: [us-east-1]\nresources: {gpu: 'H100:8'}",
-        whole,
-    }
-    .try_every_call(faults);
+    let choice = "regions: [us-east-1]\nresources: {gpu: 'H100:8'}";
+    Case { lab, host: &SharedHost::boot(lab), backend: "aws", choice, whole }.try_every_call(faults);
 }
 
 fn on_gcp(lab: &Lab, faults: usize) {

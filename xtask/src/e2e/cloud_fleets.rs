@@ -2,10 +2,11 @@
 
 use std::fs;
 
+use nix::sys::signal::Signal;
 use serde_json::Value;
 use xtask::clouds::{Clouds, configure};
 use xtask::user::User;
-use xtask::wait_until;
+use xtask::{Json, processes, wait_until};
 
 use super::collectives::{MPI_TASK, assert_sum_of_120, with_mpi_program};
 use super::monitor::{assert_verdict, gang};
@@ -52,22 +53,13 @@ impl Account {
 
     pub fn nodes(&self) -> Vec<Value> {
         let fleet = self.user.wait_for_fleet("a listing", |_| true);
-        fleet["nodes"]
-            .as_array()
-            .unwrap()
-            .iter()
-            .filter(|node| node["status"] != "terminating")
-            .cloned()
-            .collect()
+        fleet["nodes"].items().iter().filter(|node| node["status"] != "terminating").cloned().collect()
     }
 
     /// The names of its hosts, in the order of its nodes.
     fn host_names(&self) -> Vec<String> {
-        let nodes = self.nodes();
-        nodes
-            .iter()
-            .map(|node| self.machines.hosts()[node["instance_id"].as_str().unwrap()].name.clone())
-            .collect()
+        let name = |node: &Value| self.machines.hosts()[node["instance_id"].text()].name.clone();
+        self.nodes().iter().map(name).collect()
     }
 
     fn calls_on_a_host(&self) -> String {
@@ -128,13 +120,8 @@ fn a_roce_cluster_trains_and_leaves_nothing(lab: &Lab) {
     let (user, fleet) = (&account.user, format!("{B200S}nodes: 2"));
     user.fleet(&fleet, &[]).exits(0).prints("8 x RoCE");
     user.fleet(&fleet, &[]).exits(0).says("nothing changes");
-    let interfaces: Vec<_> = account
-        .clouds
-        .world()
-        .gcp
-        .all("instances")
-        .map(|(_, one)| one["networkInterfaces"].as_array().unwrap().len())
-        .collect();
+    let count = |(_, one): (_, &Value)| one["networkInterfaces"].items().len();
+    let interfaces: Vec<_> = account.clouds.world().gcp.all("instances").map(count).collect();
     assert_eq!((interfaces, account.clouds.calls("compute.instances.create").len()), (vec![10, 10], 1));
     assert!(account.calls_on_a_host().contains("--raid-devices=2"));
     account.sum_sixteen_ranks("image: debian");
@@ -149,18 +136,11 @@ fn assert_gpudirect_verdicts(user: &User, keys: &str, network: &str, fabric: &st
     let nccl = format!("IDLE=1 stand-in-nccl {network} 2");
     user.task(&gang("idle", keys, &nccl)).exits(0);
     assert_verdict(user, "idle", "unproven", "counters have not grown");
-    user.submit(
-        "busy",
-        &gang("busy", keys, &format!("{nccl}; echo 900000000 >/tmp/sent; sleep infinity"))
-            .replace("name: busy\n", ""),
-    );
+    let busy = gang("busy", keys, &format!("{nccl}; echo 900000000 >/tmp/sent; sleep infinity"));
+    user.submit("busy", &busy.replace("name: busy\n", ""));
     wait_until("the proof", || user.describe("busy")["fabric"] == "proven");
-    assert_verdict(
-        user,
-        "busy",
-        "proven",
-        &format!("NCCL uses {network} with GPUDirect, and each node's {fabric} ports"),
-    );
+    let evidence = format!("NCCL uses {network} with GPUDirect, and each node's {fabric} ports");
+    assert_verdict(user, "busy", "proven", &evidence);
     user.run(&["stop", "-y", "busy"]).exits(0);
     let stopped = user.task(&gang("slow", keys, "stand-in-nccl Socket 2; sleep infinity")).exits(125);
     stopped.says(&format!("fell back from {fabric} to TCP")).says("plugin-not-loaded");
@@ -256,8 +236,7 @@ fn a_node_that_fails_its_check_is_given_back(lab: &Lab) {
     user.write("fleet.yml", checked(&format!("type: fleet\n{H100S}nodes: 2\nruntime: process")));
     let mut applying = user.start(&["apply", "-y", "-f", "fleet.yml"]);
     applying.wait_for_text("Checking ");
-    nix::sys::signal::kill(nix::unistd::Pid::from_raw(applying.child.id() as i32), nix::sys::signal::SIGINT)
-        .unwrap();
+    processes::signal(applying.child.id(), Signal::SIGINT);
     applying.finish().exits(130).says("nothing is left");
     assert_eq!(clouds.made(), [""; 0]);
 }
@@ -268,13 +247,9 @@ fn a_lost_node_fails_its_run_and_is_replaced_in_its_zone(lab: &Lab) {
     clouds.world().shared.full_zones = vec!["us-east-1a".into()];
     user.fleet(&format!("{H100S}nodes: 2\nruntime: process\nsetup: ['hostname >/opt/set-up']"), &[]).exits(0);
     clouds.world().shared.full_zones.clear();
-    let mut run = user.start_task("nodes: 2\ncommands: [echo started, sleep infinity]", &[]);
-    run.wait_for_text("[1] started");
+    let run = user.start_task_until("nodes: 2\ncommands: [echo started, sleep infinity]", "[1] started");
     let lost = account.nodes()[1]["instance_id"].clone();
-    {
-        let world = &mut *clouds.world();
-        world.aws.end(lost.as_str().unwrap(), &mut world.shared);
-    }
+    clouds.end_instance(lost.text());
     run.finish().exits(125).says("node 1 (").says("node-lost").says("node-lost");
 
     let names = |lines: Vec<&str>| -> Vec<_> { lines.iter().map(|line| line[4..].to_owned()).collect() };
@@ -310,19 +285,16 @@ fn idle_nodes_and_the_ttl_end_while_the_server_is_away(lab: &Lab) {
         let limits = "nodes: {min: 1, target: 3}\nruntime: process\nidle_duration: 8s\nttl: 60s";
         account.user.fleet(&format!("{fleet}{limits}"), &[]).exits(0);
         let last = &account.nodes()[2]["hostname"];
-        account.user.submit(
-            "busy",
-            &format!("instances: [{{hostname: {last}}}]\ncommands: [echo started, sleep infinity]"),
-        );
-        account.user.wait_for_log("busy", "started");
+        let task = format!("instances: [{{hostname: {last}}}]\ncommands: [echo started, sleep infinity]");
+        account.user.submit_until("busy", &task, "started");
         account.user.run(&["server", "stop"]).exits(0);
         account
     });
     // One node is the fleet's minimum, one is idle, and one has a job.
     for running in [2, 0] {
-        accounts.iter().for_each(|account| {
-            wait_until("nodes to end themselves", || account.machines.running() == running)
-        });
+        for account in &accounts {
+            wait_until("nodes to end themselves", || account.machines.running() == running);
+        }
     }
     for Account { user, clouds, .. } in &accounts {
         user.wait_for_fleet("the server to catch up", |fleet| fleet["status"] == "terminated");
@@ -334,12 +306,11 @@ fn the_ttl_ends_a_busy_fleet(lab: &Lab) {
     let Account { user, clouds, .. } = &Account::new(lab, "aws", "");
     let fleet = format!("{H100S}nodes: 1\nruntime: process\n");
     user.fleet(&fleet, &[]).exits(0);
-    let mut run = user.start_task("commands: [echo started, sleep infinity]", &[]);
-    run.wait_for_text("started");
+    let run = user.start_task_until("commands: [echo started, sleep infinity]", "started");
     user.run(&["fleet", "delete", "-y", "gpus"]).exits(2).says("--force");
     user.fleet(&format!("{fleet}ttl: 1s"), &[]).exits(2).says("has run out");
     let created: jiff::Timestamp =
-        user.wait_for_fleet("a listing", |_| true)["created_at"].as_str().unwrap().parse().unwrap();
+        user.wait_for_fleet("a listing", |_| true)["created_at"].text().parse().unwrap();
     user.fleet(&format!("{fleet}ttl: {}", jiff::Timestamp::now().duration_since(created).as_secs() + 5), &[])
         .exits(0);
     run.finish().exits(125).says("the fleet gpus reached its `ttl`");
@@ -348,8 +319,8 @@ fn the_ttl_ends_a_busy_fleet(lab: &Lab) {
 
 fn a_fleets_owner_cannot_end_another_users_run(lab: &Lab) {
     let Account { user, clouds, .. } = &Account::new(lab, "aws", "");
-    let (server, fleet) =
-        (xtask::team::Server::start(user, &[]), format!("{H100S}nodes: 1\nruntime: process\n"));
+    let server = xtask::team::Server::start(user, &[]);
+    let fleet = format!("{H100S}nodes: 1\nruntime: process\n");
     let [(ada, _), (bo, token)] = ["ada", "bo"].map(|name| server.add(name, "member"));
     let fleet = fleet + "env: [HF_ENDPOINT=http://ada.example.com]\n";
     ada.fleet(&fleet, &[]).exits(0);
@@ -359,15 +330,8 @@ fn a_fleets_owner_cannot_end_another_users_run(lab: &Lab) {
     bo.submit("train", "commands: [sleep infinity]");
     ada.run(&["fleet", "delete", "-y", "--force", "gpus"]).exits(2).says("belongs to bo");
     ada.fleet(&format!("{fleet}ttl: 1h"), &[]).exits(2).says("belongs to bo");
-    assert!(
-        !server
-            .client(&token)
-            .get("/")
-            .is(200)
-            .holds("train")
-            .text
-            .contains("Only rented nodes have a price")
-    );
+    let page = server.client(&token).get("/").is(200).holds("train");
+    assert!(!page.text.contains("Only rented nodes have a price"));
     bo.run(&["stop", "-y", "train"]).exits(0);
     ada.run(&["fleet", "delete", "-y", "gpus"]).exits(0);
     wait_until("the instance to go", || clouds.made().is_empty());

@@ -1,10 +1,8 @@
 //! Sixteen ranks on two hosts sum their rank numbers, through each way of launching.
 
-use std::process::Command;
-
 use xtask::user::{Finished, User};
 
-use crate::lab::{Host, Lab, cached};
+use crate::lab::{Host, Lab, cached, shell_on_each};
 
 super::tests![
     torchrun_with_dstack_flags,
@@ -74,8 +72,7 @@ fn torchrun_with_no_flags(lab: &Lab) {
 }
 
 pub fn with_mpi_program(lab: &Lab, user: User) -> User {
-    let source = lab.folder.join("fixtures/all_reduce.c");
-    crate::run(Command::new("mpicc").arg(source).arg("-o").arg(user.path("all_reduce"))).unwrap();
+    lab.compile_with_mpi("all_reduce.c", &user.path("all_reduce"));
     user
 }
 
@@ -91,18 +88,15 @@ struct SharedAddress<'a>(&'a [Host], &'a str);
 
 impl<'a> SharedAddress<'a> {
     fn add(hosts: &'a [Host], name: &'a str) -> Self {
-        for host in hosts {
-            host.shell(&format!(
-                "ip link add {name} up type bridge; ip address add 172.17.0.1/16 dev {name}"
-            ));
-        }
+        let script = format!("ip link add {name} up type bridge; ip address add 172.17.0.1/16 dev {name}");
+        shell_on_each(hosts, &script);
         Self(hosts, name)
     }
 }
 
 impl Drop for SharedAddress<'_> {
     fn drop(&mut self) {
-        self.0.iter().for_each(|host| drop(host.shell(&format!("ip link delete {}", self.1))));
+        shell_on_each(self.0, &format!("ip link delete {}", self.1));
     }
 }
 
@@ -163,9 +157,6 @@ fn mpi_ranks_start_in_their_own_nodes_folder(lab: &Lab) {
     "#;
     let user = lab.user_with(lab.plain_hosts());
     for backend in ["remote", "local"] {
-        assert_eq!(
-            user.start_task(task, &["-b", backend]).finish().exits(0).sorted_lines(),
-            ["[0] 0 0", "[0] 1 1"]
-        );
+        assert_eq!(user.task_with(task, &["-b", backend]).exits(0).sorted_lines(), ["[0] 0 0", "[0] 1 1"]);
     }
 }

@@ -1,8 +1,8 @@
 //! The Docker runtime, on real engines.
 
-use std::io::{Read, Write};
+use std::io::Write;
 
-use serde_json::{Value, json};
+use serde_json::Value;
 use xtask::wait_until;
 
 use crate::lab::{Lab, REGISTRY_PASSWORD, fleet_of};
@@ -40,8 +40,7 @@ fn the_container_gets_what_the_task_asks_for(lab: &Lab) {
           - cat input.txt /data/file; ls /dev/infiniband; df -m /dev/shm | awk 'END {print $2}'; stat -c %U input.txt
           - (setsid sleep 4006 &); echo ready; sleep 4006
     ";
-    user.submit("boxed", task);
-    user.wait_for_log("boxed", "ready");
+    user.submit_until("boxed", task, "ready");
     let log = user.run(&["logs", "boxed"]).stdout;
     assert!(log.starts_with("uid=1234(ada) gid=100(users) groups=44(video),100(users)\n/app\n/home/ada yes *** 2\nsent\nmounted\n"), "{log}");
     assert!(log.contains("uverbs0") && log.ends_with("128\nada\nready\n"), "{log}");
@@ -50,20 +49,14 @@ fn the_container_gets_what_the_task_asks_for(lab: &Lab) {
     let inspected = host.shell("docker inspect $(docker ps -q)");
     let container = &serde_json::from_str::<Value>(&inspected).unwrap()[0];
     assert!(!inspected.contains("hunter2"));
-    assert_eq!(
-        (&container["HostConfig"]["NetworkMode"], &container["Config"]["Labels"]["team"]),
-        (&json!("host"), &json!("vision"))
-    );
+    assert_eq!(container["HostConfig"]["NetworkMode"], "host");
+    assert_eq!(container["Config"]["Labels"]["team"], "vision");
     // Where this machine may not lift the limit, the user is told instead.
     let is_unlimited = user.run(&["ssh", "boxed", "ulimit -l"]).exits(0).stdout == "unlimited\n";
-    assert_eq!(
-        is_unlimited,
-        !host.shell("(ulimit -l unlimited) 2>/dev/null || echo refused").contains("refused")
-    );
-    assert_eq!(
-        user.describe("boxed")["jobs"][0]["warnings"].to_string().contains("locked memory"),
-        !is_unlimited
-    );
+    let is_refused = host.shell("(ulimit -l unlimited) 2>/dev/null || echo refused").contains("refused");
+    assert_eq!(is_unlimited, !is_refused);
+    let warnings = user.describe("boxed")["jobs"][0]["warnings"].to_string();
+    assert_eq!(warnings.contains("locked memory"), !is_unlimited);
 
     user.run(&["stop", "-y", "boxed"]).exits(0);
     assert!(host.processes("sleep 4006").is_empty() && host.shell("docker ps -aq").is_empty());
@@ -88,11 +81,8 @@ fn a_container_gets_what_nccl_needs_unasked(lab: &Lab) {
     let kibibytes = |text: &str| text.split_whitespace().find_map(|word| word.parse::<u64>().ok()).unwrap();
     assert!(kibibytes(&run.exits(0).stdout).abs_diff(kibibytes(&host.shell("cat /proc/meminfo")) / 2) < 8);
     let capabilities = host.shell("cat /run/last-driver-capabilities");
-    assert!(
-        ["compute", "utility", "graphics", "video"].iter().all(|name| capabilities.contains(name))
-            && !capabilities.contains("display"),
-        "{capabilities}"
-    );
+    let has_all = ["compute", "utility", "graphics", "video"].iter().all(|name| capabilities.contains(name));
+    assert!(has_all && !capabilities.contains("display"), "{capabilities}");
 }
 
 fn the_images_own_command_and_an_entrypoint(lab: &Lab) {
@@ -128,10 +118,10 @@ fn a_private_image_is_pulled_with_registry_auth(lab: &Lab) {
 
 fn the_default_image_is_a_setting_and_has_a_virtual_environment(lab: &Lab) {
     let user = lab.user_with(lab.docker_hosts());
-    let plan = user.start_task("commands: [date]", &["--dry-run", "--json"]).finish().exits(0).json();
+    let plan = user.task_with("commands: [date]", &["--dry-run", "--json"]).exits(0).json();
     assert_eq!(plan["image"], "dstackai/base:0.16-base-ubuntu24.04");
 
-    user.write("home/server/config.yml", "default_image: debian");
+    user.write_config("default_image: debian");
     let finished = user
         .task("commands: [pwd, 'command -v pip', ls -d /dstack/venv/bin, 'echo $- | grep -c i']")
         .exits(0);
@@ -152,10 +142,9 @@ fn bash_is_interactive_but_quiet_and_never_waits_for_a_key(lab: &Lab) {
     user.task("image: debian\nshell: bash\ncommands: [if]").exits(2).prints("syntax error");
     user.task("image: busybox\nshell: bash\ncommands: [date]").exits(125).says("cannot start /bin/bash");
 
-    user.submit(
-        "stopped",
-        "image: debian\nshell: bash\nstop_duration: off\ncommands: [echo up, sleep 4009, echo went on]",
-    );
+    let task =
+        "image: debian\nshell: bash\nstop_duration: off\ncommands: [echo up, sleep 4009, echo went on]";
+    user.submit("stopped", task);
     wait_until("the job to sleep", || !lab.docker_hosts()[0].processes("sleep 4009").is_empty());
     user.run(&["stop", "-y", "stopped"]).exits(0);
     assert_eq!(user.run(&["logs", "stopped"]).stdout.trim(), "up");
@@ -172,16 +161,14 @@ fn a_fleet_can_ask_for_plain_processes(lab: &Lab) {
 fn ssh_cp_and_ports_reach_into_the_container(lab: &Lab) {
     let user = lab.user_with(lab.docker_hosts());
     let task = "name: web\nnodes: 2\nimage: busybox\nports: ['18080:8080']\ncommands: [httpd -p 127.0.0.1:8080, echo up, sleep 4007]";
-    let mut attached = user.start_task(task, &[]);
-    attached.wait_for_text("[0] up");
+    let mut attached = user.start_task_until(task, "[0] up");
     attached.wait_for_text("Port 8080 is forwarded to 127.0.0.1:18080");
 
     user.write("site/index.html", "hello from the job");
     user.run(&["cp", "site/.", "web:"]).exits(0);
-    let (mut connection, mut page) =
-        (std::net::TcpStream::connect("127.0.0.1:18080").unwrap(), String::new());
+    let mut connection = std::net::TcpStream::connect("127.0.0.1:18080").unwrap();
     connection.write_all(b"GET / HTTP/1.0\r\n\r\n").unwrap();
-    connection.read_to_string(&mut page).unwrap();
+    let page = std::io::read_to_string(&connection).unwrap();
     assert!(page.ends_with("hello from the job"), "{page}");
 
     user.run(&["ssh", "web", "--job", "1", "hostname >name"]).exits(0);
@@ -193,8 +180,7 @@ fn ssh_cp_and_ports_reach_into_the_container(lab: &Lab) {
 
 fn a_container_that_is_removed_fails_the_run(lab: &Lab) {
     let user = lab.user_with(lab.docker_hosts());
-    let mut run = user.start_task("image: busybox\ncommands: [echo started, sleep 4008]", &[]);
-    run.wait_for_text("started");
+    let run = user.start_task_until("image: busybox\ncommands: [echo started, sleep 4008]", "started");
     lab.docker_hosts()[0].shell("docker kill $(docker ps -q)");
     run.finish().exits(125).says("the container ended before its job did");
 }
@@ -216,8 +202,7 @@ fn files_leave_what_the_user_changed_in_a_volume(lab: &Lab) {
 fn a_container_that_lost_its_supervisor_before_it_started_is_removed(lab: &Lab) {
     let hosts = &lab.docker_hosts()[..1];
     let (user, host) = (lab.user_with(hosts), &hosts[0]);
-    user.submit("model", "image: busybox\ncommands: [echo up, sleep 4011]");
-    user.wait_for_log("model", "up");
+    user.submit_until("model", "image: busybox\ncommands: [echo up, sleep 4011]", "up");
     let labels = r#"docker inspect -f '{{range $k, $v := .Config.Labels}}--label {{$k}}={{$v}} {{end}}--name {{.Name}}' $(docker ps -q)"#;
     let options = host.shell(labels);
     user.run(&["stop", "-y", "model"]).exits(0);

@@ -1,6 +1,7 @@
 //! `fabrun doctor host`, on a host whose sysfs tree and `nvidia-smi` are spoilt in one way at a time.
 
 use serde_json::Value;
+use xtask::Json;
 
 use crate::lab::Lab;
 
@@ -75,8 +76,7 @@ fn each_fault_of_a_host_is_named_and_no_other(lab: &Lab) {
         );
         let report: Value =
             serde_json::from_str(&hosts[0].shell(&format!("{SET_UP}\n{spoil}\n{doctor}"))).unwrap();
-        let rules: Vec<_> =
-            report["findings"].as_array().unwrap().iter().map(|finding| &finding["rule"]).collect();
+        let rules: Vec<_> = report["findings"].items().iter().map(|finding| &finding["rule"]).collect();
         assert_eq!(rules, expected, "{spoil}: {report:#}");
     }
 }

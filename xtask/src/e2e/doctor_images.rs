@@ -4,8 +4,9 @@ use std::fs;
 use std::process::Command;
 
 use serde_json::Value;
-use xtask::images::{Layer, OFI_FOLDER, SITE_PACKAGES, succeed};
-use xtask::user::Running;
+use xtask::images::{Layer, OFI_FOLDER, SITE_PACKAGES};
+use xtask::user::Finished;
+use xtask::{Json, succeed};
 
 use crate::lab::{Lab, cached};
 
@@ -95,32 +96,20 @@ fn the_resolver_agrees_with_the_real_loader(lab: &Lab) {
             vec!["/opt/venv/bin/python3", &torch]
         };
         if random.roll(3) > 0 {
-            succeed(
-                Command::new("ldconfig")
-                    .arg("-r")
-                    .arg(image.root())
-                    .args(["-c", ["new", "compat"][random.roll(2)]]),
-            );
+            let format = ["new", "compat"][random.roll(2)];
+            succeed(Command::new("ldconfig").arg("-r").arg(image.root()).args(["-c", format]));
         }
-        let variables = [
-            format!("LD_LIBRARY_PATH={}", ["", "", "/c:/a", "/gone:/linked", "/b;/c"][random.roll(5)]),
-            format!(
-                "LD_PRELOAD={}",
-                ["", "", "", "", "/b/libnccl.so.2", "libfabric.so.1", "/c/libfabric.so.1 libnccl.so.2"]
-                    [random.roll(7)]
-            ),
-        ];
+        let search = ["", "", "/c:/a", "/gone:/linked", "/b;/c"][random.roll(5)];
+        let preloads =
+            ["", "", "", "", "/b/libnccl.so.2", "libfabric.so.1", "/c/libfabric.so.1 libnccl.so.2"];
+        let preload = preloads[random.roll(7)];
+        let variables = [format!("LD_LIBRARY_PATH={search}"), format!("LD_PRELOAD={preload}")];
         // `$ORIGIN` of a program is read from /proc.
         let script =
             r#"mkdir "$0/proc" && mount --rbind /proc "$0/proc" && exec chroot "$0" /bin/busybox env "$@""#;
-        let real = Running::start(
-            Command::new("unshare")
-                .args(["--mount", "sh", "-c", script])
-                .arg(image.root())
-                .args(&variables)
-                .args(&command),
-        )
-        .finish();
+        let mut unshare = Command::new("unshare");
+        unshare.args(["--mount", "sh", "-c", script]).arg(image.root());
+        let real = Finished::of(unshare.args(&variables).args(&command));
         let target = format!("rootfs:{}", image.root().display());
         let report =
             user.run(&["doctor", "--json", &target, "-e", &variables[0], "-e", &variables[1]]).json();
@@ -135,11 +124,8 @@ fn the_resolver_agrees_with_the_real_loader(lab: &Lab) {
             ("libnccl-net.so", &program["network"]["loaded"]),
             ("libfabric.so.1", &program["libfabric"]),
         ] {
-            assert_eq!(
-                library["path"].as_str(),
-                real.stdout.lines().find(|path| path.ends_with(name)),
-                "{context}"
-            );
+            let loaded = real.stdout.lines().find(|path| path.ends_with(name));
+            assert_eq!(library["path"].as_str(), loaded, "{context}");
             ways.extend(library["found_by"].as_str().map(str::to_owned));
         }
     }
@@ -152,16 +138,16 @@ fn the_resolver_agrees_with_the_real_loader(lab: &Lab) {
 fn real_wheels_give_their_versions(lab: &Lab) {
     let user = lab.user();
     let stack = |folder: &str| {
-        user.run(&["doctor", "--json", &format!("rootfs:{}", cached(folder).display())]).exits(0).json()["stacks"][0].clone()
+        user.json(&["doctor", "--json", &format!("rootfs:{}", cached(folder).display())])["stacks"][0].clone()
     };
     assert_eq!(stack("nccl")["nccl_files"][0]["version"], "2.27.5");
 
     let ask = "import torch; print('.'.join(map(str, torch.cuda.nccl.version()))); print(open('/proc/self/maps').read())";
-    let real = Running::start(Command::new(cached("torch/bin/python")).args(["-c", ask])).finish().exits(0);
+    let real = Finished::of(Command::new(cached("torch/bin/python")).args(["-c", ask])).exits(0);
     let nccl = &stack("torch")["programs"][0]["nccl"];
     assert!(nccl["found_by"] == "RPATH" || nccl["found_by"] == "RUNPATH", "{nccl:#}");
-    let path = format!("{}{}\n", cached("torch").display(), nccl["path"].as_str().unwrap());
-    real.prints(&path).prints(&format!("{}\n", nccl["version"].as_str().unwrap()));
+    let path = format!("{}{}\n", cached("torch").display(), nccl["path"].text());
+    real.prints(&path).prints(&format!("{}\n", nccl["version"].text()));
 }
 
 fn images_come_from_docker_and_from_a_registry(lab: &Lab) {
@@ -184,12 +170,7 @@ fn images_come_from_docker_and_from_a_registry(lab: &Lab) {
         let printed = host.shell(&doctor(target));
         let report: Value = serde_json::from_str(&printed).expect(&printed);
         assert_eq!(report["stacks"][0]["programs"][0]["nccl"]["version"], "2.27.5");
-        report["findings"]
-            .as_array()
-            .unwrap()
-            .iter()
-            .map(|finding| finding["rule"].as_str().unwrap().to_owned())
-            .collect::<Vec<_>>()
+        Vec::from_iter(report["findings"].items().iter().map(|finding| finding["rule"].text().to_owned()))
     };
     assert_eq!(
         rules("docker:reviewed"),

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 use xtask::user::User;
-use xtask::{processes, wait_until};
+use xtask::{Json, processes, wait_until};
 
 use crate::lab::{Lab, fleet_of};
 
@@ -17,7 +17,7 @@ super::tests![
 ];
 
 fn fleets(user: &User) -> Vec<Value> {
-    user.run(&["fleet", "--json"]).exits(0).json()["fleets"].as_array().unwrap().clone()
+    user.json(&["fleet", "--json"])["fleets"].items().to_vec()
 }
 
 fn hosts_report_what_they_have(lab: &Lab) {
@@ -41,10 +41,8 @@ fn hosts_that_differ_by_port_have_their_own_names(lab: &Lab) {
     // Nothing listens on the second.
     user.fleet(&fleet_of("{hostname: node1, port: 22}, {hostname: node1, port: 23}, node2"), &[]).exits(1);
     let fleet = &fleets(&user)[0];
-    assert_eq!(
-        [0, 1, 2].map(|index| fleet["nodes"][index]["hostname"].clone()),
-        ["node1:22", "node1:23", "node2"]
-    );
+    let names = [0, 1, 2].map(|index| fleet["nodes"][index]["hostname"].clone());
+    assert_eq!(names, ["node1:22", "node1:23", "node2"]);
     user.task("instances: [{hostname: node1}]\ncommands: [hostname]").exits(0).prints("node1");
 }
 
@@ -57,7 +55,7 @@ fn applying_again_changes_nothing_and_a_change_is_shown_first(lab: &Lab) {
     user.write("fleet.yml", format!("type: fleet\nenv: [SITE=hunter2]\n{}", fleet_of("node1, node2")));
     let declined = user.run_with_input(&["apply", "-f", "fleet.yml"], "n\n").exits(1);
     assert!(!declined.says("+ ssh_config.hosts: node2").says("+ env.SITE").stderr.contains("hunter2"));
-    assert_eq!(fleets(&user)[0]["nodes"].as_array().unwrap().len(), 1);
+    assert_eq!(fleets(&user)[0]["nodes"].items().len(), 1);
 
     user.run_with_input(&["apply", "-f", "fleet.yml"], "y\n").exits(0).prints("node2");
     assert!(processes::children(user.server_pid()).contains(&connections[0]));
@@ -87,8 +85,7 @@ fn a_nameless_fleet_is_remembered_by_its_file(lab: &Lab) {
 fn a_busy_fleet_needs_force(lab: &Lab) {
     let hosts = lab.plain_hosts();
     let user = lab.user_with(hosts);
-    user.submit("busy", "nodes: 2\ncommands: [echo started, sleep 4001]");
-    user.wait_for_log("busy", "started");
+    user.submit_until("busy", "nodes: 2\ncommands: [echo started, sleep 4001]", "started");
 
     user.run(&["apply", "-y", "-f", "fleet.yml"]).exits(0);
     user.fleet(&fleet_of("node1"), &[]).exits(2).says("busy with busy").says("--force");
@@ -108,11 +105,7 @@ fn once_there_is_a_fleet_only_b_local_runs_here(lab: &Lab) {
     let user = lab.user_with(lab.plain_hosts());
     user.task("commands: [hostname]").exits(0).prints("node1");
     user.task("instances: [lab-1]\ncommands: [hostname]").exits(0).prints("node2");
-    user.start_task("commands: [hostname]", &["-b", "local"])
-        .finish()
-        .exits(0)
-        .says("on this machine")
-        .prints("head");
+    user.task_with("commands: [hostname]", &["-b", "local"]).exits(0).says("on this machine").prints("head");
 }
 
 fn hosts_that_cannot_run_a_task_say_why(lab: &Lab) {

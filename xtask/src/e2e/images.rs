@@ -4,9 +4,9 @@ use std::fs;
 use std::process::Command;
 
 use serde_json::Value;
-use xtask::images::{Layer, OFI_FOLDER, succeed};
+use xtask::images::{Layer, OFI_FOLDER};
 use xtask::user::{Running, User};
-use xtask::wait_until;
+use xtask::{Json, succeed, wait_until};
 
 use super::collectives::{MPI_TASK, assert_sum_of_120, with_mpi_program};
 use crate::lab::{Lab, REGISTRY_PASSWORD, cached};
@@ -32,11 +32,8 @@ impl Mirror {
             uv = if parts[0] == "uv" { parts[1].to_owned() } else { uv };
             fs::copy(wheel.path(), files.path(&format!("simple/{}/{name}", parts[0]))).unwrap();
         }
-        let server = Running::start(
-            Command::new("python3")
-                .args(["-m", "http.server", "-b", "10.77.0.1", "8000"])
-                .current_dir(files.root()),
-        );
+        let serve = ["-m", "http.server", "-b", "10.77.0.1", "8000"];
+        let server = Running::start(Command::new("python3").args(serve).current_dir(files.root()));
         wait_until("the mirror", || std::net::TcpStream::connect("10.77.0.1:8000").is_ok());
         let lines = format!(
             "type: image\nnetwork: host\nmirrors: {{pypi: '{MIRROR}/simple', github: '{MIRROR}', efa_installer: '{MIRROR}'}}\nversions: {{uv: {uv}}}\n"
@@ -53,23 +50,15 @@ impl Mirror {
 
     fn wheel(&self, name: &str, version: &str, requires: &str, content: Layer) {
         let stem = format!("{}-{version}", name.replace('-', "_"));
+        let metadata = format!("Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{requires}");
+        let tags = "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n";
         let content = content
-            .file(
-                &format!("{stem}.dist-info/METADATA"),
-                format!("Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{requires}"),
-            )
-            .file(
-                &format!("{stem}.dist-info/WHEEL"),
-                "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
-            )
+            .file(&format!("{stem}.dist-info/METADATA"), metadata)
+            .file(&format!("{stem}.dist-info/WHEEL"), tags)
             .file(&format!("{stem}.dist-info/RECORD"), "");
         let wheel = self.files.path(&format!("simple/{name}/{stem}-py3-none-any.whl"));
-        succeed(
-            Command::new("sh")
-                .args(["-c", r#"python3 -m zipfile -c "$0" *"#])
-                .arg(wheel)
-                .current_dir(content.root()),
-        );
+        let zip = r#"python3 -m zipfile -c "$0" *"#;
+        succeed(Command::new("sh").args(["-c", zip]).arg(wheel).current_dir(content.root()));
     }
 }
 
@@ -82,10 +71,7 @@ impl Drop for Mirror {
 /// A user whose Docker is the first host's, and who has logged in to the registry.
 fn builder(lab: &Lab) -> User {
     let mut user = lab.user_with(lab.docker_hosts());
-    user.env.push((
-        "DOCKER_HOST".into(),
-        format!("unix:///proc/{}/root/run/docker.sock", lab.docker_hosts()[0].pid),
-    ));
+    user.set_env("DOCKER_HOST", format!("unix:///proc/{}/root/run/docker.sock", lab.docker_hosts()[0].pid));
     docker(&user, &["login", "-u", "ada", "-p", REGISTRY_PASSWORD, "head:5000"]);
     docker(&user, &["tag", "debian", "debian:12"]);
     user
@@ -93,7 +79,12 @@ fn builder(lab: &Lab) -> User {
 
 #[track_caller]
 fn docker(user: &User, arguments: &[&str]) -> String {
-    Running::start(&mut user.command_with("docker".as_ref(), arguments)).finish().exits(0).stdout
+    user.run_program("docker", arguments).exits(0).stdout
+}
+
+#[track_caller]
+fn run_in(user: &User, image: &str, command: &[&str]) -> String {
+    docker(user, &[&["run", "--rm", "--network=none", image], command].concat())
 }
 
 fn an_image_file_is_built_pushed_and_trained_in(lab: &Lab) {
@@ -118,14 +109,14 @@ fn an_image_file_is_built_pushed_and_trained_in(lab: &Lab) {
 
     let login = format!("registry_auth: {{username: ada, password: \"{REGISTRY_PASSWORD}\"}}");
     let task = format!("image: ./image.yml\n{login}{}", MPI_TASK.replace("files: [all_reduce]\n", ""));
-    user.start_task(&task, &["--dry-run"]).finish().exits(0).says("Docker with head:5000/train:");
+    user.task_with(&task, &["--dry-run"]).exits(0).says("Docker with head:5000/train:");
     assert!(!docker(&user, &["images"]).contains("head:5000/train"));
     assert_sum_of_120(user.task(&task).says("No findings").says("Pushed"), ["dock1", "dock2"]);
 
     let build = || user.run(&["image", "build", "-f", "image.yml"]).exits(0);
     let first = build().says("is up to date").stdout.trim().to_owned();
     let look = "python -c 'import six'; pip --version; uv --version; cat /note; ls -A";
-    let seen = docker(&user, &["run", "--rm", "--network=none", &first, "sh", "-ec", look]);
+    let seen = run_in(&user, &first, &["sh", "-ec", look]);
     assert!(
         seen.contains("/opt/venv/") && seen.contains("1 \\\nRUN false\n") && !seen.contains(".env"),
         "{seen}"
@@ -134,19 +125,14 @@ fn an_image_file_is_built_pushed_and_trained_in(lab: &Lab) {
     let second = build().stdout.trim().to_owned();
     let [before, after] = [&first, &second]
         .map(|name| docker(&user, &["inspect", "-f", "{{range .RootFS.Layers}}{{println .}}{{end}}", name]));
-    assert_eq!(
-        before.lines().zip(after.lines()).filter(|(old, new)| old != new).count(),
-        1,
-        "{before}\n{after}"
-    );
+    let changed_layers = before.lines().zip(after.lines()).filter(|(old, new)| old != new).count();
+    assert_eq!(changed_layers, 1, "{before}\n{after}");
 
     // The manual's recipe for an upgrade.
     for (image, file) in [(&*first, "before.json"), ("image.yml", "after.json")] {
         user.write("login.yml", format!("type: task\nimage: a\n{login}"));
-        user.write(
-            file,
-            user.run(&["check", "lab", "-f", "login.yml", "--image", image, "--json"]).exits(0).stdout,
-        );
+        let checked = user.run(&["check", "lab", "-f", "login.yml", "--image", image, "--json"]).exits(0);
+        user.write(file, checked.stdout);
     }
     user.run(&["bench", "compare", "before.json", "after.json", "--threshold", "100"])
         .exits(0)
@@ -160,11 +146,8 @@ fn serve_vendors(lab: &Lab, mirror: &Mirror) -> String {
         .library(&format!("{files}/opt/amazon/efa/lib/libfabric.so.1"), "", &[], &[])
         .ofi(&format!("{files}{OFI_FOLDER}/libnccl-net-ofi.so"), "1.20.0", &["libfabric.so.1"])
         .link(&format!("{files}{OFI_FOLDER}/libnccl-net.so"), "libnccl-net-ofi.so");
-    succeed(
-        Command::new("install")
-            .arg(lab.folder.join("fixtures/efa-installer.sh"))
-            .arg(installer.path("aws-efa-installer/efa_installer.sh")),
-    );
+    let script = lab.folder.join("fixtures/efa-installer.sh");
+    succeed(Command::new("install").arg(script).arg(installer.path("aws-efa-installer/efa_installer.sh")));
     let installer = mirror.archive("aws-efa-installer-1.49.0.tar.gz", &installer);
     let gdrcopy = Layer::default()
         .library("g/libgdrapi.so.2", "", &[], &[])
@@ -212,10 +195,7 @@ fn an_efa_image_replaces_its_bases_stack(lab: &Lab) {
     user.write("image.yml", &file);
     let built = user.run(&["image", "build", "-f", "image.yml", "-t", "efa:1"]).exits(0).says("No findings");
     assert_eq!(built.stderr.matches("NCCL       2.30.4 at /opt/venv/").count(), 2, "{}", built.stderr);
-    let loads = docker(
-        &user,
-        &["run", "--rm", "--network=none", "efa:1", "ldd", "/opt/nccl-tests/build/all_reduce_perf"],
-    );
+    let loads = run_in(&user, "efa:1", &["ldd", "/opt/nccl-tests/build/all_reduce_perf"]);
     assert!(loads.contains("libnccl.so.2 => /opt/nccl/lib/"), "{loads}");
 
     user.run(&["image", "diff", "vendor:1", "efa:1"])
@@ -229,19 +209,11 @@ fn an_efa_image_replaces_its_bases_stack(lab: &Lab) {
     succeed(&mut user.command_with(&cached("cyclonedx/bin/python"), &["-c", validate]));
     let bill: Value = serde_json::from_str(&user.read("bom.json")).unwrap();
     let named = |prefix: &str| {
-        bill["components"]
-            .as_array()
-            .unwrap()
-            .iter()
-            .filter(|one| one["purl"].as_str().is_some_and(|purl| purl.starts_with(prefix)))
-            .count()
+        let urls = bill["components"].items().iter().filter_map(|one| one["purl"].as_str());
+        urls.filter(|url| url.starts_with(prefix)).count()
     };
-    let installed =
-        docker(&user, &["run", "--rm", "--network=none", "efa:1", "dpkg-query", "-W"]).lines().count();
-    assert_eq!(
-        [named("pkg:deb/debian/"), named("pkg:pypi/torch@2.9.1"), named("pkg:pypi/pip@")],
-        [installed, 1, 2]
-    );
+    let installed = run_in(&user, "efa:1", &["dpkg-query", "-W"]).lines().count();
+    assert_eq!(["pkg:deb/debian/", "pkg:pypi/torch@2.9.1", "pkg:pypi/pip@"].map(named), [installed, 1, 2]);
 
     user.write("image.yml", format!("{file}commands: ['rm {OFI_FOLDER}/*-ofi.so']"));
     user.run(&["image", "build", "-f", "image.yml", "-t", "efa:2"])

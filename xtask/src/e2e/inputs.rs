@@ -1,6 +1,6 @@
 //! Repositories and Python environments, which need Git and Python.
 
-use xtask::user::{Running, User};
+use xtask::user::User;
 
 use crate::lab::Lab;
 
@@ -18,7 +18,7 @@ fn make_repo(user: &User) {
         echo one >version; echo x >deleted; echo '*.pt' >.gitignore; git add .; git commit -qm first
         git checkout -qb next; echo two >version; git commit -qam second; git checkout -q main
     ";
-    Running::start(&mut user.command_with("sh".as_ref(), &["-ec", script])).finish().exits(0);
+    user.run_program("sh", &["-ec", script]).exits(0);
 }
 
 fn a_local_repo_arrives_with_its_uncommitted_changes(lab: &Lab) {
@@ -33,7 +33,7 @@ fn a_local_repo_arrives_with_its_uncommitted_changes(lab: &Lab) {
         repos: ['project:src']
         commands: [cd $DSTACK_REPO_DIR, cat version new*, ls, git status -sb, git log --format=%s]
     ";
-    user.start_task(task, &["-n", "repo"]).finish().exits(0).says("with uncommitted changes");
+    user.task_with(task, &["-n", "repo"]).exits(0).says("with uncommitted changes");
     assert_eq!(
         strip_colours(&user.run(&["logs", "repo", "--job", "1"]).stdout),
         "edited\nuntracked\n'new $file'   version\n## main\n D deleted\n M version\n?? \"new $file\"\nfirst\n"
@@ -45,7 +45,7 @@ fn a_folder_that_became_a_link_is_left_whole(lab: &Lab) {
     let user = lab.user();
     make_repo(&user);
     let script = r#"cd project; mkdir data; echo labels >data/file; git add .; mv data ../moved; ln -s "$HOME/moved" data"#;
-    Running::start(&mut user.command_with("sh".as_ref(), &["-ec", script])).finish().exits(0);
+    user.run_program("sh", &["-ec", script]).exits(0);
     user.task("repos: [project]\ncommands: [test -L data]").exits(0);
     assert_eq!(user.read("moved/file"), "labels\n");
 }

@@ -68,11 +68,8 @@ fn deepspeed(lab: &Lab) {
 }
 
 fn examples_on_every_backend(lab: &Lab) {
-    let volumes = format!(
-        "volumes: ['{0}:{0}', '{1}:{1}']\n",
-        cached("torch").display(),
-        cached("launchers").display()
-    );
+    let [torch, launchers] = ["torch", "launchers"].map(cached);
+    let volumes = format!("volumes: ['{0}:{0}', '{1}:{1}']\n", torch.display(), launchers.display());
     let user = user_with_everything(lab);
     for example in ["accelerate", "lightning", "deepspeed"] {
         for backend in ["slurm", "kubernetes", "local"] {
@@ -81,13 +78,9 @@ fn examples_on_every_backend(lab: &Lab) {
     }
     drop(user);
     let user = lab.user_with(lab.docker_hosts());
+    let keys = format!("{volumes}image: debian\nuser: nobody\nenv: [HOME=/tmp]\n");
     for example in ["accelerate", "lightning", "deepspeed"] {
-        assert_one_world(
-            &user,
-            example,
-            &format!("{volumes}image: debian\nuser: nobody\nenv: [HOME=/tmp]\n"),
-            "remote",
-        );
+        assert_one_world(&user, example, &keys, "remote");
     }
 }
 

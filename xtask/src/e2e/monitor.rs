@@ -1,8 +1,9 @@
 //! The transport monitor, on hosts that present RDMA devices.
 
+use xtask::Json;
 use xtask::user::User;
 
-use crate::lab::{Lab, cached};
+use crate::lab::{Lab, cached, ip, shell_on_each};
 
 super::tests![
     a_fall_back_to_socket_is_stopped_or_warned_of,
@@ -25,15 +26,11 @@ pub fn gang(name: &str, lines: &str, command: &str) -> String {
 #[track_caller]
 pub fn assert_verdict(user: &User, name: &str, verdict: &str, evidence: &str) {
     let run = user.describe(name);
-    assert!(
-        run["fabric"] == verdict && run["fabric_evidence"][0].as_str().unwrap().contains(evidence),
-        "{run:#}"
-    );
+    assert!(run["fabric"] == verdict && run["fabric_evidence"][0].text().contains(evidence), "{run:#}");
 }
 
 fn a_fall_back_to_socket_is_stopped_or_warned_of(lab: &Lab) {
-    let hosts = lab.own_hosts(2, EFA);
-    let user = lab.user_with(&hosts);
+    let (_hosts, user) = lab.own_fleet(2, EFA);
     let socket = "stand-in-nccl Socket 2";
     for (name, rest) in [("long", "trap '' INT; sleep infinity"), ("short", "true")] {
         let stopped = user.task(&gang(name, "stop_duration: off", &format!("{socket}; {rest}"))).exits(125);
@@ -42,10 +39,8 @@ fn a_fall_back_to_socket_is_stopped_or_warned_of(lab: &Lab) {
             .says("socket-fallback")
             .says("NCCL INFO Using network Socket")
             .says("aws-ofi-nccl");
-        assert_eq!(
-            (stopped.stdout.as_str(), user.describe(name)["cause"].as_str()),
-            ("", Some("socket-fallback"))
-        );
+        assert_eq!(stopped.stdout, "");
+        assert_eq!(user.describe(name)["cause"], "socket-fallback");
         assert_verdict(&user, name, "failed", "NCCL uses Socket");
     }
     // NCCL_IB_DISABLE does not turn EFA's plugin off, so it does not count as asking for TCP.
@@ -57,11 +52,8 @@ fn a_fall_back_to_socket_is_stopped_or_warned_of(lab: &Lab) {
     let warned = user
         .task(&gang("warned", "fabric: warn\nlaunch: gpu", "stand-in-nccl Socket 2 && echo trained"))
         .exits(0);
-    assert_eq!(
-        (warned.stderr.matches("warning:").count(), warned.stdout.matches("trained").count()),
-        (1, 16),
-        "{warned:?}"
-    );
+    assert_eq!(warned.stderr.matches("warning:").count(), 1, "{warned:?}");
+    assert_eq!(warned.stdout.matches("trained").count(), 16, "{warned:?}");
     assert_verdict(&user, "warned", "failed", "NCCL uses Socket");
     user.run(&["diagnose", "warned"]).exits(1).prints("socket-fallback");
 
@@ -74,8 +66,7 @@ fn a_fall_back_to_socket_is_stopped_or_warned_of(lab: &Lab) {
 }
 
 fn only_nccl_and_the_counters_together_prove_the_fabric(lab: &Lab) {
-    let hosts = lab.own_hosts(2, EFA);
-    let user = lab.user_with(&hosts);
+    let (_hosts, user) = lab.own_fleet(2, EFA);
     let efa = "stand-in-nccl 'AWS Libfabric' 2";
     user.submit("live", &gang("live", "launch: gpu", &format!("{efa}; sleep infinity")));
     xtask::wait_until("the proof", || user.describe("live")["fabric"] == "proven");
@@ -108,8 +99,7 @@ fn only_nccl_and_the_counters_together_prove_the_fabric(lab: &Lab) {
 }
 
 fn no_network_is_named_and_tcp_that_was_asked_for_runs(lab: &Lab) {
-    let hosts = lab.own_hosts(2, Some(("infiniband", 2)));
-    let user = lab.user_with(&hosts);
+    let (_hosts, user) = lab.own_fleet(2, Some(("infiniband", 2)));
     let plugin = "! env | grep -E '^(NCCL_NET|FI_)' && stand-in-nccl 'NCCL RDMA Plugin v10' 2";
     user.task(&gang("hpc-x", "", plugin)).exits(0);
     assert_verdict(&user, "hpc-x", "proven", "NCCL uses NCCL RDMA Plugin v10 with GPUDirect");
@@ -120,10 +110,10 @@ fn no_network_is_named_and_tcp_that_was_asked_for_runs(lab: &Lab) {
     for (name, setting, cause) in
         [("named", "NCCL_NET=Socket", "socket-fallback"), ("disabled", "NCCL_IB_DISABLE=1", "ib-disabled")]
     {
-        let mut run = user.start_task(&gang(name, "", &format!("{setting} {socket}")), &[]);
-        run.wait_for_text("warning: NCCL uses TCP");
-        xtask::wait_until("both nodes", || {
-            user.describe(name)["fabric_evidence"][0].to_string().contains("every node")
+        let run =
+            user.start_task_until(&gang(name, "", &format!("{setting} {socket}")), "warning: NCCL uses TCP");
+        user.wait_for_run(name, "both nodes", |run| {
+            run["fabric_evidence"][0].to_string().contains("every node")
         });
         ["0", "1"].iter().for_each(|job| drop(user.run(&["ssh", name, "--job", job, "touch go; sleep 0.2"])));
         run.finish().exits(0);
@@ -139,9 +129,7 @@ fn no_network_is_named_and_tcp_that_was_asked_for_runs(lab: &Lab) {
 
 fn a_management_card_is_never_taken_for_the_fabric(lab: &Lab) {
     let hosts = lab.own_hosts(2, Some(("infiniband", 9)));
-    let on_both = |script: &str| {
-        hosts.iter().for_each(|host| drop(host.shell(&format!("cd /sys/class/infiniband; {script}"))))
-    };
+    let on_both = |script: &str| shell_on_each(&hosts, &format!("cd /sys/class/infiniband; {script}"));
     on_both("echo Ethernet >mlx5_8/ports/1/link_layer");
     let user = lab.user_with(&hosts);
     // The stand-in makes the fabric's counters grow, as storage would.
@@ -197,9 +185,7 @@ os._exit(0)"#,
 
 fn a_gang_is_checked_against_its_inventory(lab: &Lab) {
     let hosts = lab.own_hosts(3, Some(("infiniband", 9)));
-    hosts
-        .iter()
-        .for_each(|host| drop(host.shell("echo '100 Gb/sec' >/sys/class/infiniband/mlx5_8/ports/1/rate")));
+    shell_on_each(&hosts, "echo '100 Gb/sec' >/sys/class/infiniband/mlx5_8/ports/1/rate");
     hosts[0].shell("echo '1: DOWN' >/sys/class/infiniband/mlx5_3/ports/1/state");
     let user = lab.user_with(&hosts);
     user.run(&["fleet"])
@@ -229,8 +215,7 @@ fn the_interface_is_one_that_reaches_the_peers(lab: &Lab) {
              ip address add 100.64.0.{number}/24 dev eth0"
         ));
     }
-    crate::run(std::process::Command::new("ip").args(["address", "replace", "100.64.0.9/24", "dev", "lab0"]))
-        .unwrap();
+    ip("address replace 100.64.0.9/24 dev lab0");
     let user = lab.user();
     user.fleet(&crate::lab::fleet_of("100.64.0.1, 100.64.0.2"), &[]).exits(0);
     // Node 0 stays until its peer has reached it.
@@ -256,11 +241,10 @@ fn only_a_lasting_fault_of_the_jobs_own_gpu_is_blamed(lab: &Lab) {
 }
 
 fn metrics_show_gpus_and_nics(lab: &Lab) {
-    let hosts = lab.own_hosts(2, EFA);
-    let user = lab.user_with(&hosts);
-    user.submit("busy", &gang("busy", "", "echo started; while :; do grow-rdma-counters; sleep 0.1; done"));
-    user.wait_for_log("busy", "[1] started");
-    let node = user.run(&["metrics", "busy", "--json"]).exits(0).json()["nodes"][1].clone();
+    let (_hosts, user) = lab.own_fleet(2, EFA);
+    let task = gang("busy", "", "echo started; while :; do grow-rdma-counters; sleep 0.1; done");
+    user.submit_until("busy", &task, "[1] started");
+    let node = user.json(&["metrics", "busy", "--json"])["nodes"][1].clone();
     assert!(
         node["gpus"][2]["percent"] == 92.0 && node["nics"][0]["sent_gbps"].as_f64() > Some(0.0),
         "{node:#}"

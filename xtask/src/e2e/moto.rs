@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 use serde_json::Value;
 use xtask::clouds::{REFUSING_SSH, configure};
 use xtask::user::{Running, User};
-use xtask::wait_until;
+use xtask::{Json, wait_until};
 
 use crate::lab::{Lab, cached};
 
@@ -24,42 +24,28 @@ ec2.create_route(RouteTableId=table, DestinationCidrBlock='0.0.0.0/0', GatewayId
 
 fn user(lab: &Lab) -> User {
     let mut user = lab.user();
-    let env = [
-        ("AWS_ENDPOINT_URL", format!("http://{ADDRESS}")),
-        ("AWS_ACCESS_KEY_ID", "moto".into()),
-        ("AWS_SECRET_ACCESS_KEY", "moto".into()),
-    ];
-    user.env.extend(env.map(|(name, value)| (name.to_owned(), value)));
+    user.set_env("AWS_ENDPOINT_URL", format!("http://{ADDRESS}"));
+    user.set_env("AWS_ACCESS_KEY_ID", "moto");
+    user.set_env("AWS_SECRET_ACCESS_KEY", "moto");
     // moto makes up public addresses.
     user.install("ssh", REFUSING_SSH);
-    configure(
-        &user,
-        "aws",
-        "regions: [us-east-2], os_images: {nvidia: {name: 'amzn2-ami-hvm-*', owner: amazon, user: ec2-user}}",
-        "",
-    );
+    let settings =
+        "regions: [us-east-2], os_images: {nvidia: {name: 'amzn2-ami-hvm-*', owner: amazon, user: ec2-user}}";
+    configure(&user, "aws", settings, "");
     user
 }
 
 fn layouts_come_from_real_machine_data_and_a_plain_fleet_comes_and_goes(lab: &Lab) {
     let mut moto = Command::new(cached("moto/bin/moto_server"));
-    let mut moto = Running::start(
-        moto.args(["-H", "127.0.0.1", "-p", "5100"])
-            .env("AWS_EC2_METADATA_DISABLED", "true")
-            .stdin(Stdio::null()),
-    );
+    moto.args(["-H", "127.0.0.1", "-p", "5100"]).env("AWS_EC2_METADATA_DISABLED", "true");
+    let mut moto = Running::start(moto.stdin(Stdio::null()));
     wait_until("moto", || TcpStream::connect(ADDRESS).is_ok());
     let (other, user) = (user(lab), user(lab));
-    Running::start(&mut user.command_with(&cached("moto/bin/python"), &["-c", ADD_GATEWAY]))
-        .finish()
-        .exits(0);
+    user.run_program(cached("moto/bin/python"), &["-c", ADD_GATEWAY]).exits(0);
 
     let offers = |flags: &[&str]| -> Vec<Value> {
-        let list = user
-            .run(&[&["offer", "--json", "--max-offers", "9999", "-b", "aws", "--gpu", "1.."], flags].concat())
-            .exits(0)
-            .json();
-        list["offers"].as_array().unwrap().clone()
+        let command = ["offer", "--json", "--max-offers", "9999", "-b", "aws", "--gpu", "1.."];
+        user.json(&[&command[..], flags].concat())["offers"].items().to_vec()
     };
     let (live, mut compared) = (offers(&[]), Vec::new());
     for bundled in offers(&["--offline"]) {
@@ -76,10 +62,8 @@ fn layouts_come_from_real_machine_data_and_a_plain_fleet_comes_and_goes(lab: &La
         assert!(compared.iter().any(|name| name.contains(family)), "{family} is not in {compared:?}");
     }
     let cluster = "nodes: 2\nplacement: cluster\nresources: {gpu: L4}";
-    assert_eq!(
-        user.fleet(cluster, &["--dry-run", "--json"]).exits(0).json()["offers"][0]["instance_type"],
-        "g6.8xlarge"
-    );
+    let plan = user.fleet(cluster, &["--dry-run", "--json"]).exits(0).json();
+    assert_eq!(plan["offers"][0]["instance_type"], "g6.8xlarge");
 
     user.fleet("name: gpus\nnodes: 2\nresources: {gpu: 'H100:8'}", &["-d"])
         .exits(0)

@@ -75,18 +75,13 @@ fn peers_are_reached_only_with_the_runs_own_key(lab: &Lab) {
     // OpenSSH with a key that the host's own sshd accepts.
     let listening = lab.plain_hosts()[1].shell("ss -Hltn src 10.77.0.12");
     let port = listening.split_whitespace().nth(3).unwrap().rsplit(':').next().unwrap();
-    let mut openssh = user.command_with(
-        "ssh".as_ref(),
-        &["-p", port, "-i", "key", "-oStrictHostKeyChecking=no", "-oBatchMode=yes"],
-    );
-    xtask::user::Running::start(openssh.args(["trainer@node2", "true"]))
-        .finish()
-        .exits(255)
-        .says("Permission denied");
+    let login =
+        ["-p", port, "-i", "key", "-oStrictHostKeyChecking=no", "-oBatchMode=yes", "trainer@node2", "true"];
+    user.run_program("ssh", &login).exits(255).says("Permission denied");
 
     // OpenSSH through `fabrun ssh --stdio`, as an editor would connect.
     let proxy = format!("-oProxyCommand={}/fabrun ssh pair --job 1 --stdio", lab.folder.display());
-    let mut openssh =
-        user.command_with("ssh".as_ref(), &[&proxy, "-oStrictHostKeyChecking=no", "pair", "hostname"]);
-    xtask::user::Running::start(&mut openssh).finish().exits(0).prints("node2");
+    user.run_program("ssh", &[&proxy, "-oStrictHostKeyChecking=no", "pair", "hostname"])
+        .exits(0)
+        .prints("node2");
 }

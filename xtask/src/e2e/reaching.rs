@@ -2,6 +2,8 @@
 
 use std::fs;
 
+use xtask::user::{Finished, User};
+
 use crate::lab::{Host, Lab, fleet_of};
 
 super::tests![
@@ -20,6 +22,11 @@ super::tests![
 fn spare(lab: &Lab) -> Host {
     let _ = fs::remove_dir_all(lab.folder.join("hosts/spare"));
     Host::start(&lab.folder, "spare", 31, "plain")
+}
+
+#[track_caller]
+fn apply_spare(user: &User) -> Finished {
+    user.fleet(&fleet_of("spare"), &[])
 }
 
 /// A host at 10.88.0.2, which node1 can reach and the head cannot.
@@ -73,10 +80,7 @@ fn login_scripts_may_print(lab: &Lab) {
     assert_eq!(lab.user_with(&hosts).task("commands: [hostname]").exits(0).stdout, "spare\n");
 
     hosts[0].shell("echo 'echo Your allocation has expired; exit 1' >/home/trainer/.bashrc");
-    lab.user()
-        .fleet(&fleet_of("spare"), &[])
-        .exits(1)
-        .says("spare: the account gives no shell; it says: Your allocation");
+    apply_spare(&lab.user()).exits(1).says("spare: the account gives no shell; it says: Your allocation");
 }
 
 fn an_unreachable_host_and_a_refused_key_are_named(lab: &Lab) {
@@ -102,17 +106,14 @@ fn host_keys_are_checked(lab: &Lab) {
     let host = spare(lab);
     let user = lab.user();
     fs::write("/root/.ssh/config", "StrictHostKeyChecking yes\n").unwrap();
-    user.fleet(&fleet_of("spare"), &[]).exits(1).says("spare: the host key is not known");
+    apply_spare(&user).exits(1).says("spare: the host key is not known");
 
     fs::write("/root/.ssh/config", "StrictHostKeyChecking no\nUserKnownHostsFile /dev/null\n").unwrap();
-    user.fleet(&fleet_of("spare"), &[]).exits(0);
+    apply_spare(&user).exits(0);
     user.run(&["server", "stop"]).exits(0);
     drop(host);
     let _same_address_new_key = spare(lab);
-    user.fleet(&fleet_of("spare"), &[])
-        .exits(1)
-        .says("the host key for spare has changed")
-        .says("known_hosts:1");
+    apply_spare(&user).exits(1).says("the host key for spare has changed").says("known_hosts:1");
 }
 
 fn a_binary_that_cannot_run_is_explained(lab: &Lab) {
@@ -124,36 +125,32 @@ fn a_binary_that_cannot_run_is_explained(lab: &Lab) {
     let loader = binary.windows(8).position(|bytes| bytes == b"ld-linux").unwrap();
     binary[loader..loader + 8].copy_from_slice(b"ld-other");
     user.write("home/server/other-libc", binary);
-    user.write("home/server/config.yml", format!("agent_binaries: {{{arch}: other-libc}}"));
-    user.fleet(&fleet_of("spare"), &[])
-        .exits(1)
-        .says("spare: it cannot run this fabrun binary")
-        .says("another C library");
+    user.write_config(format!("agent_binaries: {{{arch}: other-libc}}"));
+    apply_spare(&user).exits(1).says("spare: it cannot run this fabrun binary").says("another C library");
 
     host.shell("mount -t tmpfs -o noexec,uid=4100 tmpfs /home/trainer");
-    user.write("home/server/config.yml", "projects: []");
-    user.fleet(&fleet_of("spare"), &[]).exits(1).says("noexec").says("agent_dir");
+    user.write_config("projects: []");
+    apply_spare(&user).exits(1).says("noexec").says("agent_dir");
 
     host.shell(
         r#"printf '#!/bin/sh\n[ $1 = -s ] && echo Linux || echo riscv64\n' >/tmp/uname; chmod +x /tmp/uname
                   mount --bind /tmp/uname /usr/bin/uname"#,
     );
-    user.fleet(&fleet_of("spare"), &[]).exits(1).says("it is linux riscv64").says("agent_binaries");
+    apply_spare(&user).exits(1).says("it is linux riscv64").says("agent_binaries");
 
     let config =
         format!("agent_dir: /tmp/it's $here\nagent_binaries: {{riscv64: {}/fabrun}}", lab.folder.display());
-    user.write("home/server/config.yml", config);
-    user.fleet(&fleet_of("spare"), &[]).exits(0);
+    user.write_config(config);
+    apply_spare(&user).exits(0);
     user.task("commands: [pwd]").exits(0).prints("/tmp/it's $here/work/");
 
     // A change waits for the job that is in the old folder.
-    user.submit("going", "commands: [echo up, 'until [ -e /tmp/go ]; do sleep 0.1; done']");
-    user.wait_for_log("going", "up");
-    user.write("home/server/config.yml", user.read("home/server/config.yml").replace("$here", "moved"));
+    user.submit_until("going", "commands: [echo up, 'until [ -e /tmp/go ]; do sleep 0.1; done']", "up");
+    user.write_config(user.read("home/server/config.yml").replace("$here", "moved"));
     user.run(&["server", "stop"]).exits(0);
     host.shell("touch /tmp/go");
     user.wait_for_status("going", "done");
-    user.fleet(&fleet_of("spare"), &[]).exits(0);
+    apply_spare(&user).exits(0);
     user.task("commands: [pwd]").exits(0).prints("/tmp/it's moved/work/");
 }
 
@@ -161,21 +158,14 @@ fn a_full_disk_is_named_and_stops_no_running_job(lab: &Lab) {
     let host = spare(lab);
     let user = lab.user();
     host.shell("mount -t tmpfs -o size=1m,uid=4100 tmpfs /home/trainer");
-    user.fleet(&fleet_of("spare"), &[])
-        .exits(1)
-        .says("spare: cannot copy the agent")
-        .says("No space left on device");
+    apply_spare(&user).exits(1).says("spare: cannot copy the agent").says("No space left on device");
 
     host.shell("mount -o remount,size=200m /home/trainer");
-    user.fleet(&fleet_of("spare"), &[]).exits(0);
+    apply_spare(&user).exits(0);
     let fill = "cat /dev/zero >/home/trainer/filler 2>/dev/null || true";
-    let mut run = user.start_task(
-        &format!("commands: ['{fill}', seq 20000, 'until [ -e /tmp/go ]; do sleep 0.1; done']"),
-        &[],
-    );
-    run.wait_for_text(
-        "spare: the job's output cannot be written to the host's disk: No space left on device",
-    );
+    let task = format!("commands: ['{fill}', seq 20000, 'until [ -e /tmp/go ]; do sleep 0.1; done']");
+    let warning = "spare: the job's output cannot be written to the host's disk: No space left on device";
+    let run = user.start_task_until(&task, warning);
     host.shell("touch /tmp/go");
     assert_eq!(run.finish().exits(0).stdout.lines().count(), 20_000);
 
@@ -187,8 +177,7 @@ fn a_full_disk_is_named_and_stops_no_running_job(lab: &Lab) {
 fn a_task_waits_for_a_fleet_that_is_coming_up(lab: &Lab) {
     let user = lab.user();
     user.fleet(&fleet_of("spare"), &["-d"]).exits(0);
-    let mut run = user.start_task("commands: [hostname]", &[]);
-    run.wait_for_text("Waiting: fleet lab is not ready");
+    let run = user.start_task_until("commands: [hostname]", "Waiting: fleet lab is not ready");
     let _host = spare(lab);
     run.finish().exits(0).prints("spare");
 }

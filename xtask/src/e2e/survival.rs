@@ -5,7 +5,7 @@ use std::time::Duration;
 use xtask::user::{Running, User};
 use xtask::{processes, wait_for, wait_until};
 
-use crate::lab::{Host, Lab, fleet_of};
+use crate::lab::{Host, Lab, fleet_of, shell_on_each};
 
 super::tests![
     the_command_line_is_killed,
@@ -37,10 +37,8 @@ commands:
 ";
 
 fn count_on(host: &Host) -> u64 {
-    std::fs::read_to_string(host.folder.join("tmp/count"))
-        .ok()
-        .and_then(|text| text.trim().parse().ok())
-        .unwrap_or(0)
+    let text = std::fs::read_to_string(host.folder.join("tmp/count")).unwrap_or_default();
+    text.trim().parse().unwrap_or(0)
 }
 
 fn wait_for_more_output(hosts: &[Host]) {
@@ -59,32 +57,22 @@ fn assert_every_line_once(lines: Vec<&str>, host: &Host) {
 }
 
 fn start_counting(user: &User, hosts: &[Host], extra: &str) -> Running {
-    for host in hosts {
-        host.shell("rm -f /tmp/finish /tmp/count");
-    }
-    let mut attached = user.start_task(&format!("{extra}{COUNTING}"), &[]);
-    attached.wait_for_text("[1] 100\n");
-    attached
+    shell_on_each(hosts, "rm -f /tmp/finish /tmp/count");
+    user.start_task_until(&format!("{extra}{COUNTING}"), "[1] 100\n")
 }
 
 fn finish_counting(hosts: &[Host]) {
-    for host in hosts {
-        host.shell("touch /tmp/finish");
-    }
+    shell_on_each(hosts, "touch /tmp/finish");
 }
 
 fn check_result(user: &User, hosts: &[Host], attached: Running) {
     let attached = attached.finish().exits(42).says("node 1 (");
     for (rank, host) in hosts.iter().enumerate() {
         let label = format!("[{rank}] ");
-        assert_every_line_once(
-            attached.stdout.lines().filter_map(|line| line.strip_prefix(&label)).collect(),
-            host,
-        );
-        assert_every_line_once(
-            user.run(&["logs", "count", "--job", &rank.to_string()]).exits(0).stdout.lines().collect(),
-            host,
-        );
+        let shown = attached.stdout.lines().filter_map(|line| line.strip_prefix(&label));
+        assert_every_line_once(shown.collect(), host);
+        let logs = user.run(&["logs", "count", "--job", &rank.to_string()]).exits(0);
+        assert_every_line_once(logs.stdout.lines().collect(), host);
     }
     let jobs = &user.describe("count")["jobs"];
     assert_eq!((&jobs[0]["exit_code"], &jobs[1]["exit_code"]), (&0.into(), &42.into()));
@@ -179,8 +167,7 @@ fn a_run_ends_while_the_server_is_away(lab: &Lab) {
 fn max_duration_holds_with_no_server(lab: &Lab) {
     let hosts = lab.plain_hosts();
     let user = lab.user_with(hosts);
-    user.submit("bounded", "max_duration: 3\ncommands: [echo started, sleep 4003]");
-    user.wait_for_log("bounded", "started");
+    user.submit_until("bounded", "max_duration: 3\ncommands: [echo started, sleep 4003]", "started");
     processes::kill_and_wait(user.server_pid());
     wait_until("the job to end", || hosts[0].processes("sleep 4003").is_empty());
     user.run(&["attach", "bounded"]).exits(125).says("it reached its `max_duration` of 3s");
@@ -189,11 +176,8 @@ fn max_duration_holds_with_no_server(lab: &Lab) {
 fn a_killed_supervisor_leaves_no_process(lab: &Lab) {
     for (hosts, image) in [(lab.plain_hosts(), ""), (lab.docker_hosts(), "image: busybox")] {
         let user = lab.user_with(hosts);
-        let mut run = user.start_task(
-            &format!("{image}\nnodes: 2\ncommands: [(setsid sleep 4004 &), echo started, sleep 4004]"),
-            &[],
-        );
-        run.wait_for_text("[1] started");
+        let task = format!("{image}\nnodes: 2\ncommands: [(setsid sleep 4004 &), echo started, sleep 4004]");
+        let run = user.start_task_until(&task, "[1] started");
         processes::kill_and_wait(hosts[1].processes("agent supervise")[0]);
         run.finish().exits(125).says("node 1 (").says("supervisor is gone");
         assert!(hosts.iter().all(|host| host.processes("sleep 4004").is_empty()));
@@ -206,8 +190,7 @@ fn a_host_that_restarts_fails_the_run(lab: &Lab) {
     let spare = Host::start(&lab.folder, "spare", 31, "plain");
     let user = lab.user();
     user.fleet(&fleet_of("node1, spare"), &[]).exits(0);
-    let mut run = user.start_task("nodes: 2\ncommands: [echo started, sleep infinity]", &[]);
-    run.wait_for_text("[1] started");
+    let run = user.start_task_until("nodes: 2\ncommands: [echo started, sleep infinity]", "[1] started");
     drop(spare);
     let _restarted = Host::start(&lab.folder, "spare", 31, "plain");
     run.finish().exits(125).says("node 1 (spare) failed first").says("the host restarted");
@@ -216,11 +199,9 @@ fn a_host_that_restarts_fails_the_run(lab: &Lab) {
 fn an_aborted_job_on_a_lost_host_is_killed_when_the_host_is_back(lab: &Lab) {
     let hosts = [Host::start(&lab.folder, "spare", 31, "plain")];
     let (user, host) = (lab.user_with(&hosts), &hosts[0]);
-    user.submit(
-        "lost",
-        "commands: [echo before, 'until [ -e /tmp/cut ]; do sleep 0.1; done', echo during, sleep 4005]",
-    );
-    user.wait_for_log("lost", "before");
+    let task =
+        "commands: [echo before, 'until [ -e /tmp/cut ]; do sleep 0.1; done', echo during, sleep 4005]";
+    user.submit_until("lost", task, "before");
     host.set_link(false);
     host.shell("touch /tmp/cut");
     wait_until("the cut to be noticed", || user.describe("lost")["jobs"][0]["reachable"] == false);

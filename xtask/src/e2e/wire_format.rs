@@ -29,22 +29,16 @@ pub fn check(fabrun: &Path, python: &Path) -> Result<()> {
         }));
     }
     clouds.world().gcp.add("regions/us-central1/routers/nat", json!({"network": "default", "nats": [{}]}));
-    clouds.world().gcp.add(
-        "zones/us-central1-a/reservations/held",
-        json!({
+    for (name, properties) in [
+        ("held", json!({"machineType": "g2-standard-4", "localSsds": [{}]})),
+        ("rack", json!({"machineType": "a4x-highgpu-4g"})),
+    ] {
+        let reservation = json!({
             "status": "READY", "specificReservationRequired": true,
-            "specificReservation": {
-                "count": "1", "instanceProperties": {"machineType": "g2-standard-4", "localSsds": [{}]},
-            },
-        }),
-    );
-    clouds.world().gcp.add(
-        "zones/us-central1-a/reservations/rack",
-        json!({
-            "status": "READY", "specificReservationRequired": true,
-            "specificReservation": {"count": "1", "instanceProperties": {"machineType": "a4x-highgpu-4g"}},
-        }),
-    );
+            "specificReservation": {"count": "1", "instanceProperties": properties},
+        });
+        clouds.world().gcp.add(&format!("zones/us-central1-a/reservations/{name}"), reservation);
+    }
     for (backend, settings, fleet) in [
         (
             "aws",
@@ -59,7 +53,7 @@ pub fn check(fabrun: &Path, python: &Path) -> Result<()> {
         ("gcp", "public_ips: false", "reservation: held\nttl: 2d"),
     ] {
         let mut user = clouds.admit(User::new(fabrun), backend, "");
-        user.env.push(("AWS_SESSION_TOKEN".into(), "session".into()));
+        user.set_env("AWS_SESSION_TOKEN", "session");
         user.write("home/server/arm", "");
         configure(&user, backend, settings, "agent_binaries: {aarch64: arm}");
         user.fleet(&format!("nodes: 1\n{fleet}"), &["-d"]).exits(0);

@@ -3,10 +3,8 @@ use std::net::{Ipv4Addr, TcpStream};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
-use xtask::user::Running;
-use xtask::{processes, wait_for, wait_until};
-
-use crate::run;
+use xtask::user::Finished;
+use xtask::{processes, succeed, wait_for, wait_until};
 
 pub struct Host {
     pub name: String,
@@ -47,19 +45,9 @@ impl Host {
     #[track_caller]
     pub fn shell(&self, script: &str) -> String {
         let mut command = Command::new("nsenter");
-        command.args([
-            "--target",
-            &self.pid.to_string(),
-            "--net",
-            "--mount",
-            "--uts",
-            "--ipc",
-            "--pid",
-            "sh",
-            "-ec",
-            script,
-        ]);
-        Running::start(command.stdin(Stdio::null())).finish().exits(0).stdout
+        command.args(["--target", &self.pid.to_string(), "--net", "--mount", "--uts", "--ipc", "--pid"]);
+        command.args(["sh", "-ec", script]);
+        Finished::of(command.stdin(Stdio::null())).exits(0).stdout
     }
 
     /// The host's processes whose command line holds `text`.
@@ -91,6 +79,13 @@ impl Drop for Host {
     }
 }
 
-fn ip(arguments: &str) {
-    run(Command::new("ip").args(arguments.split(' '))).unwrap();
+#[track_caller]
+pub fn shell_on_each(hosts: &[Host], script: &str) {
+    for host in hosts {
+        host.shell(script);
+    }
+}
+
+pub fn ip(arguments: &str) {
+    succeed(Command::new("ip").args(arguments.split(' ')));
 }

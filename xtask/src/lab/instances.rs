@@ -6,13 +6,12 @@ use std::io::Write;
 use std::net::Ipv4Addr;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use xtask::clouds::{Boot, Machines};
 
-use super::{Host, Lab};
+use super::{Host, Lab, ip};
 
 const OWN_ADDRESSES: Range<u8> = 100..250;
 const SHARED_ADDRESSES: Range<u8> = 40..60;
@@ -57,7 +56,7 @@ static GIVEN_OUT: AtomicUsize = AtomicUsize::new(0);
 impl Machines for OwnHosts {
     fn new_address(&mut self) -> Ipv4Addr {
         let address = nth_address(OWN_ADDRESSES, GIVEN_OUT.fetch_add(1, Ordering::Relaxed));
-        crate::run(Command::new("ip").args(["neighbour", "flush", "to", &address.to_string()])).unwrap();
+        ip(&format!("neighbour flush to {address}"));
         address
     }
 

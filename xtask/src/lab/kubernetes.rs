@@ -6,8 +6,8 @@ use std::process::{Command, Stdio};
 use std::sync::Mutex;
 
 use serde_json::Value;
-use xtask::user::{Finished, Running, User};
-use xtask::{processes, wait_until};
+use xtask::user::{Finished, User};
+use xtask::{Json, processes, succeed, wait_until};
 
 use super::{CACHE, Host, Lab, cached};
 
@@ -24,15 +24,10 @@ impl Cluster {
 
     /// Runs kubectl as the administrator, in `team`. The arguments are shell.
     pub fn try_kubectl(&self, arguments: &str) -> Finished {
+        let script = format!("{} --namespace team {arguments}", cached("kubernetes/bin/kubectl").display());
         let mut shell = Command::new("sh");
-        shell.args([
-            "-c",
-            &format!("{} --namespace team {arguments}", cached("kubernetes/bin/kubectl").display()),
-        ]);
-        Running::start(
-            shell.env("KUBECONFIG", self.kubeconfig("admin")).env("HOME", &self.lab).stdin(Stdio::null()),
-        )
-        .finish()
+        shell.args(["-c", &script]).env("KUBECONFIG", self.kubeconfig("admin")).env("HOME", &self.lab);
+        Finished::of(shell.stdin(Stdio::null()))
     }
 
     #[track_caller]
@@ -42,7 +37,7 @@ impl Cluster {
 
     #[track_caller]
     pub fn items(&self, kind: &str) -> Vec<Value> {
-        self.try_kubectl(&format!("get {kind} -o json")).exits(0).json()["items"].as_array().unwrap().clone()
+        self.try_kubectl(&format!("get {kind} -o json")).exits(0).json()["items"].items().to_vec()
     }
 
     #[track_caller]
@@ -83,7 +78,7 @@ impl Cluster {
         processes::find_below(1, "kube-apiserver").into_iter().for_each(processes::kill_and_wait);
         action();
         let start = format!("bash {}/kubernetes/start-api-server &", self.lab.display());
-        crate::run(Command::new("sh").args(["-c", &start])).unwrap();
+        succeed(Command::new("sh").args(["-c", &start]));
         wait_until("the API server", || self.try_kubectl("get --raw /readyz").code == Some(0));
     }
 
@@ -102,10 +97,7 @@ impl Lab {
         self.kubernetes.get_or_init(|| {
             let cluster = Cluster { lab: self.folder.clone(), nodes: Mutex::default() };
             let script = self.folder.join("scripts/kubernetes.sh");
-            crate::run(
-                Command::new("bash").arg(script).arg(&self.folder).arg(CACHE).env("HOME", &self.folder),
-            )
-            .unwrap();
+            succeed(Command::new("bash").arg(script).arg(&self.folder).arg(CACHE).env("HOME", &self.folder));
             let nodes = std::thread::scope(|scope| {
                 let cluster = &cluster;
                 [1, 2]
@@ -120,8 +112,12 @@ impl Lab {
 
     /// A user with no configuration but a kubeconfig, which has only a namespace's rights.
     pub fn kubernetes_user(&self) -> User {
+        self.kubernetes_user_as("trainer")
+    }
+
+    pub fn kubernetes_user_as(&self, account: &str) -> User {
         let mut user = self.user();
-        user.env.push(("KUBECONFIG".into(), self.kubernetes().kubeconfig("trainer").display().to_string()));
+        user.set_env("KUBECONFIG", self.kubernetes().kubeconfig(account));
         user
     }
 }

@@ -15,9 +15,9 @@ use std::process::{Command, Stdio};
 use std::sync::OnceLock;
 
 use anyhow::{Result, ensure};
-pub use host::Host;
+pub use host::{Host, ip, shell_on_each};
 use xtask::user::User;
-use xtask::wait_until;
+use xtask::{succeed, wait_until};
 
 use crate::{repository, run};
 
@@ -78,6 +78,7 @@ pub fn run_again_inside(build: fn() -> Result<PathBuf>, part: &str) -> Result<()
     result
 }
 
+#[derive(Default)]
 pub struct Lab {
     pub folder: PathBuf,
     plain: OnceLock<[Host; 2]>,
@@ -97,14 +98,7 @@ impl Lab {
                 .arg(folder.join(format!("fixtures/{tool}.sh")))
                 .arg(folder.join("tools").join(tool)))?;
         }
-        Ok(Some(Self {
-            folder,
-            plain: OnceLock::new(),
-            docker: OnceLock::new(),
-            slurm: OnceLock::new(),
-            kubernetes: OnceLock::new(),
-            vms: OnceLock::new(),
-        }))
+        Ok(Some(Self { folder, ..Self::default() }))
     }
 
     /// The folder of files that are not part of this repository.
@@ -127,27 +121,33 @@ impl Lab {
             let name = format!("gpu{number}");
             let _ = fs::remove_dir_all(self.folder.join("hosts").join(&name).join("tmp"));
             let host = Host::start(&self.folder, &name, 60 + number, "plain");
-            rdma.into_iter().for_each(|(kind, nics)| host.present_rdma(&self.folder, kind, nics));
+            if let Some((kind, nics)) = rdma {
+                host.present_rdma(&self.folder, kind, nics);
+            }
             host
         };
         (1..=count).map(start).collect()
+    }
+
+    /// New hosts, and a user whose cluster `lab` they are.
+    #[track_caller]
+    pub fn own_fleet(&self, count: u8, rdma: Option<(&str, u8)>) -> (Vec<Host>, User) {
+        let hosts = self.own_hosts(count, rdma);
+        let user = self.user_with(&hosts);
+        (hosts, user)
     }
 
     /// dock1 and dock2, which also have Docker, the images `debian` and `busybox`, and RDMA devices.
     /// A registry at head:5000 has `private:1`, behind a password.
     pub fn docker_hosts(&self) -> &[Host; 2] {
         self.docker.get_or_init(|| {
-            let hosts = [
-                Host::start(&self.folder, "dock1", 21, "docker"),
-                Host::start(&self.folder, "dock2", 22, "docker"),
-            ];
-            for host in &hosts {
-                host.shell(&format!(
-                    r#"docker import {CACHE}/debian.tar debian
+            let hosts = [1, 2].map(|n| Host::start(&self.folder, &format!("dock{n}"), 20 + n, "docker"));
+            let import = format!(
+                r#"docker import {CACHE}/debian.tar debian
                     docker import -c 'ENV PATH=/bin FROM_IMAGE=yes' -c 'WORKDIR /app' \
                         -c 'ENTRYPOINT ["echo", "entrypoint"]' -c 'CMD ["cmd"]' {CACHE}/busybox.tar busybox"#
-                ));
-            }
+            );
+            shell_on_each(&hosts, &import);
             self.start_registry(&hosts[0]);
             hosts
         })
@@ -164,8 +164,7 @@ impl Lab {
              auth: {{htpasswd: {{realm: lab, path: {folder}/htpasswd}}}}}}"
         );
         fs::write(self.folder.join("registry.yml"), config).unwrap();
-        run(Command::new("sh").args(["-c", "docker-registry serve registry.yml >registry.log 2>&1 &"]))
-            .unwrap();
+        succeed(Command::new("sh").args(["-c", "docker-registry serve registry.yml >registry.log 2>&1 &"]));
         wait_until("the registry", || std::net::TcpStream::connect("10.77.0.1:5000").is_ok());
         pusher.shell(&format!(
             "export DOCKER_CONFIG=/run/docker-login; docker login -u ada --password-stdin head:5000 <{folder}/password
@@ -187,37 +186,29 @@ impl Lab {
     #[track_caller]
     pub fn user_with(&self, hosts: &[Host]) -> User {
         let user = self.user();
-        user.fleet(
-            &fleet_of(&hosts.iter().map(|host| host.name.as_str()).collect::<Vec<_>>().join(", ")),
-            &[],
-        )
-        .exits(0);
+        let names: Vec<_> = hosts.iter().map(|host| host.name.as_str()).collect();
+        user.fleet(&fleet_of(&names.join(", ")), &[]).exits(0);
         user
+    }
+
+    pub fn compile_with_mpi(&self, fixture: &str, program: &Path) {
+        succeed(Command::new("mpicc").arg(self.folder.join("fixtures").join(fixture)).arg("-o").arg(program));
     }
 
     pub fn explore(&self, command: &[String]) -> Result<()> {
         self.docker_hosts();
         self.slurm();
         let kubeconfig = self.kubernetes().kubeconfig("trainer");
-        fs::write(
-            "/root/.ssh/config",
-            format!("User trainer\nIdentityFile {}/user-key\n", self.folder.display()),
-        )?;
+        let ssh_config = format!("User trainer\nIdentityFile {}/user-key\n", self.folder.display());
+        fs::write("/root/.ssh/config", ssh_config)?;
         eprintln!(
             "Hosts: node1 and node2 with Slurm, dock1 and dock2 with Docker, kube1 and kube2 with Kubernetes. Leaving the shell removes them."
         );
         let mut shell = Command::new(command.first().map_or("bash", String::as_str));
-        let path = format!(
-            "{}:{}:{}",
-            self.folder.display(),
-            cached("kubernetes/bin").display(),
-            std::env::var("PATH")?
-        );
-        run(shell
-            .args(command.iter().skip(1))
-            .env("HOME", "/root")
-            .env("PATH", path)
-            .env("KUBECONFIG", kubeconfig))
+        let tools = cached("kubernetes/bin");
+        let path = format!("{}:{}:{}", self.folder.display(), tools.display(), std::env::var("PATH")?);
+        shell.args(command.iter().skip(1));
+        run(shell.env("HOME", "/root").env("PATH", path).env("KUBECONFIG", kubeconfig))
     }
 }
 

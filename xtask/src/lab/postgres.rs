@@ -5,8 +5,8 @@ use std::process::Command;
 
 use nix::sys::signal::Signal;
 use tempfile::TempDir;
-use xtask::user::{Running, User};
-use xtask::{processes, wait_until};
+use xtask::user::{Finished, Running, User};
+use xtask::{processes, succeed, wait_until};
 
 use super::Lab;
 
@@ -27,11 +27,9 @@ impl Postgres {
     /// Makes it the database of `operator`'s servers.
     pub fn for_user(lab: &Lab, operator: &mut User) -> Self {
         let folder = tempfile::tempdir_in(&lab.folder).unwrap();
-        crate::run(Command::new("chown").arg("postgres:").arg(folder.path())).unwrap();
-        Running::start(program("initdb").args(["--no-sync", "--auth=trust"]).arg(folder.path()))
-            .finish()
-            .exits(0);
-        operator.env.push(("FABRUN_DATABASE_URL".into(), "postgresql://postgres@127.0.0.1/postgres".into()));
+        succeed(Command::new("chown").arg("postgres:").arg(folder.path()));
+        Finished::of(program("initdb").args(["--no-sync", "--auth=trust"]).arg(folder.path())).exits(0);
+        operator.set_env("FABRUN_DATABASE_URL", "postgresql://postgres@127.0.0.1/postgres");
         let mut postgres = Self { server: None, folder };
         postgres.start();
         postgres
@@ -44,7 +42,7 @@ impl Postgres {
     }
 
     pub fn sql(&self, statement: &str) {
-        Running::start(program("psql").args(["-h", "127.0.0.1", "-c", statement])).finish().exits(0);
+        Finished::of(program("psql").args(["-h", "127.0.0.1", "-c", statement])).exits(0);
     }
 
     /// Kills PostgreSQL with no shutdown, so that it has to recover.

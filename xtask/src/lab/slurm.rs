@@ -5,20 +5,16 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
-use xtask::user::{Running, User};
-use xtask::wait_until;
+use xtask::user::{Finished, User};
+use xtask::{succeed, wait_until};
 
-use super::Lab;
+use super::{Lab, shell_on_each};
 
 /// Runs one of Slurm's commands as its administrator, and gives what it printed.
 #[track_caller]
 pub fn ask(command: &str) -> String {
-    Running::start(Command::new("sh").args(["-c", command]).stdin(Stdio::null()))
-        .finish()
-        .exits(0)
-        .stdout
-        .trim()
-        .to_owned()
+    let finished = Finished::of(Command::new("sh").args(["-c", command]).stdin(Stdio::null()));
+    finished.exits(0).stdout.trim().to_owned()
 }
 
 pub fn wait_for_idle_nodes() {
@@ -31,10 +27,8 @@ impl Lab {
     pub fn slurm(&self) {
         self.slurm.get_or_init(|| {
             let (script, hosts) = (self.folder.join("scripts/slurm.sh"), self.plain_hosts());
-            crate::run(Command::new("bash").arg(&script).arg(&self.folder).arg("controller")).unwrap();
-            for host in hosts {
-                host.shell(&format!("bash {} {} node", script.display(), self.folder.display()));
-            }
+            succeed(Command::new("bash").arg(&script).arg(&self.folder).arg("controller"));
+            shell_on_each(hosts, &format!("bash {} {} node", script.display(), self.folder.display()));
         });
         wait_for_idle_nodes();
     }
@@ -62,7 +56,7 @@ impl Lab {
 
     pub fn slurm_user(&self, over_ssh: bool) -> (User, PathBuf) {
         let (user, (backend, folder)) = (self.user(), self.slurm_backend(over_ssh));
-        user.write("home/server/config.yml", format!("projects: [{{name: main, backends: [{backend}]}}]"));
+        user.write_config(format!("projects: [{{name: main, backends: [{backend}]}}]"));
         (user, folder)
     }
 }

@@ -4,11 +4,10 @@ use std::fs::{self, File};
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 
-use xtask::user::{Finished, Running};
-use xtask::wait_until;
+use xtask::user::Finished;
+use xtask::{succeed, wait_until};
 
 use super::{Lab, cached};
-use crate::run;
 
 pub struct Vm {
     pub name: String,
@@ -22,9 +21,8 @@ impl Lab {
     /// `roamer` has one in /shared, once that is mounted. Both have `nccl_exchange`.
     pub fn vms(&self) -> &[Vm; 2] {
         self.vms.get_or_init(|| {
-            let shell = |script: &str| {
-                run(Command::new("sh").args(["-ec", script]).current_dir(&self.folder)).unwrap()
-            };
+            let shell =
+                |script: &str| succeed(Command::new("sh").args(["-ec", script]).current_dir(&self.folder));
             shell("ip link add rdma0 up type bridge");
             let vms = [1, 2].map(|number| {
                 shell(&format!(
@@ -65,10 +63,9 @@ impl Vm {
         ));
         for link in [0, 1] {
             qemu.args(["-netdev", &format!("tap,id=eth{link},ifname={name}-{link},script=no,downscript=no")]);
-            qemu.args([
-                "-device",
-                &format!("virtio-net-pci,netdev=eth{link},mac=02:00:00:00:8{link}:0{number},romfile="),
-            ]);
+            let device =
+                format!("virtio-net-pci,netdev=eth{link},mac=02:00:00:00:8{link}:0{number},romfile=");
+            qemu.args(["-device", &device]);
         }
         let log = File::create(&console).unwrap();
         let qemu = qemu.stdin(Stdio::null()).stdout(log.try_clone().unwrap()).stderr(log).spawn().unwrap();
@@ -88,7 +85,7 @@ impl Vm {
         ] {
             ssh.args(["-o", option]);
         }
-        Running::start(ssh.args([&self.name, &format!("set -e; {script}")]).stdin(input)).finish()
+        Finished::of(ssh.args([&self.name, &format!("set -e; {script}")]).stdin(input))
     }
 
     /// Runs a script as root, and gives what it printed.
@@ -106,10 +103,8 @@ impl Vm {
         wait_until(&format!("{} to boot", self.name), || {
             let said = fs::read_to_string(&self.console).unwrap_or_default();
             assert!(!said.contains("Kernel panic") && !said.contains("qemu-system"), "{said}");
-            let answer = self.ssh(
-                "systemctl is-system-running --wait >&2 || :; cat /proc/sys/kernel/random/boot_id",
-                Stdio::null(),
-            );
+            let boot_id = "systemctl is-system-running --wait >&2 || :; cat /proc/sys/kernel/random/boot_id";
+            let answer = self.ssh(boot_id, Stdio::null());
             answer.code == Some(0) && answer.stdout != earlier && !answer.stderr.contains("stopping")
         });
     }

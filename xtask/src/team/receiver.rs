@@ -8,7 +8,7 @@ use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode};
 use serde_json::Value;
 
-use crate::wait_for;
+use crate::{serve, wait_for};
 
 const SECRET: &str = "shared with the receiver";
 
@@ -42,17 +42,11 @@ async fn receive(State(inbox): State<Arc<Inbox>>, headers: HeaderMap, body: Stri
 
 impl Receiver {
     pub fn start() -> Self {
-        let runtime =
-            tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
-        let (listener, inbox) =
-            (runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap(), Arc::default());
-        let setting = format!(
-            "webhooks: [{{url: 'http://{}/hook', secret: {SECRET}}}]\n",
-            listener.local_addr().unwrap()
-        );
+        let inbox = Arc::default();
         let router =
             axum::Router::new().route("/hook", axum::routing::post(receive)).with_state(Arc::clone(&inbox));
-        runtime.spawn(axum::serve(listener, router).into_future());
+        let (url, runtime) = serve(router);
+        let setting = format!("webhooks: [{{url: '{url}/hook', secret: {SECRET}}}]\n");
         Self { inbox, setting, _runtime: runtime }
     }
 

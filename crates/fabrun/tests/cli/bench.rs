@@ -21,7 +21,7 @@ fn a_result_is_shown_beside_the_published_figure() {
         user.run(&["bench", "show", "half", "--machine", "p5.48xlarge", "--svg", "curve.svg"]).exits(0);
     shown.prints("all_reduce on 16 ranks").prints("is 50% of the 444 GB/s published").prints("█");
     assert!(user.read("curve.svg").contains("<polyline"));
-    let result = user.run(&["bench", "show", "half", "--json"]).exits(0).json()["results"][0].clone();
+    let result = user.json(&["bench", "show", "half", "--json"])["results"][0].clone();
     assert!(
         result["collective"] == "all_reduce" && result["ranks"] == 16 && result["peak_busbw"] == 222.0,
         "{result}"

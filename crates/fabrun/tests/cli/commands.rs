@@ -1,5 +1,7 @@
 //! What a task's `commands` run, and what the summary says of them.
 
+use xtask::Json;
+
 use crate::user;
 
 #[test]
@@ -11,7 +13,7 @@ fn a_line_that_fails_unnoticed_is_named_and_keeps_the_exit_code() {
         .exits(0)
         .prints("last")
         .says("line 2 of command 2 (`ls /no/such/folder`) exited with code 2");
-    assert!(user.describe("quiet")["reason"].as_str().unwrap().contains("line 2 of command 2"));
+    assert!(user.describe("quiet")["reason"].text().contains("line 2 of command 2"));
     user.task(&format!("{task}\n  - exit 3")).exits(3).says("before that, line 2 of command 2");
     user.task("commands: ['sh -c \"exit 4\" | tee log']").exits(0).says("before `tee`");
     user.task("name: clean\ncommands: [\"ls /none || true\\necho\"]").exits(0);
@@ -29,10 +31,7 @@ fn an_argument_is_never_run() {
     let (user, argument) = (user(), "a 'b' \"$(echo ran)\" `echo ran`; echo ran");
     for quotes in ["", "'", "\""] {
         let task = format!("commands:\n  - printf '<%s>' {quotes}${{{{ run.args }}}}{quotes}");
-        assert_eq!(
-            user.start_task(&task, &["--", argument]).finish().exits(0).stdout.trim(),
-            format!("<{argument}>")
-        );
+        assert_eq!(user.task_with(&task, &["--", argument]).exits(0).stdout.trim(), format!("<{argument}>"));
     }
 }
 

@@ -2,6 +2,7 @@ use std::io::Write;
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
+use xtask::succeed;
 
 use crate::user;
 
@@ -93,12 +94,9 @@ fn an_exit_code_or_a_signal_alone_claims_no_more_than_it_shows() {
 
 #[test]
 fn the_manual_lists_every_cause() {
+    let manual = include_str!("../../../../docs/reference/diagnose.md");
     for cause in fabrun_fabric::diagnosis::causes() {
-        assert!(
-            include_str!("../../../../docs/reference/diagnose.md").contains(&format!("`{}`", cause.name)),
-            "{}",
-            cause.name
-        );
+        assert!(manual.contains(&format!("`{}`", cause.name)), "{}", cause.name);
     }
 }
 
@@ -106,6 +104,6 @@ fn the_manual_lists_every_cause() {
 fn a_log_that_expands_past_the_limit_is_refused() {
     let user = user();
     let pack = "head -c 16000000 /dev/zero | gzip >part; for i in $(seq 500); do cat part; done >log.gz";
-    assert!(user.command_with("sh".as_ref(), &["-c", pack]).status().unwrap().success());
+    succeed(&mut user.command_with("sh".as_ref(), &["-c", pack]));
     user.run(&["diagnose", "log.gz"]).exits(2).says("more than 1 GiB");
 }

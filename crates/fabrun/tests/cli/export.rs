@@ -1,5 +1,6 @@
 //! Exported files as text. `cargo xtask e2e schedulers::exported` runs them on real schedulers.
 
+use serde_json::{Value, json};
 use xtask::user::{Finished, User};
 
 use crate::user;
@@ -8,10 +9,8 @@ const KINDS: [&str; 3] = ["sbatch", "kubernetes", "rayjob"];
 
 fn export(user: &User, kind: &str, lines: &str, flags: &[&str]) -> Finished {
     let launch = if kind == "rayjob" { "launch: ray\n" } else { "" };
-    user.write(
-        "task.yml",
-        format!("type: task\nname: train\nnodes: 2\nimage: team/train:1\n{launch}{lines}"),
-    );
+    let task = format!("type: task\nname: train\nnodes: 2\nimage: team/train:1\n{launch}{lines}");
+    user.write("task.yml", task);
     user.run(&[&["export", "-f", "task.yml", "--to", kind], flags].concat())
 }
 
@@ -110,20 +109,13 @@ fn a_variable_keeps_every_byte_in_a_manifest() {
         "a: b # c",
         "",
     ];
-    let env = serde_json::Value::from_iter(
-        values.iter().zip(0..).map(|(value, index)| (format!("V{index}"), *value)),
-    );
-    let lines = format!(
-        "env: {}\ncommands: [train]",
-        env.to_string().replace('\u{85}', "\\N").replace('\u{2028}', "\\L")
-    );
+    let env = Value::from_iter(values.iter().zip(0..).map(|(value, index)| (format!("V{index}"), *value)));
+    let escaped = env.to_string().replace('\u{85}', "\\N").replace('\u{2028}', "\\L");
+    let lines = format!("env: {escaped}\ncommands: [train]");
     let text = export(&user(), "kubernetes", &lines, &[]).exits(0).stdout;
-    let objects: Vec<serde_json::Value> = serde_saphyr::from_multiple(&text).unwrap();
-    let all = serde_json::Value::from(objects).to_string();
+    let objects: Vec<Value> = serde_saphyr::from_multiple(&text).unwrap();
+    let all = Value::from(objects).to_string();
     for (name, value) in env.as_object().unwrap() {
-        assert!(
-            all.contains(&serde_json::json!({"name": name, "value": value}).to_string()),
-            "{name} in {text}"
-        );
+        assert!(all.contains(&json!({"name": name, "value": value}).to_string()), "{name} in {text}");
     }
 }

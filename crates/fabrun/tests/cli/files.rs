@@ -29,10 +29,7 @@ fn validate_reports_every_file_with_no_server() {
         .exits(2)
         .says("`type: service` is not supported")
         .prints("a.yml: valid task");
-    assert_eq!(
-        user.run(&["validate", "a.yml", "--json"]).exits(0).json()["resources"]["gpu"]["name"],
-        json!(["b200"])
-    );
+    assert_eq!(user.json(&["validate", "a.yml", "--json"])["resources"]["gpu"]["name"], json!(["b200"]));
     assert!(!user.home().exists());
 }
 
@@ -45,10 +42,8 @@ fn the_examples_are_valid_and_the_generated_files_are_current() {
         assert_eq!(user.run(&["validate", path.to_str().unwrap()]).exits(0).stderr, "");
     }
     for (path, text) in xtask::reference::files(env!("CARGO_BIN_EXE_fabrun").as_ref()) {
-        assert!(
-            std::fs::read_to_string(root.join(&path)).unwrap() == text,
-            "{path}: run `cargo xtask generate`"
-        );
+        let committed = std::fs::read_to_string(root.join(&path)).unwrap();
+        assert!(committed == text, "{path}: run `cargo xtask generate`");
     }
 }
 
@@ -60,7 +55,7 @@ fn flags_win_over_the_file_and_the_file_over_the_profile() {
         "profiles: [{name: day, default: true, max_duration: 1d}, {name: week, max_duration: 1w}]",
     );
     let plan = |lines: &str, flags: &[&str]| {
-        user.start_task(&format!("commands: [date]\n{lines}"), &[&["--dry-run"], flags].concat()).finish()
+        user.task_with(&format!("commands: [date]\n{lines}"), &[&["--dry-run"], flags].concat())
     };
     plan("", &[]).exits(0).says("Max duration  1d");
     plan("", &["--profile", "week"]).exits(0).says("Max duration  1w");
@@ -77,15 +72,12 @@ fn a_task_runs_here_unasked_only_while_nothing_else_is_named() {
     user.task("commands: [date]").exits(0).says("on this machine, as 1 local node");
     let on_aws = "backends: [aws]\nregions: [us-east-1]\ncommands: [date]";
     user.task(on_aws).exits(2).says("-b local");
-    user.start_task(on_aws, &["-b", "local"]).finish().exits(0).says("overrides `regions`");
+    user.task_with(on_aws, &["-b", "local"]).exits(0).says("overrides `regions`");
     user.task("fleets: [gpus]\ncommands: [date]").exits(2).says("there is no fleet `gpus`");
 
-    user.write(
-        "home/server/config.yml",
-        "projects: [{name: main, backends: [{type: aws, creds: {type: default}}]}]",
-    );
+    user.write_config("projects: [{name: main, backends: [{type: aws, creds: {type: default}}]}]");
     user.task("commands: [date]").exits(2).says("there is no fleet to run on");
-    user.write("home/server/config.yml", "default_imag: debian");
+    user.write_config("default_imag: debian");
     user.task("commands: [date]").exits(2).says("config.yml:1:1").says("`default_image`");
     user.run(&["validate", "home/server/config.yml"]).exits(2).says("`default_image`");
 }

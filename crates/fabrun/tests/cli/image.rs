@@ -18,26 +18,22 @@ fn dockerfile(user: &User, lines: &str) -> Finished {
 #[test]
 fn every_dockerfile_passes_the_doctor() {
     let user = user();
-    let audit = |name: String, made: Finished, machine: &str| {
+    let audit = |made: Finished, machine: &str| {
         let text = made.exits(0).stdout;
         assert!(text.starts_with("# syntax=") && text.matches("\nFROM ").count() >= 2, "{text}");
-        user.write(&name, text);
-        user.run(&["doctor", &name, "--machine", machine]).exits(0).prints("No findings");
+        user.write("Dockerfile", text);
+        user.run(&["doctor", "Dockerfile", "--machine", machine]).exits(0).prints("No findings");
     };
     let others = ["g5.48xlarge", "g6.xlarge", "efa", "infiniband", "roce"];
     for machine in fabrun_fabric::machines::all().iter().map(|machine| machine.name.as_str()).chain(others) {
         for base in ["cuda", "ngc", "example.org/team/base:1"] {
-            audit(
-                "Dockerfile".into(),
-                user.run(&["image", "dockerfile", "--machine", machine, "--base", base]),
-                machine,
-            );
+            audit(user.run(&["image", "dockerfile", "--machine", machine, "--base", base]), machine);
         }
     }
     for installer in fabrun_fabric::stack::installers().iter().filter(|installer| installer.ofi.is_some()) {
         let versions =
             format!("machine: p5.48xlarge\nversions: {{efa_installer: {}, nccl: 2.27.7}}", installer.version);
-        audit("Dockerfile".into(), dockerfile(&user, &versions), "p5.48xlarge");
+        audit(dockerfile(&user, &versions), "p5.48xlarge");
     }
 }
 
@@ -118,14 +114,8 @@ fn what_cannot_work_is_refused_with_the_nearest_that_can() {
         ("mirrors: {pypi: 'https://ada:secret@example.org'}", "no password"),
     ];
     for (lines, fix) in cases {
-        assert_eq!(
-            dockerfile(&user, &format!("machine: p6-b200.48xlarge\n{lines}"))
-                .exits(2)
-                .says(fix)
-                .says("image.yml:")
-                .stdout,
-            ""
-        );
+        let refused = dockerfile(&user, &format!("machine: p6-b200.48xlarge\n{lines}")).exits(2);
+        assert_eq!(refused.says(fix).says("image.yml:").stdout, "");
         user.run(&["validate", "image.yml"]).exits(2).says(fix);
     }
     dockerfile(&user, "machine: p5.48xlarge\nversions: {efa_installer: 1.40.0, nccl: 2.26.2}").exits(0);

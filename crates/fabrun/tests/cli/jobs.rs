@@ -3,17 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::json;
+use xtask::Json;
 use xtask::user::User;
 
 use crate::user;
 
 fn environment(user: &User, run: &str, rank: u32) -> BTreeMap<String, String> {
     let listed = user.run(&["ssh", run, "--job", &rank.to_string(), "env -0"]).exits(0).stdout;
-    listed
-        .split('\0')
-        .filter_map(|pair| pair.split_once('='))
-        .map(|(name, value)| (name.into(), value.into()))
-        .collect()
+    let pairs = listed.split('\0').filter_map(|pair| pair.split_once('='));
+    pairs.map(|(name, value)| (name.into(), value.into())).collect()
 }
 
 #[test]
@@ -23,8 +21,7 @@ fn local_nodes_and_runs_share_no_port_gpu_or_folder() {
     let task = "nodes: 2\nresources: {gpu: 2}\ncommands: [echo up, sleep 600]";
     let mut jobs = Vec::new();
     for run in ["one", "two"] {
-        user.submit(run, task);
-        user.wait_for_log(run, "[0] up");
+        user.submit_until(run, task, "[0] up");
         user.wait_for_log(run, "[1] up");
         jobs.extend([0, 1].map(|rank| environment(&user, run, rank)));
     }
@@ -38,7 +35,7 @@ fn local_nodes_and_runs_share_no_port_gpu_or_folder() {
     let worker = &jobs[1];
     for (name, value) in [
         ("RUN_NAME", "one"),
-        ("RUN_ID", user.describe("one")["id"].as_str().unwrap()),
+        ("RUN_ID", user.describe("one")["id"].text()),
         ("REPO_ID", "none"),
         ("REPO_DIR", &worker["PWD"]),
         ("WORKING_DIR", &worker["PWD"]),
@@ -49,17 +46,13 @@ fn local_nodes_and_runs_share_no_port_gpu_or_folder() {
         ("GPUS_PER_NODE", "2"),
         ("GPUS_NUM", "4"),
     ] {
-        assert_eq!(
-            [&worker[&format!("DSTACK_{name}")], &worker[&format!("FABRUN_{name}")]],
-            [value; 2],
-            "{name}"
-        );
+        for prefix in ["DSTACK", "FABRUN"] {
+            assert_eq!(worker[&format!("{prefix}_{name}")], value, "{prefix}_{name}");
+        }
     }
     assert_eq!((&*worker["MASTER_ADDR"], &*worker["FABRUN_ATTEMPT"]), ("127.0.0.1", "1"));
-    assert_eq!(
-        std::fs::read_to_string(&worker["DSTACK_MPI_HOSTFILE"]).unwrap(),
-        "127.0.0.1 slots=2\n127.0.0.2 slots=2\n"
-    );
+    let hostfile = std::fs::read_to_string(&worker["DSTACK_MPI_HOSTFILE"]).unwrap();
+    assert_eq!(hostfile, "127.0.0.1 slots=2\n127.0.0.2 slots=2\n");
 
     user.submit("three", task);
     assert_eq!(user.describe("three")["reason"], "8 of this machine's 8 GPUs are in use by one, two");
@@ -71,8 +64,8 @@ fn local_nodes_and_runs_share_no_port_gpu_or_folder() {
 fn names_paths_and_values_reach_the_job_as_text() {
     const AWKWARD: &str = "it's \"a\" $HOME `id` $(id) $$ \\ é\n世界; exit 9";
     let mut user = user();
-    user.env.push(("INHERITED".into(), format!("{AWKWARD} ${{{{ secrets.x }}}}")));
-    user.env.push(("NOT_LISTED".into(), "leaked".into()));
+    user.set_env("INHERITED", format!("{AWKWARD} ${{{{ secrets.x }}}}"));
+    user.set_env("NOT_LISTED", "leaked");
     user.write(AWKWARD, "content");
     let task = json!({
         "type": "task",
@@ -195,8 +188,7 @@ fn files_never_overwrite_what_fabrun_did_not_put_there() {
 #[test]
 fn cp_copies_both_ways_and_results_outlive_the_run() {
     let user = user();
-    user.submit("box", "commands: [echo up, sleep 600]");
-    user.wait_for_log("box", "up");
+    user.submit_until("box", "commands: [echo up, sleep 600]", "up");
     user.write("data/a b/$file", "sent");
     user.run(&["cp", "data", "box:in/"]).exits(0);
     user.run(&["ssh", "box", "cat", "in/data/a b/$file"]).exits(0).prints("sent");
@@ -213,7 +205,7 @@ fn cp_copies_both_ways_and_results_outlive_the_run() {
     user.run(&["ssh", "box", "--job", "1"]).exits(2).says("has no job 1");
 
     user.run(&["stop", "box"]).exits(0);
-    let folder = user.describe("box")["jobs"][0]["working_dir"].as_str().unwrap().to_owned();
+    let folder = user.describe("box")["jobs"][0]["working_dir"].text().to_owned();
     user.run(&["cp", "box:in", "."]).exits(2).says(&folder);
     assert!(std::path::Path::new(&folder).join("in/data").exists());
 }

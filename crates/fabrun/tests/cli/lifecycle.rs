@@ -1,6 +1,7 @@
 //! How runs start, end and are stopped.
 
 use serde_json::json;
+use xtask::Json;
 use xtask::processes::{find_below, is_alive, kill_and_wait};
 
 use crate::user;
@@ -10,22 +11,13 @@ fn a_failed_gang_names_its_first_rank_and_passes_on_its_code() {
     let user = user();
     let task = "name: pair\nnodes: 2\ncommands: ['if [ $DSTACK_NODE_RANK = 1 ]; then echo boom; exit 7; fi', sleep 600]";
     let finished = user.task(task).exits(7);
-    assert!(
-        finished
-            .stderr
-            .ends_with("node 1 (local-1) failed first: it exited with code 7. Its last output:\n  boom\n")
-    );
+    let ending = "node 1 (local-1) failed first: it exited with code 7. Its last output:\n  boom\n";
+    assert!(finished.stderr.ends_with(ending));
 
     let run = user.describe("pair");
-    assert_eq!(
-        [&run["status"], &run["attempts"], &run["cause"]],
-        [&json!("failed"), &json!(1), &json!("user-error")]
-    );
-    let job = |rank: usize| ["rank", "node", "status"].map(|key| run["jobs"][rank][key].clone());
-    assert_eq!(
-        [job(0), job(1)].map(|job| json!(job)),
-        [json!([0, "local-0", "terminated"]), json!([1, "local-1", "failed"])]
-    );
+    assert_eq!(json!([run["status"], run["attempts"], run["cause"]]), json!(["failed", 1, "user-error"]));
+    let job = |rank: usize| json!(["rank", "node", "status"].map(|key| &run["jobs"][rank][key]));
+    assert_eq!([job(0), job(1)], [json!([0, "local-0", "terminated"]), json!([1, "local-1", "failed"])]);
     assert_eq!(run["jobs"][1]["exit_code"], 7);
     user.task("commands: [kill -KILL $$]").exits(137).says("(SIGKILL)");
 }
@@ -48,8 +40,7 @@ fn stopping_lets_the_job_save_and_then_ends_every_process() {
           - trap 'sh -c "echo saved"; exit 0' INT
           - echo trainer up; while :; do sleep 0.1; done
     "#;
-    user.submit("train", task);
-    user.wait_for_log("train", "daemon up");
+    user.submit_until("train", task, "daemon up");
     user.wait_for_log("train", "trainer up");
     let daemon = user.read("daemon").trim().parse().unwrap();
     assert!(is_alive(daemon));
@@ -62,8 +53,7 @@ fn stopping_lets_the_job_save_and_then_ends_every_process() {
 #[test]
 fn abort_does_not_wait_for_a_job_that_will_not_end() {
     let user = user();
-    user.submit("deaf", "stop_duration: off\ncommands: [trap '' INT TERM, echo up, sleep 600]");
-    user.wait_for_log("deaf", "up");
+    user.submit_until("deaf", "stop_duration: off\ncommands: [trap '' INT TERM, echo up, sleep 600]", "up");
     let patient = user.start(&["stop", "-y", "deaf"]);
     user.wait_for_status("deaf", "terminating");
     user.run(&["stop", "-y", "-x", "deaf"]).exits(0);
@@ -83,9 +73,9 @@ fn max_duration_fails_the_run_and_terminates_its_jobs() {
 fn only_force_replaces_an_unfinished_run() {
     let user = user();
     user.submit("same", "commands: [sleep 600]");
-    let first = user.describe("same")["id"].as_str().unwrap().to_owned();
+    let first = user.describe("same")["id"].text().to_owned();
     user.task("name: same\ncommands: [echo second]").exits(2).says("--force");
-    user.start_task("name: same\ncommands: [echo second]", &["--force"]).finish().exits(0);
+    user.task_with("name: same\ncommands: [echo second]", &["--force"]).exits(0);
     user.run(&["logs", "same"]).exits(0).prints("second");
     user.run(&["attach", &first]).exits(125).says("stopped by the user");
 }
@@ -101,9 +91,7 @@ fn one_bad_reading_does_not_drop_a_queued_run() {
     let look_again = || user.task("resources: {gpu: 9}\ncommands: [date]").exits(2);
     user.pretend_gpus(0);
     look_again();
-    xtask::wait_until("the bad reading", || {
-        user.describe("second")["reason"].to_string().contains("shows no GPU")
-    });
+    user.wait_for_run("second", "the bad reading", |run| run["reason"].to_string().contains("shows no GPU"));
 
     user.pretend_gpus(1);
     look_again();
@@ -120,8 +108,7 @@ fn output_through_a_helper_process_is_whole() {
 #[test]
 fn a_killed_supervisor_leaves_not_even_a_disguised_daemon() {
     let user = user();
-    let mut run = user.start_task("commands: ['env -i setsid sleep 600 & echo $! up', sleep 600]", &[]);
-    run.wait_for_text("up\n");
+    let run = user.start_task_until("commands: ['env -i setsid sleep 600 & echo $! up', sleep 600]", "up\n");
     let daemon = run.stdout().split(' ').next().unwrap().parse().unwrap();
     kill_and_wait(find_below(user.server_pid(), "agent supervise")[0]);
     run.finish().exits(125).says("supervisor is gone");

@@ -1,12 +1,12 @@
 //! Restarts, hangs and the report, on local nodes.
 
 use serde_json::{Value, json};
-use xtask::{processes, wait_until};
+use xtask::{Json, processes};
 
 use crate::user;
 
 fn causes(run: &Value) -> Value {
-    run["history"].as_array().unwrap().iter().map(|attempt| attempt["cause"].clone()).collect()
+    run["history"].items().iter().map(|attempt| attempt["cause"].clone()).collect()
 }
 
 #[test]
@@ -35,7 +35,7 @@ fn the_whole_gang_restarts_in_a_fresh_folder_and_keeps_each_log() {
     assert_eq!(user.run(&["logs", "train"]).stdout.lines().count(), 15);
     user.run(&["logs", "train", "--json"]).prints(r#""attempt":3"#);
     user.run(&["logs", "train", "--attempt", "4"]).exits(2).says("has no attempt 4");
-    let report = user.run(&["report", "train", "--json"]).exits(0).json();
+    let report = user.json(&["report", "train", "--json"]);
     assert_eq!((&report["steps_redone"], &report["attempts"][1]["node"]), (&json!(4), &json!("local-1")));
     user.run(&["report", "train"]).exits(0).prints("4-8 (2 redone)").prints("Goodput");
 }
@@ -49,38 +49,18 @@ fn a_restart_that_cannot_help_is_not_made() {
     };
     fails("same", "retry: true\ncommands: [exit 3]", 3, "the same way again, with no progress", 2);
     let stray = "[echo up to step 1000, echo step 1, exit 3]";
-    fails(
-        "stray",
-        &format!("retry: true\nprogress: 'step (\\d+)'\ncommands: {stray}"),
-        3,
-        "the same way again",
-        2,
-    );
+    let stray = format!("retry: true\nprogress: 'step (\\d+)'\ncommands: {stray}");
+    fails("stray", &stray, 3, "the same way again", 2);
     fails("spent", "max_restarts: 1\ncommands: [exit $FABRUN_ATTEMPT]", 2, "all of `max_restarts`", 2);
-    fails(
-        "other-event",
-        "retry: {on_events: [interruption]}\ncommands: [exit 3]",
-        3,
-        "does not name this event",
-        1,
-    );
-    fails(
-        "limited",
-        "max_restarts: 3\nmax_duration: 1\ncommands: [sleep infinity]",
-        125,
-        "`max_duration`",
-        1,
-    );
+    let other_event = "retry: {on_events: [interruption]}\ncommands: [exit 3]";
+    fails("other-event", other_event, 3, "does not name this event", 1);
+    let limited = "max_restarts: 3\nmax_duration: 1\ncommands: [sleep infinity]";
+    fails("limited", limited, 125, "`max_duration`", 1);
     let no_room = "echo 'NCCL WARN Error: failed to extend /dev/shm/nccl-abc to 9637892 bytes, error: No space left on device (28)'";
-    fails(
-        "set-up",
-        &format!("max_restarts: 3\ncommands: [\"{no_room}\", exit 1]"),
-        1,
-        "the set-up is at fault",
-        1,
-    );
+    let set_up = format!("max_restarts: 3\ncommands: [\"{no_room}\", exit 1]");
+    fails("set-up", &set_up, 1, "the set-up is at fault", 1);
     assert_eq!(user.describe("set-up")["cause"], "shm-too-small");
-    user.start_task("name: once\nmax_restarts: 3\ncommands: [exit 3]", &["--no-retry"]).finish().exits(3);
+    user.task_with("name: once\nmax_restarts: 3\ncommands: [exit 3]", &["--no-retry"]).exits(3);
     assert_eq!(user.describe("once")["attempts"], 1);
 }
 
@@ -88,8 +68,8 @@ fn a_restart_that_cannot_help_is_not_made() {
 fn a_pause_outlives_the_server_and_stop_wins_over_it() {
     let user = user();
     user.submit("flaky", "retry: true\ncommands: [exit $FABRUN_ATTEMPT]");
-    wait_until("the pause", || {
-        user.describe("flaky")["reason"].to_string().contains("starts after a pause of")
+    user.wait_for_run("flaky", "the pause", |run| {
+        run["reason"].to_string().contains("starts after a pause of")
     });
     processes::kill_and_wait(user.server_pid());
     let run = user.describe("flaky");
@@ -131,12 +111,10 @@ fn with_progress_only_a_lack_of_steps_is_a_hang() {
         .exits(125)
         .says("no rank printed a new step");
 
-    let mut unmatched = user.start_task(
-        "name: odd\nhang_timeout: 1\nprogress: 'epoch (\\d+)'\ncommands: [echo step 1, sleep infinity]",
-        &[],
-    );
-    unmatched.wait_for_text("has matched no line");
-    let live = user.run(&["diagnose", "odd", "--json"]).exits(0).json();
+    let task =
+        "name: odd\nhang_timeout: 1\nprogress: 'epoch (\\d+)'\ncommands: [echo step 1, sleep infinity]";
+    let _unmatched = user.start_task_until(task, "has matched no line");
+    let live = user.json(&["diagnose", "odd", "--json"]);
     assert!(live["evidence"].to_string().contains("sleep is asleep"), "{live:#}");
     assert_eq!(user.describe("odd")["status"], "running");
 
@@ -155,7 +133,7 @@ fn two_runs_are_compared_by_their_steps() {
         user.task(&format!("name: {name}\nprogress: 'step (\\d+)'\ncommands: [{commands}]")).exits(0);
     }
     user.run(&["bench", "compare", "quick", "slow"]).exits(1).prints("more than 5% slower");
-    assert_eq!(user.run(&["bench", "compare", "slow", "quick", "--json"]).exits(0).json()["passed"], true);
+    assert_eq!(user.json(&["bench", "compare", "slow", "quick", "--json"])["passed"], true);
     user.task("name: blind\ncommands: [echo]").exits(0);
     user.run(&["bench", "compare", "quick", "blind"]).exits(2).says("`progress`");
 }

@@ -2,11 +2,12 @@
 
 use xtask::team::Server;
 use xtask::user::User;
+use xtask::{Json, succeed};
 
 use crate::user;
 
 fn shell(user: &User, script: &str) {
-    assert!(user.command_with("sh".as_ref(), &["-ec", script]).status().unwrap().success());
+    succeed(&mut user.command_with("sh".as_ref(), &["-ec", script]));
 }
 
 pub fn back_up(user: &User) {
@@ -60,19 +61,16 @@ fn a_job_that_the_backup_does_not_know_goes_on_and_can_be_stopped() {
     user.task("commands: [date]").exits(0);
     back_up(&user);
     for name in ["kept", "unwanted"] {
-        user.submit(name, WAITING);
-        user.wait_for_log(name, "up");
+        user.submit_until(name, WAITING, "up");
     }
     user.task("name: over\ncommands: [exit 3]").exits(3);
     restore(&user);
     assert_eq!(user.describe("over")["exit_code"], 3);
     for name in ["kept", "unwanted"] {
-        assert!(user.wait_for_status(name, "running")["reason"].as_str().unwrap().contains("no record"));
+        assert!(user.wait_for_status(name, "running")["reason"].text().contains("no record"));
     }
-    assert_eq!(
-        user.start_task(WAITING, &["-n", "kept", "--dry-run", "--json"]).finish().json()["name_in_use"],
-        true
-    );
+    let plan = user.task_with(WAITING, &["-n", "kept", "--dry-run", "--json"]).json();
+    assert_eq!(plan["name_in_use"], true);
     user.run(&["stop", "-y", "unwanted"]).exits(0);
     user.write("go", "");
     user.wait_for_status("kept", "done");
@@ -87,9 +85,9 @@ fn a_token_that_has_been_revoked_since_stays_so() {
     drop(server);
     back_up(&operator);
     let id_of = |name: &str| {
-        let all = operator.run(&["token", "--json"]).exits(0).json();
-        let token = all["tokens"].as_array().unwrap().iter().find(|token| token["user"] == name).unwrap();
-        token["id"].as_str().unwrap().to_owned()
+        let all = operator.json(&["token", "--json"]);
+        let token = all["tokens"].items().iter().find(|token| token["user"] == name).unwrap();
+        token["id"].text().to_owned()
     };
     let statuses =
         |server: &Server| [&ada, &bo, &cy].map(|token| server.client(token).get("/api/v1/runs").status);

@@ -25,8 +25,8 @@ fn a_secret_is_in_no_file_plan_json_or_command_line() {
     let task =
         "name: private\nenv: ['TOKEN=${{ secrets.token }}', INHERITED]\ncommands: [echo up, sleep 600]";
     let shown = [
-        user.start_task(task, &["--dry-run", "--json", "-v"]).finish(),
-        user.start_task(task, &["-d", "--json", "-v"]).finish(),
+        user.task_with(task, &["--dry-run", "--json", "-v"]),
+        user.task_with(task, &["-d", "--json", "-v"]),
         user.run(&["ps", "--json"]),
         user.run(&["secret", "--json"]),
         user.run(&["secret", "get", "token"]),
@@ -39,10 +39,8 @@ fn a_secret_is_in_no_file_plan_json_or_command_line() {
     assert_eq!(processes::find_all(&value), [0; 0]);
     assert_eq!(files_holding(&user.home(), &value), "");
     assert_ne!(files_holding(&user.home(), "private"), "");
-    assert!(
-        user.read("home/server/server.log").contains("ordering a job"),
-        "the debug log is among those files"
-    );
+    let log = user.read("home/server/server.log");
+    assert!(log.contains("ordering a job"), "the debug log is among those files");
 }
 
 #[test]
@@ -65,7 +63,7 @@ fn a_secret_that_a_job_prints_is_in_no_file_and_no_reply() {
     let (mut user, receiver) = (user(), Receiver::start());
     let [stored, passed] = ["hunter", "swordfish"].map(|word| format!("{word}{}", std::process::id()));
     user.env.extend([("HF_TOKEN".into(), passed.clone()), ("MODEL".into(), "a-public-name".into())]);
-    user.write("home/server/config.yml", format!("allow_local_jobs: true\n{}", receiver.setting));
+    user.write_config(format!("allow_local_jobs: true\n{}", receiver.setting));
     let server = Server::start(&user, &[]);
     user.run(&["secret", "set", "key", &stored]).exits(0);
     user.run(&["secret", "set", "short", "abc"]).exits(0);

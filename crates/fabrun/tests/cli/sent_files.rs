@@ -3,6 +3,8 @@
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
+use xtask::succeed;
+
 use crate::user;
 
 #[test]
@@ -13,8 +15,8 @@ fn a_second_run_does_not_replace_the_files_of_one_that_is_going() {
     };
     let task = |name, first| task(name, first).replace("~/shared", &format!("{:?}", user.path("shared")));
     user.write("train.sh", "echo first code");
-    let mut first = user.start_task(&task("first", "'echo up; until [ -e go ]; do sleep 0.05; done'"), &[]);
-    first.wait_for_text("up\n");
+    let first =
+        user.start_task_until(&task("first", "'echo up; until [ -e go ]; do sleep 0.05; done'"), "up\n");
     user.task(&task("same", "date")).exits(0).prints("first code");
     user.write("train.sh", "echo second code");
     user.task(&task("second", "date")).exits(125).says("first");
@@ -31,9 +33,7 @@ fn what_git_tracks_is_sent_though_it_is_ignored() {
         user.write(&format!("code/{name}"), "");
     }
     let track = "git init -q && git add -f config.json data/vocab.txt";
-    assert!(
-        Command::new("sh").args(["-c", track]).current_dir(user.path("code")).status().unwrap().success()
-    );
+    succeed(Command::new("sh").args(["-c", track]).current_dir(user.path("code")));
     let sent = user.task("files: [code]\ncommands: ['cd code; find . -type f ! -path \"*/.git*\"']").exits(0);
     assert_eq!(sent.sorted_lines(), ["./config.json", "./data/vocab.txt"]);
 }

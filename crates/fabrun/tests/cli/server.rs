@@ -5,7 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
 use xtask::processes::{is_alive, kill_and_wait};
-use xtask::user::Running;
+use xtask::succeed;
 
 use crate::user;
 
@@ -25,28 +25,23 @@ fn twenty_commands_started_together_get_one_server() {
 #[test]
 fn an_attached_run_loses_nothing_when_the_server_is_killed() {
     let user = user();
-    let mut attached = user.start_task(
-        "commands: [seq 1000, 'until [ -e ~/go ]; do sleep 0.05; done', seq 1001 2000, exit 4]",
-        &[],
-    );
-    attached.wait_for_text("1000\n");
+    let task = "commands: [seq 1000, 'until [ -e ~/go ]; do sleep 0.05; done', seq 1001 2000, exit 4]";
+    let attached = user.start_task_until(task, "1000\n");
     kill_and_wait(user.server_pid());
     user.write("go", "");
-    assert_eq!(
-        attached.finish().exits(4).stdout,
-        (1..=2000).map(|number| format!("{number}\n")).collect::<String>()
-    );
+    let numbers: String = (1..=2000).map(|number| format!("{number}\n")).collect();
+    assert_eq!(attached.finish().exits(4).stdout, numbers);
 }
 
 #[test]
 fn a_server_gives_way_to_a_newer_binary_and_its_jobs_go_on() {
     let user = user();
-    user.submit("long", "commands: [echo before, 'until [ -e ~/go ]; do sleep 0.05; done', echo after]");
-    user.wait_for_log("long", "before");
+    let task = "commands: [echo before, 'until [ -e ~/go ]; do sleep 0.05; done', echo after]";
+    user.submit_until("long", task, "before");
     let (old, newer) = (user.server_pid(), user.path("newer"));
-    assert!(Command::new("cp").arg(env!("CARGO_BIN_EXE_fabrun")).arg(&newer).status().unwrap().success());
+    succeed(Command::new("cp").arg(env!("CARGO_BIN_EXE_fabrun")).arg(&newer));
 
-    Running::start(&mut user.command_with(&newer, &["ps"])).finish().exits(0).prints("long");
+    user.run_program(&newer, &["ps"]).exits(0).prints("long");
     xtask::wait_until("the old server to exit", || !is_alive(old));
     let new = user.server_pid();
     user.write("go", "");
@@ -57,7 +52,7 @@ fn a_server_gives_way_to_a_newer_binary_and_its_jobs_go_on() {
 #[test]
 fn a_home_too_long_for_a_socket_address_works() {
     let mut user = user();
-    user.env.push(("FABRUN_HOME".into(), user.path(&"long/".repeat(30)).to_str().unwrap().into()));
+    user.set_env("FABRUN_HOME", user.path(&"long/".repeat(30)));
     user.task("nodes: 2\ncommands: [echo fine]").exits(0).prints("[1] fine");
     user.run(&["server", "stop"]).exits(0).says("Stopped");
 }

@@ -37,9 +37,9 @@ impl Screen {
         };
         let screen =
             Self { child: command.spawn().unwrap(), keyboard: File::from(master), shown: Arc::default() };
-        let (mut output, shown, mut buffer) =
-            (screen.keyboard.try_clone().unwrap(), screen.shown.clone(), [0; 4096]);
+        let (mut output, shown) = (screen.keyboard.try_clone().unwrap(), screen.shown.clone());
         std::thread::spawn(move || {
+            let mut buffer = [0; 4096];
             while let Ok(length @ 1..) = output.read(&mut buffer) {
                 shown.lock().unwrap().extend(&buffer[..length]);
             }
@@ -137,15 +137,14 @@ fn colour_is_for_terminals_without_no_color() {
             assert_eq!(screen.after(last_word, "").text().contains('\x1b'), expected, "{}", screen.text());
             assert_eq!(screen.exit_code(), 0);
         }
-        user.env.push(("NO_COLOR".into(), "1".into()));
+        user.set_env("NO_COLOR", "1");
     }
 }
 
 #[test]
 fn ssh_gives_an_interactive_shell_in_the_job() {
     let user = user();
-    user.submit("box", "commands: [echo up, sleep 600]");
-    user.wait_for_log("box", "up");
+    user.submit_until("box", "commands: [echo up, sleep 600]", "up");
     let mut shell = Screen::start(user.command(&["ssh", "box"]));
     shell.after("", "echo $DSTACK_RUN_NAME $(stty size)\n").after("box 40 100", "exit 3\n");
     assert_eq!(shell.exit_code(), 3);

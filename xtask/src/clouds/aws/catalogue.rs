@@ -54,16 +54,18 @@ pub fn account() -> BTreeMap<&'static str, Vec<Value>> {
         ("ami-cpu", "ubuntu/images/hvm-ssd-gp3/ubuntu-noble-24.04-amd64-server-20260601", "2026-06-01"),
         ("ami-own", "team-image", "2025-01-01"),
     ] {
-        add(
-            "imagesSet",
-            json!({
-                "imageId": id, "name": name, "creationDate": date, "architecture": "x86_64", "imageState": "available",
-                "rootDeviceName": "/dev/sda1", "blockDeviceMapping": [{"deviceName": "/dev/sda1", "ebs": {"volumeSize": 75}}],
-            }),
-        );
+        let image = json!({
+            "imageId": id, "name": name, "creationDate": date, "architecture": "x86_64", "imageState": "available",
+            "rootDeviceName": "/dev/sda1", "blockDeviceMapping": [{"deviceName": "/dev/sda1", "ebs": {"volumeSize": 75}}],
+        });
+        add("imagesSet", image);
     }
     for region in REGIONS {
         add("regionInfo", json!({"regionName": region}));
+        let mut add_here = |set, mut item: Value| {
+            item["_region"] = region.into();
+            add(set, item);
+        };
         // The VPC `private` has a NAT gateway and no public subnet, and `closed` denies all traffic.
         for (name, gateway, action) in [
             ("default", "gatewayId", "allow"),
@@ -71,45 +73,31 @@ pub fn account() -> BTreeMap<&'static str, Vec<Value>> {
             ("closed", "gatewayId", "deny"),
         ] {
             let (vpc, is_default) = (format!("vpc-{name}"), (name == "default").to_string());
-            add(
-                "vpcSet",
-                json!({"_region": region, "vpcId": vpc, "isDefault": is_default, "tagSet": [{"key": "Name", "value": name}]}),
-            );
+            let tags = json!([{"key": "Name", "value": name}]);
+            add_here("vpcSet", json!({"vpcId": vpc, "isDefault": is_default, "tagSet": tags}));
             let route = json!({"destinationCidrBlock": "0.0.0.0/0", gateway: if gateway == "gatewayId" { "igw-1" } else { "nat-1" }, "state": "active"});
-            add(
-                "routeTableSet",
-                json!({"_region": region, "vpcId": vpc, "associationSet": [{"main": true}], "routeSet": [route]}),
-            );
+            let table = json!({"vpcId": vpc, "associationSet": [{"main": true}], "routeSet": [route]});
+            add_here("routeTableSet", table);
             let subnets = ["a", "b", "c"].map(|zone| {
-                json!({"_region": region, "vpcId": vpc, "subnetId": format!("subnet-{name}-{region}{zone}"),
+                json!({"vpcId": vpc, "subnetId": format!("subnet-{name}-{region}{zone}"),
                        "availabilityZone": format!("{region}{zone}"), "availableIpAddressCount": 4000})
             });
             let entries = [false, true].map(|egress| json!({"ruleNumber": 100, "protocol": "-1", "ruleAction": action, "egress": egress, "cidrBlock": "0.0.0.0/0"}));
-            add(
-                "networkAclSet",
-                json!({"_region": region, "vpcId": vpc, "networkAclId": format!("acl-{name}"), "associationSet": subnets, "entrySet": entries}),
-            );
-            subnets.into_iter().for_each(|subnet| add("subnetSet", subnet));
+            let acl = json!({"vpcId": vpc, "networkAclId": format!("acl-{name}"), "associationSet": subnets, "entrySet": entries});
+            add_here("networkAclSet", acl);
+            subnets.into_iter().for_each(|subnet| add_here("subnetSet", subnet));
         }
         for zone in ["a", "b", "c"].map(|letter| format!("{region}{letter}")) {
-            add(
-                "availabilityZoneInfo",
-                json!({"_region": region, "zoneName": zone, "networkBorderGroup": region}),
-            );
+            add_here("availabilityZoneInfo", json!({"zoneName": zone, "networkBorderGroup": region}));
             // Zone c has no P machines.
             for (name, .., price) in
                 MACHINES.into_iter().filter(|machine| !(zone.ends_with('c') && machine.0.starts_with('p')))
             {
-                add(
-                    "instanceTypeOfferingSet",
-                    json!({"_region": region, "instanceType": name, "location": zone}),
-                );
+                add_here("instanceTypeOfferingSet", json!({"instanceType": name, "location": zone}));
                 if price > 0.0 {
-                    add(
-                        "spotPriceHistorySet",
-                        json!({"_region": region, "instanceType": name, "availabilityZone": zone,
-                        "spotPrice": (price / 2.0).to_string(), "timestamp": "2026-01-01T00:00:00Z"}),
-                    );
+                    let spot = json!({"instanceType": name, "availabilityZone": zone,
+                        "spotPrice": (price / 2.0).to_string(), "timestamp": "2026-01-01T00:00:00Z"});
+                    add_here("spotPriceHistorySet", spot);
                 }
             }
         }

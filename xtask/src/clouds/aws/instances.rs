@@ -6,10 +6,10 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
 use super::super::{Boot, Call, Refusal, Shared, list, refuse, text};
-use super::{Aws, numbered, tags_for, take_newness};
+use super::{Aws, bad_request, numbered, tags_for, take_newness};
 
 fn invalid<T>(message: impl Into<String>) -> Result<T, Refusal> {
-    refuse(400, "InvalidParameterValue", message)
+    bad_request("InvalidParameterValue", message)
 }
 
 fn number(value: &Value) -> usize {
@@ -25,12 +25,9 @@ fn check_interfaces(interfaces: &[Value], machine: &Value) -> Result<usize, Refu
     for interface in interfaces {
         let (card, device) = (card_of(interface), number(&interface["DeviceIndex"]));
         let on_card = || interfaces.iter().filter(|other| card_of(other) == card);
-        if cards
-            .get(card)
-            .is_none_or(|card| card["maximumNetworkInterfaces"].as_u64() < Some(on_card().count() as u64))
-        {
-            return refuse(
-                400,
+        let room = cards.get(card).and_then(|card| card["maximumNetworkInterfaces"].as_u64());
+        if room < Some(on_card().count() as u64) {
+            return bad_request(
                 "AttachmentLimitExceeded",
                 format!("Too many interfaces on network card {card}"),
             );
@@ -41,11 +38,8 @@ fn check_interfaces(interfaces: &[Value], machine: &Value) -> Result<usize, Refu
         } else if (card, device) == (0, 0) && interface["InterfaceType"] == "efa-only" {
             return invalid("The primary network interface cannot be efa-only");
         } else if interface["AssociatePublicIpAddress"] == "true" && interfaces.len() > 1 {
-            return refuse(
-                400,
-                "InvalidParameterCombination",
-                "associatePublicIPAddress cannot be used with multiple network interfaces",
-            );
+            let message = "associatePublicIPAddress cannot be used with multiple network interfaces";
+            return bad_request("InvalidParameterCombination", message);
         } else if interface["SubnetId"] != interfaces[0]["SubnetId"] {
             return invalid("The interfaces are in different subnets");
         }
@@ -61,18 +55,16 @@ fn check_interfaces(interfaces: &[Value], machine: &Value) -> Result<usize, Refu
 impl Aws {
     pub(super) fn run_instances(&mut self, call: &Call, shared: &mut Shared) -> Result<Value, Refusal> {
         let (input, interfaces) = (&call.input, numbered(&call.input, "NetworkInterface"));
-        let Some(subnet) =
-            self.find("subnetSet", call, "subnetId", &input["NetworkInterface.1.SubnetId"]).cloned()
-        else {
-            return refuse(400, "InvalidSubnetID.NotFound", "The subnet does not exist");
+        let subnet = self.find("subnetSet", call, "subnetId", &input["NetworkInterface.1.SubnetId"]).cloned();
+        let Some(subnet) = subnet else {
+            return bad_request("InvalidSubnetID.NotFound", "The subnet does not exist");
         };
         let zone = text(&subnet["availabilityZone"]);
         let token = (zone.to_owned(), text(&input["ClientToken"]).to_owned());
         match self.tokens.get(&token) {
             Some((first, answer)) if first == input => return Ok(answer.clone()),
             Some(_) => {
-                return refuse(
-                    400,
+                return bad_request(
                     "IdempotentParameterMismatch",
                     "The token was used with other parameters",
                 );
@@ -86,12 +78,10 @@ impl Aws {
             offering["location"] == zone && offering["instanceType"] == input["InstanceType"]
         };
         if !self.set("instanceTypeOfferingSet").iter().any(is_offered) {
-            return refuse(400, "Unsupported", "The instance type is not supported in this zone");
+            return bad_request("Unsupported", "The instance type is not supported in this zone");
         }
-        let machine = self
-            .set("instanceTypeSet")
-            .iter()
-            .find(|machine| machine["instanceType"] == input["InstanceType"]);
+        let machines = self.set("instanceTypeSet");
+        let machine = machines.iter().find(|machine| machine["instanceType"] == input["InstanceType"]);
         let efas = check_interfaces(&interfaces, machine.unwrap())?;
         let user_data = String::from_utf8(BASE64_STANDARD.decode(text(&input["UserData"])).unwrap()).unwrap();
         if user_data.len() > 16 * 1024 || number(&input["BlockDeviceMapping.1.Ebs.VolumeSize"]) < 75 {
@@ -118,7 +108,9 @@ impl Aws {
             });
             let public =
                 (interfaces[0]["AssociatePublicIpAddress"] == "true").then(|| shared.machines.new_address());
-            public.into_iter().for_each(|public| shared.machines.add_address(&id, public));
+            if let Some(public) = public {
+                shared.machines.add_address(&id, public);
+            }
             // EC2 lists them in no particular order.
             let attached = interfaces.iter().rev().map(|interface| {
                 let attachment = json!({"deviceIndex": interface["DeviceIndex"], "networkCardIndex": interface["NetworkCardIndex"]});
@@ -140,15 +132,10 @@ impl Aws {
     fn check_groups(&mut self, call: &Call, interfaces: &[Value], subnet: &Value) -> Result<bool, Refusal> {
         let mut carries_efa = true;
         for id in interfaces.iter().map(|interface| &interface["SecurityGroupId.1"]) {
-            let Some(group) = self
-                .find("securityGroupInfo", call, "groupId", id)
-                .filter(|group| group["vpcId"] == subnet["vpcId"])
-            else {
-                return refuse(
-                    400,
-                    "InvalidGroup.NotFound",
-                    "The security group does not exist in the subnet's VPC",
-                );
+            let group = self.find("securityGroupInfo", call, "groupId", id);
+            let Some(group) = group.filter(|group| group["vpcId"] == subnet["vpcId"]) else {
+                let message = "The security group does not exist in the subnet's VPC";
+                return bad_request("InvalidGroup.NotFound", message);
             };
             let names_itself = |rule: &Value| rule["IpProtocol"] == "-1" && rule["Groups.1.GroupId"] == *id;
             carries_efa &=
@@ -159,67 +146,54 @@ impl Aws {
             && name != "reserved-group"
             && self.find("placementGroupSet", call, "groupName", name).is_none_or(take_newness)
         {
-            return refuse(400, "InvalidPlacementGroup.Unknown", "The placement group is unknown");
+            return bad_request("InvalidPlacementGroup.Unknown", "The placement group is unknown");
         }
         let mut neighbours =
             self.alive().filter(|other| !name.is_null() && other["_request"]["Placement.GroupName"] == *name);
-        match neighbours
-            .any(|other| other["_request"]["Placement.AvailabilityZone"] != subnet["availabilityZone"])
-        {
-            true => invalid("A cluster placement group cannot span zones"),
-            false => Ok(carries_efa),
+        let zone = &subnet["availabilityZone"];
+        if neighbours.any(|other| other["_request"]["Placement.AvailabilityZone"] != *zone) {
+            return invalid("A cluster placement group cannot span zones");
         }
+        Ok(carries_efa)
     }
 
     fn check_capacity(&mut self, call: &Call, zone: &str, shared: &Shared) -> Result<(), Refusal> {
-        let (input, id) = (
-            &call.input,
-            &call.input["CapacityReservationSpecification.CapacityReservationTarget.CapacityReservationId"],
-        );
+        let input = &call.input;
+        let id = &input["CapacityReservationSpecification.CapacityReservationTarget.CapacityReservationId"];
         let market = text(&input["InstanceMarketOptions.MarketType"]);
         if !id.is_null() {
             let reserved = self.find("capacityReservationSet", call, "capacityReservationId", id).unwrap();
             let is_block = reserved["reservationType"] == "capacity-block";
-            let needed = match reserved["interruptible"] == true {
-                _ if is_block => "capacity-block",
-                true => "interruptible-capacity-reservation",
-                false => "",
+            let needed = if is_block {
+                "capacity-block"
+            } else if reserved["interruptible"] == true {
+                "interruptible-capacity-reservation"
+            } else {
+                ""
             };
-            return match reserved["availableInstanceCount"].as_u64() < Some(number(&input["MinCount"]) as u64)
-            {
-                _ if market != needed || reserved["availabilityZone"] != zone => {
-                    invalid("The request does not match the reservation")
-                }
-                _ if is_block && !input["Placement.GroupName"].is_null() => {
-                    invalid("Capacity Blocks take no placement group")
-                }
-                true => refuse(400, "ReservationCapacityExceeded", "The reservation has too little capacity"),
-                false => Ok(()),
-            };
+            if market != needed || reserved["availabilityZone"] != zone {
+                return invalid("The request does not match the reservation");
+            } else if is_block && !input["Placement.GroupName"].is_null() {
+                return invalid("Capacity Blocks take no placement group");
+            } else if reserved["availableInstanceCount"].as_u64() < Some(number(&input["MinCount"]) as u64) {
+                return bad_request("ReservationCapacityExceeded", "The reservation has too little capacity");
+            }
+            return Ok(());
         }
         if shared.regions_over_quota.contains(&call.place) {
-            return refuse(
-                400,
-                "VcpuLimitExceeded",
-                "You have requested more vCPU capacity than your current vCPU limit of 0 allows",
-            );
+            let message = "You have requested more vCPU capacity than your current vCPU limit of 0 allows";
+            return bad_request("VcpuLimitExceeded", message);
         }
-        match shared.full_zones.iter().any(|full| full == zone) {
-            true => refuse(
-                500,
-                "InsufficientInstanceCapacity",
-                format!("We currently do not have sufficient capacity in {zone}"),
-            ),
-            false => Ok(()),
+        if shared.full_zones.iter().any(|full| full == zone) {
+            let message = format!("We currently do not have sufficient capacity in {zone}");
+            return refuse(500, "InsufficientInstanceCapacity", message);
         }
+        Ok(())
     }
 
     pub fn alive(&self) -> impl Iterator<Item = &Value> {
-        self.sets
-            .get("instancesSet")
-            .into_iter()
-            .flatten()
-            .filter(|instance| instance["instanceState"]["name"] != "terminated")
+        let instances = self.sets.get("instancesSet").into_iter().flatten();
+        instances.filter(|instance| instance["instanceState"]["name"] != "terminated")
     }
 
     pub(super) fn describe_instances(&mut self, call: &Call, shared: &mut Shared) -> Result<Value, Refusal> {
@@ -248,7 +222,7 @@ impl Aws {
     pub(super) fn terminate_instances(&mut self, call: &Call) -> Result<Value, Refusal> {
         for id in numbered(&call.input, "InstanceId") {
             match self.find("instancesSet", call, "instanceId", &id[""]) {
-                None => return refuse(400, "InvalidInstanceID.NotFound", "The instance does not exist"),
+                None => return bad_request("InvalidInstanceID.NotFound", "The instance does not exist"),
                 Some(instance) if instance["instanceState"]["name"] == "terminated" => {}
                 Some(instance) => instance["instanceState"]["name"] = "shutting-down".into(),
             }
@@ -272,12 +246,8 @@ impl Aws {
     pub fn notice_shutdowns(&mut self, shared: &mut Shared) {
         let terminates =
             |instance: &&Value| instance["_request"]["InstanceInitiatedShutdownBehavior"] == "terminate";
-        for id in self
-            .alive()
-            .filter(terminates)
-            .map(|instance| text(&instance["instanceId"]).to_owned())
-            .collect::<Vec<_>>()
-        {
+        let ids = self.alive().filter(terminates).map(|instance| text(&instance["instanceId"]).to_owned());
+        for id in Vec::from_iter(ids) {
             if shared.machines.has_shut_down(&id) {
                 self.end(&id, shared);
             }

@@ -78,7 +78,7 @@ impl Aws {
                 "state" => "imageState",
                 "name" | "architecture" | "tag-key" => name,
                 _ if name.starts_with("tag:") => name,
-                _ => return refuse(400, "InvalidParameterValue", format!("The filter '{name}' is invalid")),
+                _ => return bad_request("InvalidParameterValue", format!("The filter '{name}' is invalid")),
             };
             items.retain(|item| {
                 let tags = list(&item["tagSet"]).iter();
@@ -120,10 +120,10 @@ impl Service for Aws {
     }
 
     fn authenticate(&self, authorization: &str) -> Result<(), Refusal> {
-        match authorization.contains(&format!("Credential={ACCESS_KEY}/")) {
-            true => Ok(()),
-            false => refuse(403, "ExpiredToken", "The security token included in the request is expired"),
+        if authorization.contains(&format!("Credential={ACCESS_KEY}/")) {
+            return Ok(());
         }
+        refuse(403, "ExpiredToken", "The security token included in the request is expired")
     }
 
     fn perform(&mut self, call: &Call, shared: &mut Shared) -> Result<Value, Refusal> {
@@ -148,14 +148,10 @@ impl Service for Aws {
                 {"attributeName": "vpc-max-elastic-ips", "attributeValueSet": [{"attributeValue": shared.address_quota}]},
             ]})),
             "DescribeCapacityReservations" => {
-                match self.find(
-                    "capacityReservationSet",
-                    call,
-                    "capacityReservationId",
-                    &call.input["CapacityReservationId.1"],
-                ) {
+                let id = &call.input["CapacityReservationId.1"];
+                match self.find("capacityReservationSet", call, "capacityReservationId", id) {
                     Some(found) => Ok(json!({"capacityReservationSet": [found]})),
-                    None => refuse(400, "InvalidCapacityReservationId.NotFound", "It does not exist"),
+                    None => bad_request("InvalidCapacityReservationId.NotFound", "It does not exist"),
                 }
             }
             "RunInstances" => self.run_instances(call, shared),
@@ -173,7 +169,7 @@ impl Service for Aws {
             "AssociateAddress" => self.associate_address(call, shared),
             "ReleaseAddress" => self.release_address(call),
             other => {
-                refuse(400, "InvalidAction", format!("The action {other} is not valid for this web service"))
+                bad_request("InvalidAction", format!("The action {other} is not valid for this web service"))
             }
         }
     }
@@ -185,7 +181,7 @@ impl Service for Aws {
             }
             (Fault::Denied, false) => refuse(403, "AccessDeniedException", "User is not authorized"),
             (Fault::Throttled, true) => refuse(503, "RequestLimitExceeded", "Request limit exceeded."),
-            (Fault::Throttled, false) => refuse(400, "ThrottlingException", "Rate exceeded"),
+            (Fault::Throttled, false) => bad_request("ThrottlingException", "Rate exceeded"),
             _ => refuse(500, "InternalError", "An internal error has occurred"),
         }
     }
@@ -206,6 +202,10 @@ impl Service for Aws {
         };
         (status, "text/xml", xml(&root, &body))
     }
+}
+
+fn bad_request<T>(code: &str, message: impl Into<String>) -> Result<T, Refusal> {
+    refuse(400, code, message)
 }
 
 fn xml(name: &str, value: &Value) -> String {

@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 
-use super::super::{Call, Refusal, Shared, list, refuse, text};
-use super::{Aws, numbered, tags_for, take_newness};
+use super::super::{Call, Refusal, Shared, list, text};
+use super::{Aws, bad_request, numbered, tags_for, take_newness};
 
 fn border_group(call: &Call) -> &str {
     call.input["NetworkBorderGroup"].as_str().unwrap_or(&call.place)
@@ -28,7 +28,7 @@ impl Aws {
         let (name, vpc) = (&call.input["GroupName"], &call.input["VpcId"]);
         if self.find("securityGroupInfo", call, "groupName", name).is_some_and(|group| group["vpcId"] == *vpc)
         {
-            return refuse(400, "InvalidGroup.Duplicate", "The security group already exists");
+            return bad_request("InvalidGroup.Duplicate", "The security group already exists");
         }
         let (id, tags) = (self.new_id("sg"), tags_for(call, "security-group"));
         self.set("securityGroupInfo").push(json!({
@@ -41,11 +41,11 @@ impl Aws {
     pub(super) fn authorize(&mut self, call: &Call, way: &str) -> Result<Value, Refusal> {
         let group = self.find("securityGroupInfo", call, "groupId", &call.input["GroupId"]);
         let Some(group) = group.and_then(|group| (!take_newness(group)).then_some(group)) else {
-            return refuse(400, "InvalidGroup.NotFound", "The security group does not exist");
+            return bad_request("InvalidGroup.NotFound", "The security group does not exist");
         };
         let rules = numbered(&call.input, "IpPermissions");
         if rules.iter().any(|rule| list(&group[way]).contains(rule)) {
-            return refuse(400, "InvalidPermission.Duplicate", "The rule already exists");
+            return bad_request("InvalidPermission.Duplicate", "The rule already exists");
         }
         group[way].as_array_mut().unwrap().extend(rules);
         show_ingress(group);
@@ -54,11 +54,11 @@ impl Aws {
 
     pub(super) fn revoke(&mut self, call: &Call) -> Result<Value, Refusal> {
         let Some(group) = self.find("securityGroupInfo", call, "groupId", &call.input["GroupId"]) else {
-            return refuse(400, "InvalidGroup.NotFound", "The security group does not exist");
+            return bad_request("InvalidGroup.NotFound", "The security group does not exist");
         };
         let rules = numbered(&call.input, "IpPermissions");
         if !rules.iter().all(|rule| list(&group["_ingress"]).contains(rule)) {
-            return refuse(400, "InvalidPermission.NotFound", "The rule does not exist");
+            return bad_request("InvalidPermission.NotFound", "The rule does not exist");
         }
         group["_ingress"].as_array_mut().unwrap().retain(|rule| !rules.contains(rule));
         show_ingress(group);
@@ -67,13 +67,11 @@ impl Aws {
 
     pub(super) fn delete_security_group(&mut self, call: &Call) -> Result<Value, Refusal> {
         let id = &call.input["GroupId"];
+        let uses_it = |instance: &Value| instance["_request"]["NetworkInterface.1.SecurityGroupId.1"] == *id;
         if self.find("securityGroupInfo", call, "groupId", id).is_none() {
-            return refuse(400, "InvalidGroup.NotFound", "The security group does not exist");
-        } else if self
-            .alive()
-            .any(|instance| instance["_request"]["NetworkInterface.1.SecurityGroupId.1"] == *id)
-        {
-            return refuse(400, "DependencyViolation", "The group has a dependent object");
+            return bad_request("InvalidGroup.NotFound", "The security group does not exist");
+        } else if self.alive().any(uses_it) {
+            return bad_request("DependencyViolation", "The group has a dependent object");
         }
         self.remove("securityGroupInfo", call, "groupId", id)
     }
@@ -81,7 +79,7 @@ impl Aws {
     pub(super) fn create_placement_group(&mut self, call: &Call) -> Result<Value, Refusal> {
         let name = &call.input["GroupName"];
         if self.find("placementGroupSet", call, "groupName", name).is_some() {
-            return refuse(400, "InvalidPlacementGroup.Duplicate", "The placement group already exists");
+            return bad_request("InvalidPlacementGroup.Duplicate", "The placement group already exists");
         }
         self.set("placementGroupSet").push(json!({
             "groupName": name, "strategy": call.input["Strategy"], "state": "available",
@@ -93,18 +91,17 @@ impl Aws {
     pub(super) fn delete_placement_group(&mut self, call: &Call) -> Result<Value, Refusal> {
         let name = &call.input["GroupName"];
         if self.find("placementGroupSet", call, "groupName", name).is_none() {
-            return refuse(400, "InvalidPlacementGroup.Unknown", "The placement group is unknown");
+            return bad_request("InvalidPlacementGroup.Unknown", "The placement group is unknown");
         } else if self.alive().any(|instance| instance["_request"]["Placement.GroupName"] == *name) {
-            return refuse(400, "InvalidPlacementGroup.InUse", "The placement group is in use");
+            return bad_request("InvalidPlacementGroup.InUse", "The placement group is in use");
         }
         self.remove("placementGroupSet", call, "groupName", name)
     }
 
     pub(super) fn allocate_address(&mut self, call: &Call, shared: &mut Shared) -> Result<Value, Refusal> {
-        if self.set("addressesSet").iter().filter(|address| address["_region"] == call.place).count()
-            >= shared.address_quota
-        {
-            return refuse(400, "AddressLimitExceeded", "The maximum number of addresses has been reached");
+        let held = self.set("addressesSet").iter().filter(|address| address["_region"] == call.place).count();
+        if held >= shared.address_quota {
+            return bad_request("AddressLimitExceeded", "The maximum number of addresses has been reached");
         }
         let address = json!({
             "allocationId": self.new_id("eipalloc"), "publicIp": shared.machines.new_address().to_string(),
@@ -123,12 +120,12 @@ impl Aws {
         let (instance, zone) = match interfaces
             .find(|(_, interface)| interface["networkInterfaceId"] == *wanted)
         {
-            None => return refuse(400, "InvalidNetworkInterfaceID.NotFound", "The interface does not exist"),
+            None => return bad_request("InvalidNetworkInterfaceID.NotFound", "The interface does not exist"),
             Some((_, interface)) if interface["interfaceType"] == "efa-only" => {
-                return refuse(400, "InvalidParameterValue", "An efa-only interface has no IP address");
+                return bad_request("InvalidParameterValue", "An efa-only interface has no IP address");
             }
             Some((instance, _)) if instance["instanceState"]["name"] != "running" => {
-                return refuse(400, "IncorrectInstanceState", "The instance is not in a valid state");
+                return bad_request("IncorrectInstanceState", "The instance is not in a valid state");
             }
             Some((instance, _)) => {
                 (instance["instanceId"].clone(), instance["_request"]["Placement.AvailabilityZone"].clone())
@@ -148,16 +145,13 @@ impl Aws {
         let association = self.new_id("eipassoc");
         let Some(address) = self.find("addressesSet", call, "allocationId", &call.input["AllocationId"])
         else {
-            return refuse(400, "InvalidAllocationID.NotFound", "The allocation does not exist");
+            return bad_request("InvalidAllocationID.NotFound", "The allocation does not exist");
         };
         if !address["associationId"].is_null() && address["networkInterfaceId"] != *wanted {
-            return refuse(400, "Resource.AlreadyAssociated", "The address is already associated");
+            return bad_request("Resource.AlreadyAssociated", "The address is already associated");
         } else if address["networkBorderGroup"] != group {
-            return refuse(
-                400,
-                "OperationNotPermitted",
-                "Cannot associate addresses across network border groups",
-            );
+            let message = "Cannot associate addresses across network border groups";
+            return bad_request("OperationNotPermitted", message);
         }
         take_newness(address);
         address["_earlier"] = address.clone();
@@ -170,9 +164,9 @@ impl Aws {
     pub(super) fn release_address(&mut self, call: &Call) -> Result<Value, Refusal> {
         let id = &call.input["AllocationId"];
         match self.find("addressesSet", call, "allocationId", id) {
-            None => refuse(400, "InvalidAllocationID.NotFound", "The allocation does not exist"),
+            None => bad_request("InvalidAllocationID.NotFound", "The allocation does not exist"),
             Some(address) if address["networkBorderGroup"] != border_group(call) => {
-                refuse(400, "InvalidAddress.NotFound", "The address is not in that network border group")
+                bad_request("InvalidAddress.NotFound", "The address is not in that network border group")
             }
             // As in a default VPC, where this works even while an instance has the address.
             Some(_) => self.remove("addressesSet", call, "allocationId", id),

@@ -25,10 +25,8 @@ const MACHINES: [Machine; 10] = [
 pub fn fill(gcp: &mut Gcp) {
     gcp.add("global/networks/default", json!({"mtu": 1460}));
     for (index, (region, zones)) in ZONES.into_iter().enumerate() {
-        gcp.add(
-            &format!("regions/{region}"),
-            json!({"zones": zones.map(|zone| url(&format!("zones/{zone}")))}),
-        );
+        let urls = zones.map(|zone| url(&format!("zones/{zone}")));
+        gcp.add(&format!("regions/{region}"), json!({"zones": urls}));
         let subnet = json!({"network": url("global/networks/default"), "ipCidrRange": format!("10.{}.0.0/20", 128 + index)});
         gcp.add(&format!("regions/{region}/subnetworks/default"), subnet);
         for (zone, (name, cpus, memory, gpu, gpus, ssds, rails)) in
@@ -37,13 +35,11 @@ pub fn fill(gcp: &mut Gcp) {
             let accelerators = Vec::from_iter(
                 (gpus > 0).then(|| json!({"guestAcceleratorType": gpu, "guestAcceleratorCount": gpus})),
             );
-            gcp.add(
-                &format!("zones/{zone}/machineTypes/{name}"),
-                json!({
-                    "guestCpus": cpus, "memoryMb": memory * 1024, "accelerators": accelerators,
-                    "bundledLocalSsds": {"partitionCount": ssds}, "_rails": rails,
-                }),
-            );
+            let machine = json!({
+                "guestCpus": cpus, "memoryMb": memory * 1024, "accelerators": accelerators,
+                "bundledLocalSsds": {"partitionCount": ssds}, "_rails": rails,
+            });
+            gcp.add(&format!("zones/{zone}/machineTypes/{name}"), machine);
         }
     }
 }

@@ -7,52 +7,38 @@ use serde_json::{Value, json};
 
 use super::super::{Boot, Refusal, Shared, list, refuse, text};
 use super::networks::roce_zone;
-use super::{Gcp, PROJECT, check_name, invalid, not_found, path_in, region_of};
+use super::{Gcp, already_exists, check_name, invalid, not_found, path_in, region_of};
 
 fn check_scheduling(properties: &Value, machine: &Value) -> Result<(), Refusal> {
     let (scheduling, name) = (&properties["scheduling"], text(&machine["name"]));
     let model = text(&scheduling["provisioningModel"]);
     let is_specific = properties["reservationAffinity"]["consumeReservationType"] == "SPECIFIC_RESERVATION";
     let has_limit = !scheduling["maxRunDuration"].is_null() || !scheduling["terminationTime"].is_null();
-    let broken = [
-        (
-            !list(&machine["accelerators"]).is_empty() && scheduling["onHostMaintenance"] != "TERMINATE",
-            "GPUs cannot migrate",
-        ),
-        (
-            (machine["_rails"] != 0 || name == "a3-highgpu-1g") && model == "STANDARD",
-            "The machine type has no standard provisioning model",
-        ),
-        (
-            machine["_rails"] != 0
-                && properties["disks"][0]["initializeParams"]["diskType"] != "hyperdisk-balanced",
-            "The machine type needs Hyperdisk",
-        ),
-        (
-            ["e2-", "c4a-"].iter().any(|series| name.starts_with(series))
-                && !list(&properties["resourcePolicies"]).is_empty(),
-            "The machine type takes no compact placement policy",
-        ),
-        (name.starts_with("a4x") && model != "RESERVATION_BOUND", "A4X is reservation-bound"),
-        (
-            model == "RESERVATION_BOUND" && !is_specific,
-            "A reservation-bound instance must name its reservation",
-        ),
-        (model == "FLEX_START" && scheduling["maxRunDuration"].is_null(), "Flex-start needs maxRunDuration"),
-        (
-            model == "FLEX_START" && !list(&properties["resourcePolicies"]).is_empty(),
-            "Flex-start takes no placement policy",
-        ),
-        (
-            has_limit && scheduling["instanceTerminationAction"].is_null(),
-            "A time limit needs a termination action",
-        ),
-        (
-            model == "SPOT" && scheduling["automaticRestart"] == true,
-            "Spot instances cannot restart automatically",
-        ),
-    ];
-    broken.into_iter().find(|(is_broken, _)| *is_broken).map_or(Ok(()), |(_, message)| invalid(message))
+    let has_policy = !list(&properties["resourcePolicies"]).is_empty();
+    let disk_type = &properties["disks"][0]["initializeParams"]["diskType"];
+    if !list(&machine["accelerators"]).is_empty() && scheduling["onHostMaintenance"] != "TERMINATE" {
+        invalid("GPUs cannot migrate")
+    } else if (machine["_rails"] != 0 || name == "a3-highgpu-1g") && model == "STANDARD" {
+        invalid("The machine type has no standard provisioning model")
+    } else if machine["_rails"] != 0 && disk_type != "hyperdisk-balanced" {
+        invalid("The machine type needs Hyperdisk")
+    } else if ["e2-", "c4a-"].iter().any(|series| name.starts_with(series)) && has_policy {
+        invalid("The machine type takes no compact placement policy")
+    } else if name.starts_with("a4x") && model != "RESERVATION_BOUND" {
+        invalid("A4X is reservation-bound")
+    } else if model == "RESERVATION_BOUND" && !is_specific {
+        invalid("A reservation-bound instance must name its reservation")
+    } else if model == "FLEX_START" && scheduling["maxRunDuration"].is_null() {
+        invalid("Flex-start needs maxRunDuration")
+    } else if model == "FLEX_START" && has_policy {
+        invalid("Flex-start takes no placement policy")
+    } else if has_limit && scheduling["instanceTerminationAction"].is_null() {
+        invalid("A time limit needs a termination action")
+    } else if model == "SPOT" && scheduling["automaticRestart"] == true {
+        invalid("Spot instances cannot restart automatically")
+    } else {
+        Ok(())
+    }
 }
 
 impl Gcp {
@@ -104,10 +90,8 @@ impl Gcp {
         let Some(machine) = self.resources.get(&machine) else { return not_found(&machine) };
         check_scheduling(properties, machine)?;
         let rdma_devices = self.check_interfaces(list(&properties["networkInterfaces"]), zone, machine)?;
-        for policy in list(&properties["resourcePolicies"])
-            .iter()
-            .map(|name| format!("regions/{region}/resourcePolicies/{}", text(name)))
-        {
+        for name in list(&properties["resourcePolicies"]) {
+            let policy = format!("regions/{region}/resourcePolicies/{}", text(name));
             if !self.resources.contains_key(&policy) {
                 return not_found(&policy);
             }
@@ -119,12 +103,9 @@ impl Gcp {
         }
         for name in &names {
             check_name(name)?;
-            if self.resources.contains_key(&format!("zones/{zone}/instances/{name}")) {
-                return refuse(
-                    409,
-                    "alreadyExists",
-                    format!("The resource 'projects/{PROJECT}/zones/{zone}/instances/{name}' already exists"),
-                );
+            let path = format!("zones/{zone}/instances/{name}");
+            if self.resources.contains_key(&path) {
+                return already_exists(&path);
             }
         }
         let lack = |status, [reason, code]: [&str; 2], message: &str| match region {
@@ -136,11 +117,8 @@ impl Gcp {
             return lack(403, ["quotaExceeded", "QUOTA_EXCEEDED"], &message);
         }
         // A full zone has one machine left, which a request with no minimum would get.
-        let room = if shared.full_zones.iter().any(|full| full == zone) {
-            usize::from(names.len() > 1)
-        } else {
-            names.len()
-        };
+        let is_full = shared.full_zones.iter().any(|full| full == zone);
+        let room = if is_full { usize::from(names.len() > 1) } else { names.len() };
         if room < text(&body["minCount"]).parse().unwrap_or(1) {
             let message = "Zone does not currently have sufficient capacity for the requested resources.";
             return lack(503, ["insufficientCapacity", "ZONE_RESOURCE_POOL_EXHAUSTED_WITH_DETAILS"], message);
@@ -149,8 +127,8 @@ impl Gcp {
             list(&properties["metadata"]["items"]).iter().find(|item| item["key"] == "user-data").unwrap();
         let image = text(&properties["disks"][0]["initializeParams"]["sourceImage"]);
         for (index, name) in names.into_iter().take(room).enumerate() {
-            let (mut interfaces, address) =
-                (properties["networkInterfaces"].clone(), shared.machines.new_address());
+            let mut interfaces = properties["networkInterfaces"].clone();
+            let address = shared.machines.new_address();
             shared.machines.start(&Boot {
                 instance: name,
                 address,

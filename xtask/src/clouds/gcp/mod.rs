@@ -17,6 +17,7 @@ use super::{Call, Fault, Refusal, Service, Shared, form, refuse, text};
 
 pub const PROJECT: &str = "training";
 
+#[derive(Default)]
 pub struct Gcp {
     pub resources: BTreeMap<String, Value>,
     /// Zones that an aggregated listing cannot ask.
@@ -61,6 +62,10 @@ fn not_found<T>(path: &str) -> Result<T, Refusal> {
     refuse(404, "notFound", format!("The resource 'projects/{PROJECT}/{path}' was not found"))
 }
 
+fn already_exists<T>(path: &str) -> Result<T, Refusal> {
+    refuse(409, "alreadyExists", format!("The resource 'projects/{PROJECT}/{path}' already exists"))
+}
+
 fn check_name(name: &str) -> Result<(), Refusal> {
     let is_plain = name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'));
     let is_valid =
@@ -85,12 +90,7 @@ fn passes(filter: &str, item: &Value) -> bool {
 
 impl Gcp {
     pub(super) fn new() -> Self {
-        let mut gcp = Self {
-            resources: BTreeMap::new(),
-            unreachable: Vec::new(),
-            operations: Vec::new(),
-            by_request_id: HashMap::new(),
-        };
+        let mut gcp = Self::default();
         catalogue::fill(&mut gcp);
         gcp
     }
@@ -174,10 +174,8 @@ impl Gcp {
 
     fn wait(&mut self, name: &str) -> Value {
         let done = &mut self.operations[name.trim_start_matches("operation-").parse::<usize>().unwrap()];
-        match done["_returns_early"].take() == true {
-            true => json!({"name": name, "status": "RUNNING"}),
-            false => done.clone(),
-        }
+        let is_early = done["_returns_early"].take() == true;
+        if is_early { json!({"name": name, "status": "RUNNING"}) } else { done.clone() }
     }
 }
 
@@ -202,10 +200,10 @@ impl Service for Gcp {
     fn authenticate(&self, authorization: &str) -> Result<(), Refusal> {
         let claims =
             authorization.split('.').nth(1).and_then(|claims| BASE64_URL_SAFE_NO_PAD.decode(claims).ok());
-        match String::from_utf8_lossy(&claims.unwrap_or_default()).contains("\"trainer@") {
-            true => Ok(()),
-            false => refuse(401, "authError", "Request had invalid authentication credentials."),
+        if String::from_utf8_lossy(&claims.unwrap_or_default()).contains("\"trainer@") {
+            return Ok(());
         }
+        refuse(401, "authError", "Request had invalid authentication credentials.")
     }
 
     fn perform(&mut self, call: &Call, shared: &mut Shared) -> Result<Value, Refusal> {
@@ -274,10 +272,8 @@ impl Service for Gcp {
                     code.contains('_').then_some(info).or((code == "quotaExceeded").then_some(help)),
                 );
                 let errors = json!([{"message": message, "domain": "global", "reason": code}]);
-                (
-                    status,
-                    json!({"error": {"code": status, "message": message, "errors": errors, "details": details}}),
-                )
+                let error = json!({"code": status, "message": message, "errors": errors, "details": details});
+                (status, json!({"error": error}))
             }
         };
         body.as_object_mut().unwrap().retain(|_, value| !value.is_null());

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::super::{Refusal, Shared, list, refuse, text};
-use super::{Gcp, PROJECT, check_name, invalid, kind_of, not_found, path_in, region_of, url};
+use super::{Gcp, already_exists, check_name, invalid, kind_of, not_found, path_in, region_of, url};
 
 /// The zone that a RoCE network is bound to.
 pub fn roce_zone(network: &Value) -> Option<&str> {
@@ -15,10 +15,9 @@ impl Gcp {
     pub fn add_network(&mut self, name: &str, zone: &str, subnets: usize) {
         let (path, block) = (format!("global/networks/{name}"), self.all("networks").count());
         let profile = url(&format!("global/networkProfiles/{zone}-vpc-roce"));
-        self.add(
-            &path,
-            if name.contains("roce") { json!({"networkProfile": profile}) } else { json!({"mtu": 1460}) },
-        );
+        let network =
+            if name.contains("roce") { json!({"networkProfile": profile}) } else { json!({"mtu": 1460}) };
+        self.add(&path, network);
         for index in 0..subnets {
             let subnet = json!({"network": url(&path), "ipCidrRange": format!("10.{block}.{index}.0/24")});
             self.add(&format!("regions/{}/subnetworks/{name}-{index}", region_of(zone)), subnet);
@@ -43,11 +42,7 @@ impl Gcp {
         check_name(text(&resource["name"]))?;
         let path = format!("{collection}/{}", text(&resource["name"]));
         if self.resources.contains_key(&path) {
-            return refuse(
-                409,
-                "alreadyExists",
-                format!("The resource 'projects/{PROJECT}/{path}' already exists"),
-            );
+            return already_exists(&path);
         }
         if let "subnetworks" | "firewalls" = kind_of(&path) {
             let parent = path_in(&resource["network"]).to_owned();
@@ -59,10 +54,8 @@ impl Gcp {
                     "The network's profile allows no firewall rules, and subnets only in its own region",
                 );
             }
-            if self
-                .subnets_of(&parent)
-                .any(|other| self.resources[other]["ipCidrRange"] == resource["ipCidrRange"])
-            {
+            let range = &resource["ipCidrRange"];
+            if self.subnets_of(&parent).any(|other| self.resources[other]["ipCidrRange"] == *range) {
                 return invalid("The range conflicts with an existing subnetwork");
             }
             resource["network"] = url(&parent).into();
@@ -86,11 +79,8 @@ impl Gcp {
                     && list(&other["_properties"]["resourcePolicies"]).contains(&json!(name)))
         };
         if let Some((user, _)) = self.resources.iter().find(|(_, other)| uses(other)) {
-            return refuse(
-                400,
-                "resourceInUseByAnotherResource",
-                format!("The resource '{path}' is already being used by '{user}'"),
-            );
+            let message = format!("The resource '{path}' is already being used by '{user}'");
+            return refuse(400, "resourceInUseByAnotherResource", message);
         }
         shared.machines.destroy(name);
         self.resources.remove(path);

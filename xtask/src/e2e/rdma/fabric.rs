@@ -2,7 +2,6 @@
 
 use serde_json::json;
 use xtask::user::User;
-use xtask::wait_until;
 
 use super::{NCCL, user};
 use crate::e2e::monitor::{assert_verdict, gang};
@@ -35,8 +34,7 @@ fn ping_pong(flags: &str) -> String {
 /// For a task that goes on until it is stopped.
 #[track_caller]
 fn wait_for_verdict(user: &User, name: &str, evidence: &str) {
-    wait_until(evidence, || {
-        let run = user.describe(name);
+    user.wait_for_run(name, evidence, |run| {
         assert!(run["finished_at"].is_null(), "{run:#}\n{}", user.run(&["logs", name]).stdout);
         run["fabric_evidence"][0].as_str().is_some_and(|text| text.contains(evidence))
     });
@@ -44,7 +42,7 @@ fn wait_for_verdict(user: &User, name: &str, evidence: &str) {
 
 fn the_inventory_is_what_the_kernel_says(lab: &Lab) {
     let user = user(lab);
-    let fleet = user.run(&["fleet", "--json"]).exits(0).json();
+    let fleet = user.json(&["fleet", "--json"]);
     let hardware = &fleet["fleets"][0]["nodes"][1]["inventory"]["hardware"];
     let said = lab.vms()[1].shell(
         "cd /sys/class/infiniband; ls; cd rxe0/ports/1; cat link_layer; cut -d' ' -f1 rate; ls /dev/infiniband | grep -c uverbs
@@ -82,7 +80,7 @@ fn another_rdma_program_is_proven_and_its_neighbour_on_tcp_is_not(lab: &Lab) {
     neighbour.submit("rdma", &gang("rdma", "", &ping_pong("-n 100000000")));
     wait_for_verdict(&neighbour, "rdma", PORTS);
     assert_verdict(&neighbour, "rdma", "proven", "the job uses queue pairs in ibv_rc_pingpong");
-    let node = neighbour.run(&["metrics", "rdma", "--json"]).exits(0).json()["nodes"][1].clone();
+    let node = neighbour.json(&["metrics", "rdma", "--json"])["nodes"][1].clone();
     assert!(node["packet_rates"][0]["sent_per_second"].as_f64() > Some(0.0), "{node:#}");
 
     // It goes on until the port that they share has carried a good deal.
@@ -116,11 +114,8 @@ fn what_runs_by_hand_runs_and_each_fall_back_has_its_own_cause(lab: &Lab) {
         assert_eq!(cause("plain"), "verbs-missing");
         required("").says("verbs-missing");
     }
-    let mut run = user.start_task(
-        &gang("cut", "", &format!("echo placed; until [ -e /run/go ]; do sleep 0.2; done; {NCCL}")),
-        &[],
-    );
-    run.wait_for_text("[0] placed");
+    let task = gang("cut", "", &format!("echo placed; until [ -e /run/go ]; do sleep 0.2; done; {NCCL}"));
+    let run = user.start_task_until(&task, "[0] placed");
     let _down = vms[0].change(
         "ip link set eth1 down",
         "ip link set eth1 up; until rdma link | grep -q ACTIVE; do sleep 0.2; done",

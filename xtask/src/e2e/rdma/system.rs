@@ -54,7 +54,7 @@ fn a_job_outlives_its_login_or_the_plan_says_that_it_will_not(lab: &Lab) {
     let after_logout = || {
         let user = lab.user();
         user.fleet(&fleet_of("vm2"), &[]).exits(0);
-        let plan = user.start_task(task, &["-d"]).finish().exits(0);
+        let plan = user.task_with(task, &["-d"]).exits(0);
         user.wait_for_log("long", "started");
         user.run(&["server", "stop"]).exits(0);
         // The account's own service manager would follow its last session within ten seconds.
@@ -86,7 +86,7 @@ fn a_home_and_an_agent_dir_may_be_on_nfs(lab: &Lab) {
         [("roamer", "{}", "/shared/roamer/"), ("trainer", "agent_dir: /shared/agents", "/shared/agents/")]
     {
         let user = lab.user();
-        user.write("home/server/config.yml", config);
+        user.write_config(config);
         user.write("input.txt", "sent\n");
         user.fleet(&fleet_of("vm1, vm2").replace("trainer", account), &[]).exits(0);
         let run =
@@ -128,10 +128,9 @@ fn slurm_with_control_groups_runs_a_proven_job_and_names_its_memory_limit(lab: &
         "name: vms, hostname: vm1, user: roamer, private_key: {{path: {}/user-key}}",
         lab.folder.display()
     );
-    user.write(
-        "home/server/config.yml",
-        format!("projects: [{{name: main, backends: [{{type: slurm, clusters: [{{{login}}}]}}]}}]"),
-    );
+    user.write_config(format!(
+        "projects: [{{name: main, backends: [{{type: slurm, clusters: [{{{login}}}]}}]}}]"
+    ));
     let on_slurm = |memory: &str| format!("backends: [slurm]\nresources: {{cpu: 1, memory: {memory}}}");
     let run =
         user.task(&gang("nccl", &on_slurm("900MB"), &format!("cat /proc/self/cgroup; {NCCL}"))).exits(0);

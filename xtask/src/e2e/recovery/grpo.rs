@@ -11,11 +11,8 @@ crate::e2e::tests![a_few_steps, in_full];
 fn train(lab: &Lab, model: &str, settings: &[&str], kill_after: u32) {
     let (hosts, shared) = (lab.plain_hosts(), lab.shared_folder("grpo-"));
     let user = lab.user_with(hosts);
-    for entry in fs::read_dir(crate::repository().join("examples/grpo"))
-        .unwrap()
-        .flatten()
-        .filter(|entry| entry.path().is_file())
-    {
+    let example = fs::read_dir(crate::repository().join("examples/grpo")).unwrap();
+    for entry in example.flatten().filter(|entry| entry.path().is_file()) {
         user.write(entry.file_name().to_str().unwrap(), fs::read(entry.path()).unwrap());
     }
     // The hosts have no network, so they get the packages and the model ready-made.
@@ -23,15 +20,10 @@ fn train(lab: &Lab, model: &str, settings: &[&str], kill_after: u32) {
     let task = user.read("train.dstack.yml").replace("uv pip install --quiet -r requirements.txt", &activate);
     user.write("train.dstack.yml", task.replace("python: 3.11\n", ""));
     let places = [format!("SHARED_DIR={}", shared.display()), format!("MODEL={}", cached(model).display())];
-    let env = places
-        .iter()
-        .map(String::as_str)
-        .chain(["HF_HUB_OFFLINE=1"])
-        .chain(settings.iter().copied())
-        .flat_map(|pair| ["-e", pair]);
-    let mut run = user.start(&Vec::from_iter(
-        ["apply", "-y", "--gpu", "0", "-f", "train.dstack.yml"].into_iter().chain(env),
-    ));
+    let mut arguments = vec!["apply", "-y", "--gpu", "0", "-f", "train.dstack.yml"];
+    let env = places.iter().map(String::as_str).chain(["HF_HUB_OFFLINE=1"]).chain(settings.iter().copied());
+    arguments.extend(env.flat_map(|pair| ["-e", pair]));
+    let mut run = user.start(&arguments);
 
     // Each wait is for one step, so that none is longer than the tests' timeout.
     let wait_for_steps = |run: &mut xtask::user::Running, steps: std::ops::RangeInclusive<u32>| {
@@ -45,11 +37,8 @@ fn train(lab: &Lab, model: &str, settings: &[&str], kill_after: u32) {
     let finished = run.finish().exits(0).prints("accuracy after");
     assert_eq!(finished.stdout.matches("step 1/").count(), 1, "it began again");
     assert_eq!(user.describe("grpo")["attempts"], 2);
-    println!(
-        "\n{}\n{}",
-        fs::read_to_string(shared.join("results.json")).unwrap(),
-        user.run(&["report", "grpo"]).exits(0).stdout
-    );
+    let results = fs::read_to_string(shared.join("results.json")).unwrap();
+    println!("\n{results}\n{}", user.run(&["report", "grpo"]).exits(0).stdout);
 }
 
 /// With a smaller model, which cannot add: this shows resuming, and only `in_full` shows learning.

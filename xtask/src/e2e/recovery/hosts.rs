@@ -1,14 +1,16 @@
 //! Crashes, hangs and lost nodes on SSH hosts, with the default timeouts unless a test sets one.
 
 use std::fs;
+use std::path::Path;
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 use xtask::user::{Running, User};
-use xtask::{processes, wait_for, wait_until};
+use xtask::{Json, processes, wait_for, wait_until};
 
 use super::{timeline, wait_for_attempt, waiting_gang};
-use crate::lab::{Host, Lab, cached, fleet_of};
+use crate::lab::{Host, Lab, cached, fleet_of, shell_on_each};
 
 crate::e2e::tests![
     ddp_survives_each_fault_and_ends_with_the_same_weights,
@@ -24,27 +26,27 @@ fn start_again(lab: &Lab, number: u8) -> Host {
     Host::start(&lab.folder, &format!("gpu{number}"), 60 + number, "plain")
 }
 
+/// The command of a training that keeps its checkpoints in `folder`.
+fn resuming(lab: &Lab, folder: &Path) -> String {
+    let python = cached("torch/bin/python");
+    format!("{} {}/fixtures/resuming.py {}", python.display(), lab.folder.display(), folder.display())
+}
+
 fn wait_for_hosts(user: &User) {
     wait_until("every host to be back", || !user.run(&["fleet"]).stdout.contains("unreachable"));
 }
 
 fn user_with_short_timeout(lab: &Lab, hosts: &str) -> User {
     let user = lab.user();
-    user.write("home/server/config.yml", "node_timeout: 5s");
+    user.write_config("node_timeout: 5s");
     user.fleet(&fleet_of(hosts), &[]).exits(0);
     user
 }
 
 fn ddp_survives_each_fault_and_ends_with_the_same_weights(lab: &Lab) {
-    let mut hosts = lab.own_hosts(3, None);
-    let user = lab.user_with(&hosts);
-    let start = |name: &str, folder: &std::path::Path| {
-        let command = format!(
-            "{}/bin/python {}/fixtures/resuming.py {}",
-            cached("torch").display(),
-            lab.folder.display(),
-            folder.display()
-        );
+    let (mut hosts, user) = lab.own_fleet(3, None);
+    let start = |name: &str, folder: &Path| {
+        let command = resuming(lab, folder);
         let lines = "nodes: 2\nlaunch: gpu\nresources: {gpu: 1}\nmax_restarts: 5\nhang_timeout: 8\nprogress: 'step (\\d+)'";
         user.start_task(&format!("{lines}\ncommands: [exec {command}]"), &["-n", name])
     };
@@ -53,11 +55,8 @@ fn ddp_survives_each_fault_and_ends_with_the_same_weights(lab: &Lab) {
         Vec::from_iter(output.lines().filter_map(|line| Some(line.split_once("weights ")?.1.to_owned())))
     };
     let rank_on = |host: &Host| {
-        wait_for("a rank", || {
-            host.processes("bin/python")
-                .into_iter()
-                .find(|pid| processes::command_line(*pid).starts_with("/var/tmp"))
-        })
+        let is_rank = |pid: &u32| processes::command_line(*pid).starts_with("/var/tmp");
+        wait_for("a rank", || host.processes("bin/python").into_iter().find(is_rank))
     };
     let folder = lab.shared_folder("ddp-");
     let mut run = start("troubled", &folder);
@@ -66,8 +65,7 @@ fn ddp_survives_each_fault_and_ends_with_the_same_weights(lab: &Lab) {
     processes::kill_and_wait(rank_on(&hosts[1]));
 
     run.wait_for_text("attempt 2 has saved");
-    nix::sys::signal::kill(nix::unistd::Pid::from_raw(rank_on(&hosts[1]) as i32), nix::sys::signal::SIGSTOP)
-        .unwrap();
+    processes::signal(rank_on(&hosts[1]), Signal::SIGSTOP);
 
     run.wait_for_text("attempt 3 has saved");
     drop(hosts.remove(1));
@@ -111,8 +109,7 @@ fn ddp_survives_each_fault_and_ends_with_the_same_weights(lab: &Lab) {
 }
 
 fn losing_the_server_or_the_cpu_restarts_nothing(lab: &Lab) {
-    let hosts = lab.own_hosts(5, None);
-    let user = lab.user_with(&hosts);
+    let (hosts, user) = lab.own_fleet(5, None);
     let wait = "until [ -e /tmp/finish ]; do sleep 0.5; done";
     let runs = [
         ("pair", 2, wait.to_owned()),
@@ -120,53 +117,40 @@ fn losing_the_server_or_the_cpu_restarts_nothing(lab: &Lab) {
         ("leaderless", 2, format!("[ $DSTACK_NODE_RANK = 0 ] || {wait}")),
     ];
     for (name, nodes, command) in &runs {
-        user.submit(name, &format!("nodes: {nodes}\nmax_restarts: 3\ncommands: [echo started, '{command}']"));
-        user.wait_for_log(name, "started");
+        let task = format!("nodes: {nodes}\nmax_restarts: 3\ncommands: [echo started, '{command}']");
+        user.submit_until(name, &task, "started");
     }
     // The durations matter. One host of `pair` stays cut off for longer, while its peer still reaches it.
     let cut_at = Instant::now();
     hosts.iter().for_each(|host| host.set_link_to_head(false));
-    let spinners: Vec<_> = (0..16)
-        .map(|_| {
-            Running::start(std::process::Command::new("timeout").args([
-                "12",
-                "sh",
-                "-c",
-                "while :; do :; done",
-            ]))
-        })
-        .collect();
+    let spin = ["12", "sh", "-c", "while :; do :; done"];
+    let spinners: Vec<_> = (0..16).map(|_| Running::start(Command::new("timeout").args(spin))).collect();
     spinners.into_iter().for_each(|spinner| drop(spinner.finish()));
     std::thread::sleep(Duration::from_secs(35).saturating_sub(cut_at.elapsed()));
     hosts[0].set_link_to_head(true);
     std::thread::sleep(Duration::from_secs(60).saturating_sub(cut_at.elapsed()));
     assert_eq!(user.describe("pair")["jobs"][1]["reachable"], false);
     hosts[1..].iter().for_each(|host| host.set_link_to_head(true));
-    hosts.iter().for_each(|host| drop(host.shell("touch /tmp/finish")));
+    shell_on_each(&hosts, "touch /tmp/finish");
     for (name, ..) in runs {
         assert_eq!(user.wait_for_status(name, "done")["attempts"], 1);
     }
 }
 
 fn a_broken_node_is_cordoned_and_the_run_waits_for_another(lab: &Lab) {
-    let hosts = lab.own_hosts(3, None);
-    let user = lab.user_with(&hosts);
+    let (_hosts, user) = lab.own_fleet(3, None);
     let command = "if [ $(hostname) != gpu1 ]; then echo RuntimeError: CUDA error: uncorrectable ECC error encountered; exit 1; fi; sleep infinity";
     let task =
         format!("nodes: 2\nprogress: 'step (\\d+)'\ncommands: [echo step $FABRUN_ATTEMPT, '{command}']");
     user.submit("moving", &format!("max_restarts: 9\n{task}"));
-    let run = wait_for("it to run out of nodes", || {
-        Some(user.describe("moving"))
-            .filter(|run| run["reason"].as_str().is_some_and(|why| why.contains("waits")))
+    let run = user.wait_for_run("moving", "it to run out of nodes", |run| {
+        run["reason"].as_str().is_some_and(|why| why.contains("waits"))
     });
     assert_eq!(timeline(&run), ["gpu1 gpu2: gpu-hardware on gpu2", "gpu1 gpu3: gpu-hardware on gpu3"]);
-    assert!(
-        run["status"] == "pending"
-            && run["reason"].as_str().unwrap().contains("is cordoned (gpu-hardware in attempt 1 of moving)"),
-        "{run:#}"
-    );
+    let why = "is cordoned (gpu-hardware in attempt 1 of moving)";
+    assert!(run["status"] == "pending" && run["reason"].text().contains(why), "{run:#}");
     user.submit("small", "commands: [echo]");
-    assert!(user.describe("small")["reason"].as_str().unwrap().contains("moving (restarting)"));
+    assert!(user.describe("small")["reason"].text().contains("moving (restarting)"));
     user.run(&["stop", "-y", "moving"]).exits(0);
     assert_eq!(user.describe("moving")["status"], "terminated");
     user.wait_for_status("small", "done");
@@ -191,16 +175,10 @@ fn ddp_rides_out_a_minute_of_each(lab: &Lab) {
 /// With no restarts, there is no second attempt to protect the run from.
 fn ride_out(lab: &Lab, user: &User, host: &Host, outage: Duration) {
     let folder = lab.shared_folder("ddp-");
-    let command = format!(
-        "{}/bin/python {}/fixtures/resuming.py {}",
-        cached("torch").display(),
-        lab.folder.display(),
-        folder.display()
-    );
+    let command = resuming(lab, &folder);
     let task =
         format!("name: patient\nnodes: 2\nlaunch: gpu\nresources: {{gpu: 1}}\ncommands: [exec {command}]");
-    let mut run = user.start_task(&task, &[]);
-    run.wait_for_text("attempt 1 has saved");
+    let run = user.start_task_until(&task, "attempt 1 has saved");
     let everything = host.processes("");
     let freeze = |is_on: bool| {
         let signal = if is_on { Signal::SIGSTOP } else { Signal::SIGCONT };
@@ -228,21 +206,17 @@ fn ride_out(lab: &Lab, user: &User, host: &Host, outage: Duration) {
 fn a_hang_under_docker_restarts_with_no_pull(lab: &Lab) {
     let hosts = lab.docker_hosts();
     let user = lab.user_with(hosts);
-    let pulls = || {
-        fs::read_to_string(lab.folder.join("registry.log"))
-            .unwrap()
-            .matches("/v2/private/manifests/1 HTTP")
-            .count()
-    };
+    let log = || fs::read_to_string(lab.folder.join("registry.log")).unwrap();
+    let pulls = || log().matches("/v2/private/manifests/1 HTTP").count();
     let login = format!("registry_auth: {{username: ada, password: {:?}}}", crate::lab::REGISTRY_PASSWORD);
     user.submit("hung", &format!("image: head:5000/private:1\n{login}\nhang_timeout: 3{}", waiting_gang(2)));
     wait_for_attempt(&user, "hung", 1);
     let before = pulls();
     assert_eq!(timeline(&user.wait_for_status("hung", "done"))[0], "dock1 dock2: hang on none");
     assert!(before > 0 && pulls() == before);
-    hosts.iter().for_each(|host| {
-        assert_eq!(host.shell("docker ps -aq; docker rmi head:5000/private:1 >/dev/null"), "")
-    });
+    for host in hosts {
+        assert_eq!(host.shell("docker ps -aq; docker rmi head:5000/private:1 >/dev/null"), "");
+    }
 }
 
 fn a_live_diagnosis_has_stacks_and_the_ras_report(lab: &Lab) {
@@ -271,14 +245,11 @@ load_data() if rank == 2 else barrier()
     let on_path = format!("env: ['PATH=/usr/bin:/bin:{}/bin']", cached("py-spy").display());
     user.submit("stuck", &format!("nodes: 2\nlaunch: gpu\nresources: {{gpu: 2}}\nfiles: [stuck.py]\n{on_path}\ncommands: [python3 stuck.py]"));
     (0..4).for_each(|rank| user.wait_for_log("stuck", &format!("waiting {rank}")));
-    let diagnosis = user.run(&["diagnose", "stuck", "--json"]).exits(0).json();
+    let diagnosis = user.json(&["diagnose", "stuck", "--json"]);
     let evidence = diagnosis["evidence"].to_string();
-    assert!(
-        evidence.contains("rank 2 on node2 differs from the others")
-            && evidence.contains("in load_data (stuck.py:"),
-        "{diagnosis:#}"
-    );
+    assert!(evidence.contains("rank 2 on node2 differs from the others"), "{diagnosis:#}");
+    assert!(evidence.contains("in load_data (stuck.py:"), "{diagnosis:#}");
     assert_eq!((&diagnosis["host"], &diagnosis["rank"]), (&"node2".into(), &2.into()));
-    assert!(diagnosis["nodes"][0]["ras"].as_str().unwrap().starts_with("Job summary"));
+    assert!(diagnosis["nodes"][0]["ras"].text().starts_with("Job summary"));
     assert_eq!(user.describe("stuck")["status"], "running");
 }

@@ -5,6 +5,7 @@ pub mod grpo;
 pub mod hosts;
 
 use serde_json::Value;
+use xtask::Json;
 use xtask::user::User;
 
 /// Each node says where it is and waits, until attempt `last`, which ends at once. SIGTERM makes it save.
@@ -30,8 +31,8 @@ pub fn wait_for_attempt(user: &User, name: &str, attempt: u32) {
 pub fn timeline(run: &Value) -> Vec<String> {
     let text = |value: &Value| value.as_str().unwrap_or("none").to_owned();
     let line = |attempt: &Value| {
-        let nodes: Vec<_> = attempt["nodes"].as_array().unwrap().iter().map(text).collect();
+        let nodes: Vec<_> = attempt["nodes"].items().iter().map(text).collect();
         format!("{}: {} on {}", nodes.join(" "), text(&attempt["cause"]), text(&attempt["node"]))
     };
-    run["history"].as_array().unwrap().iter().map(line).collect()
+    run["history"].items().iter().map(line).collect()
 }

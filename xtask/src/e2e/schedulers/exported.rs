@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use xtask::succeed;
 use xtask::user::User;
 
 use super::one_file::{add_fixture, assert_actors_on_two_nodes, assert_sixteen_ranks_on_two_hosts, ray_task};
@@ -33,11 +34,9 @@ const SAY: &str = r#"echo "said $RANK/$WORLD_SIZE $LOCAL_RANK $DSTACK_NODE_RANK 
 #[track_caller]
 fn assert_every_rank_spoke(output: &str) {
     for rank in 0..16 {
-        let line = format!(
-            "said {rank}/16 {} {} yes once it's $(HOME) $$ me:hunter2@host hunter2\n",
-            rank % 8,
-            rank / 8
-        );
+        let (local, node) = (rank % 8, rank / 8);
+        let line =
+            format!("said {rank}/16 {local} {node} yes once it's $(HOME) $$ me:hunter2@host hunter2\n");
         assert!(output.contains(&line), "no {line:?} in:\n{output}");
     }
 }
@@ -66,7 +65,7 @@ fn export(user: &User, task: &str, kind: &str, flags: &[&str]) -> PathBuf {
 fn user_with_files(lab: &Lab) -> User {
     let user = lab.user();
     user.run_with_input(&["secret", "set", "token"], "hunter2").exits(0);
-    user.write("home/server/config.yml", "default_image: localhost/debian:1");
+    user.write_config("default_image: localhost/debian:1");
     user.write("say.sh", SAY);
     ["all_reduce.py", "ray_actors.py"].iter().for_each(|name| add_fixture(lab, &user, name));
     user
@@ -78,8 +77,7 @@ fn scripts_run_under_sbatch(lab: &Lab) {
     let submit = |task: &str, variables: &str| {
         export(&user, task, "sbatch", &[]);
         let folder = lab.shared_folder("submit-");
-        let copy = std::process::Command::new("cp").arg("-R").arg(user.path(".")).arg(&folder).status();
-        assert!(copy.unwrap().success());
+        succeed(std::process::Command::new("cp").arg("-R").arg(user.path(".")).arg(&folder));
         let secrets = "TOKEN=hunter2 SECRET_TOKEN=hunter2 HOME=/tmp";
         let job =
             ask(&format!("cd {} && {secrets} {variables} sbatch --parsable job.sbatch", folder.display()));
@@ -87,23 +85,21 @@ fn scripts_run_under_sbatch(lab: &Lab) {
             Some(ask(&format!("scontrol show job {job}")))
                 .filter(|shown| shown.contains("=COMPLETED") || shown.contains("=FAILED"))
         });
-        (
-            state.contains("ExitCode=0:0"),
-            std::fs::read_to_string(folder.join(format!("slurm-{job}.out"))).unwrap(),
-        )
+        let output = std::fs::read_to_string(folder.join(format!("slurm-{job}.out"))).unwrap();
+        (state.contains("ExitCode=0:0"), output)
     };
-    let succeed = |task: &str, variables: &str| {
+    let output_of = |task: &str, variables: &str| {
         let (is_done, output) = submit(task, variables);
         assert!(is_done, "{}\n{output}", user.read("job.sbatch"));
         output
     };
-    assert_every_rank_spoke(&succeed(RANKS_TASK, ""));
+    assert_every_rank_spoke(&output_of(RANKS_TASK, ""));
     assert!(!submit(RANKS_TASK, "FAILING_RANK=11").0);
-    assert_four_ranks_sum_to_6(&succeed(&torchrun_task(), ""));
-    assert_sixteen_ranks_on_two_hosts(&succeed(MPI_TASK, ""));
-    assert_actors_on_two_nodes(&succeed(&ray_task(), ""));
+    assert_four_ranks_sum_to_6(&output_of(&torchrun_task(), ""));
+    assert_sixteen_ranks_on_two_hosts(&output_of(MPI_TASK, ""));
+    assert_actors_on_two_nodes(&output_of(&ray_task(), ""));
     let in_image = "image: head:5000/team/busybox:1\nenv: [LEARNING_RATE=task]\nresources: {gpu: 1}\ncommands: ['echo $FROM_IMAGE $LEARNING_RATE $CUDA_VISIBLE_DEVICES $(id -u) $(ls /driver); ls say.sh']";
-    let output = succeed(in_image, &format!("PATH={}", path_with_pyxis(lab)));
+    let output = output_of(in_image, &format!("PATH={}", path_with_pyxis(lab)));
     assert!(output.ends_with(&format!("yes task 0 0 {DRIVER}\nsay.sh\n")), "{output}");
 }
 
@@ -164,12 +160,10 @@ fn the_ray_job_passes_strict_validation(lab: &Lab) {
     );
     let text =
         std::fs::read_to_string(export(&user, &task, "rayjob", &["--machine", "p5en.48xlarge"])).unwrap();
+    let file = lab.folder.join("rayjob.yaml");
     let validate = |text: &str| {
-        std::fs::write(lab.folder.join("rayjob.yaml"), text).unwrap();
-        cluster.try_kubectl(&format!(
-            "apply --dry-run=server --validate=strict -f {}/rayjob.yaml",
-            lab.folder.display()
-        ))
+        std::fs::write(&file, text).unwrap();
+        cluster.try_kubectl(&format!("apply --dry-run=server --validate=strict -f {}", file.display()))
     };
     validate(&text).exits(0).prints("rayjob.ray.io/actors created");
     validate(&text.replace("shutdownAfterJobFinishes", "shutdownAfterJob")).exits(1).says("unknown field");

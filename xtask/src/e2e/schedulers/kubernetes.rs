@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 use xtask::user::User;
-use xtask::{processes, wait_for, wait_until};
+use xtask::{Json, processes, wait_for, wait_until};
 
 use super::exported::install_ray_job_definition;
 use super::one_file::{add_fixture, assert_actors_on_two_nodes};
@@ -31,16 +31,14 @@ pub fn assert_nothing_left(cluster: &Cluster) {
 }
 
 pub fn wait_for_reason(user: &User, name: &str, words: &str) {
-    wait_until(words, || {
-        let run = user.describe(name);
+    user.wait_for_run(name, words, |run| {
         assert!(run["finished_at"].is_null(), "{run:#}");
         run["reason"].as_str().is_some_and(|reason| reason.contains(words))
     });
 }
 
 fn the_objects_have_what_the_task_asks_for(lab: &Lab) {
-    let (cluster, mut user) = (lab.kubernetes(), lab.user());
-    user.env.push(("KUBECONFIG".into(), cluster.kubeconfig("admin").display().to_string()));
+    let (cluster, user) = (lab.kubernetes(), lab.kubernetes_user_as("admin"));
     user.run_with_input(&["secret", "set", "token"], "hunter2").exits(0);
     user.write("note", "sent");
     let data = lab.shared_folder("data-");
@@ -64,21 +62,14 @@ commands:
   - echo "$(id -u) $TOKEN $FROM_IMAGE $(cat note) $(stat -f -c %T /dev/shm)" | tee /results/$DSTACK_NODE_RANK
   - sleep 600
 "#;
-    user.submit("shape", &format!("{BUSYBOX}{task}"));
-    user.wait_for_log("shape", "[1] 1234 *** yes sent tmpfs");
+    user.submit_until("shape", &format!("{BUSYBOX}{task}"), "[1] 1234 *** yes sent tmpfs");
     user.run(&["ssh", "shape", "--job", "1", "--", "cat /results/1"]).exits(0).prints("1234 hunter2");
 
     let job = &cluster.items("jobs")[0];
     let (spec, pod) = (&job["spec"], &job["spec"]["template"]["spec"]);
-    assert_eq!(
-        json!([
-            spec["completionMode"],
-            spec["backoffLimit"],
-            pod["nodeSelector"],
-            pod["tolerations"][0]["key"]
-        ]),
-        json!(["Indexed", 0, {"kubernetes.io/os": "linux"}, "team"])
-    );
+    assert_eq!((&spec["completionMode"], &spec["backoffLimit"]), (&json!("Indexed"), &json!(0)));
+    assert_eq!(pod["nodeSelector"], json!({"kubernetes.io/os": "linux"}));
+    assert_eq!(pod["tolerations"][0]["key"], "team");
     assert_eq!(
         pod["containers"][0]["resources"]["limits"],
         json!({"nvidia.com/gpu": "8", "vpc.amazonaws.com/efa": "32"})
@@ -128,10 +119,8 @@ fn logs_outlive_pods_that_end_with_no_server(lab: &Lab) {
     let (cluster, user) = (lab.kubernetes(), lab.kubernetes_user());
     let gate = lab.shared_folder("gate-");
     let commands = "['echo waiting $DSTACK_NODE_RANK >&2', 'until [ -e /gate/open ]; do sleep 0.1; done', 'seq 20000; echo end; exit $((DSTACK_NODE_RANK * 3))']";
-    user.submit(
-        "alone",
-        &format!("{BUSYBOX}nodes: 2\nvolumes: ['{}:/gate']\ncommands: {commands}", gate.display()),
-    );
+    let task = format!("{BUSYBOX}nodes: 2\nvolumes: ['{}:/gate']\ncommands: {commands}", gate.display());
+    user.submit("alone", &task);
     (0..2).for_each(|rank| user.wait_for_log("alone", &format!("waiting {rank}")));
     processes::kill_and_wait(user.server_pid());
     std::fs::write(gate.join("open"), "").unwrap();
@@ -203,11 +192,9 @@ fn the_monitor_and_check_work_in_pods(lab: &Lab) {
         .says("kubernetes.resources");
     cluster.on_each_node(|host| drop(host.shell("umount /sys/class; rm -r /dev/infiniband")));
 
-    let report = user
-        .run(&["check", "kubernetes", "--image", "localhost/busybox:1", "--gpu", "8", "--json"])
-        .exits(0)
-        .json();
-    let statuses: Vec<_> = report["nodes"].as_array().unwrap().iter().map(|node| &node["status"]).collect();
+    let report =
+        user.json(&["check", "kubernetes", "--image", "localhost/busybox:1", "--gpu", "8", "--json"]);
+    let statuses: Vec<_> = report["nodes"].items().iter().map(|node| &node["status"]).collect();
     assert!(statuses == ["ok", "ok"] && report["pairs"][0]["busbw"].as_f64() > Some(0.0), "{report:#}");
     wait_until("the check's objects to go", || cluster.items("jobs,pods").is_empty());
     assert_nothing_left(cluster);
@@ -233,11 +220,11 @@ fn kuberay_gets_a_ray_job(lab: &Lab) {
         "#,
         cached("ray").display()
     );
-    let plan = |task: &str| user.start_task(task, &["--dry-run", "--json"]).finish().exits(0).json();
+    let plan = |task: &str| user.task_with(task, &["--dry-run", "--json"]).exits(0).json();
     assert_eq!(plan(&task.replace("echo set up", "export A=b; echo"))["scheduler"]["kind"], "Job");
     let attached = user.start_task(&task, &[]);
     let job = wait_for("the RayJob", || cluster.items("rayjobs").pop());
-    let (name, ray) = (job["metadata"]["name"].as_str().unwrap(), &job["spec"]["rayClusterSpec"]);
+    let (name, ray) = (job["metadata"]["name"].text(), &job["spec"]["rayClusterSpec"]);
     assert_eq!(ray["headGroupSpec"]["template"], ray["workerGroupSpecs"][0]["template"]);
     cluster.kubectl(&format!(r#"patch rayjob {name} --subresource=status --type=merge -p '{{"status": {{"jobDeploymentStatus": "Initializing"}}}}'"#));
     cluster.kubectl(&format!(
@@ -257,22 +244,16 @@ fn a_run_outlives_the_api_server_but_not_its_node(lab: &Lab) {
     let (cluster, user) = (lab.kubernetes(), lab.kubernetes_user());
     start_waiting_gang(&user, "downed", BUSYBOX);
     cluster.without_api_server(|| wait_for_reason(&user, "downed", "kubernetes is out of reach"));
-    let run = wait_for("contact", || Some(user.describe("downed")).filter(|run| run["reason"].is_null()));
+    let run = user.wait_for_run("downed", "contact", |run| run["reason"].is_null());
     assert_eq!(run["status"], "running");
 
     let lost = u32::from(run["jobs"][1]["node"] == "kube2");
     cluster.without_kube2(|| {
-        assert_ends(
-            &user,
-            "downed",
-            "failed",
-            "on kube2 is on a node that has stopped answering",
-            Some("node-lost"),
-        );
+        let reason = "on kube2 is on a node that has stopped answering";
+        assert_ends(&user, "downed", "failed", reason, Some("node-lost"));
         assert_eq!(assert_numbered_lines(&user, "downed", 1 - lost, "farewell"), "");
-        assert!(
-            assert_numbered_lines(&user, "downed", lost, "waiting").contains("any later output is missing")
-        );
+        let gaps = assert_numbered_lines(&user, "downed", lost, "waiting");
+        assert!(gaps.contains("any later output is missing"));
         assert_nothing_left(cluster);
     });
 }

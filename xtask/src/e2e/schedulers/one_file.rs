@@ -16,16 +16,11 @@ const BACKENDS: [&str; 3] = ["remote", "slurm", "kubernetes"];
 
 pub fn user_with_everything(lab: &Lab) -> User {
     let (user, (slurm, _)) = (lab.user_with(lab.plain_hosts()), lab.slurm_backend(true));
-    let kubernetes = format!(
-        "{{type: kubernetes, kubeconfig: {{filename: {:?}}}}}",
-        lab.kubernetes().kubeconfig("trainer")
-    );
-    user.write(
-        "home/server/config.yml",
-        format!(
-            "default_image: localhost/debian:1\nprojects: [{{name: main, backends: [{slurm}, {kubernetes}]}}]"
-        ),
-    );
+    let kubeconfig = lab.kubernetes().kubeconfig("trainer");
+    let kubernetes = format!("{{type: kubernetes, kubeconfig: {{filename: {kubeconfig:?}}}}}");
+    user.write_config(format!(
+        "default_image: localhost/debian:1\nprojects: [{{name: main, backends: [{slurm}, {kubernetes}]}}]"
+    ));
     user
 }
 
@@ -88,24 +83,20 @@ pub fn assert_actors_on_two_nodes(output: &str) {
     let actors: Vec<_> =
         output.lines().filter_map(|line| line.split_once("actor at ")?.1.split_once(' ')).collect();
     assert!(actors.len() == 2 && actors[0].0 != actors[1].0, "{output}");
-    assert!(
-        actors.iter().all(|(_, rest)| *rest == "env=it's $HOME setup=yes")
-            && output.contains("token token 64"),
-        "{output}"
-    );
+    assert!(actors.iter().all(|(_, rest)| *rest == "env=it's $HOME setup=yes"), "{output}");
+    assert!(output.contains("token token 64"), "{output}");
 }
 
 fn run_on(user: &User, task: &str, backend: &str) -> Finished {
-    user.start_task(task, &["-b", backend]).finish()
+    user.task_with(task, &["-b", backend])
 }
 
 fn sixteen_ranks_sum_to_120(lab: &Lab) {
     let user = user_with_everything(lab);
     add_fixture(lab, &user, "all_reduce.py");
+    let task = torch_task("gpu", "python all_reduce.py");
     for backend in BACKENDS {
-        assert_sixteen_ranks_on_two_hosts(
-            &run_on(&user, &torch_task("gpu", "python all_reduce.py"), backend).exits(0).stdout,
-        );
+        assert_sixteen_ranks_on_two_hosts(&run_on(&user, &task, backend).exits(0).stdout);
     }
 }
 

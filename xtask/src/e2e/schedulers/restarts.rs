@@ -1,8 +1,9 @@
 //! Runs that restart on Slurm and Kubernetes.
 
-use xtask::{processes, wait_until};
+use xtask::{Json, processes, wait_until};
 
 use super::super::recovery::{timeline, wait_for_attempt, waiting_gang};
+use super::kubernetes::BUSYBOX;
 use crate::lab::Lab;
 use crate::lab::slurm::{ask, wait_for_idle_nodes};
 
@@ -12,17 +13,13 @@ crate::e2e::tests![
     kubernetes_resubmits_after_a_deleted_pod_a_hang_and_a_lost_node,
 ];
 
-const BUSYBOX: &str = "backends: [kubernetes]\nimage: localhost/busybox:1\n";
-
 fn slurm_resubmits_after_a_warning_a_preemption_and_a_lost_node(lab: &Lab) {
     let (user, _) = lab.slurm_user(false);
-    user.write("home/server/config.yml", user.read("home/server/config.yml") + "\nnode_timeout: 5s\n");
+    user.add_config("node_timeout: 5s");
     let task = waiting_gang(5).replace("echo rank", "echo step $FABRUN_ATTEMPT; echo rank");
-    user.submit(
-        "lasting",
-        &format!("resources: {{gpu: 8}}\nslurm: {{time: 30m}}\nprogress: 'step (\\d+)'{task}"),
-    );
-    let job = || user.describe("lasting")["scheduler"]["id"].as_str().unwrap().to_owned();
+    let task = format!("resources: {{gpu: 8}}\nslurm: {{time: 30m}}\nprogress: 'step (\\d+)'{task}");
+    user.submit("lasting", &task);
+    let job = || user.describe("lasting")["scheduler"]["id"].text().to_owned();
 
     wait_for_attempt(&user, "lasting", 1);
     // Slurm looks at time limits twice a minute, and then finds this one within the warning's two minutes.
@@ -34,11 +31,10 @@ fn slurm_resubmits_after_a_warning_a_preemption_and_a_lost_node(lab: &Lab) {
         wait_for_attempt(&user, "lasting", attempt);
         let lost = &lab.plain_hosts()[host];
         lost.set_link(false);
-        [lost.processes("agent conduct"), lost.processes("agent supervise"), lost.processes("sleep 4010")]
-            .concat()
-            .into_iter()
-            .filter(|_| host == 0)
-            .for_each(processes::kill_and_wait);
+        if host == 0 {
+            let victims = ["agent conduct", "agent supervise", "sleep 4010"].map(|text| lost.processes(text));
+            victims.concat().into_iter().for_each(processes::kill_and_wait);
+        }
         wait_until("the loss", || {
             user.describe("lasting")["history"][attempt as usize - 1]["cause"] == "node-lost"
         });
@@ -64,14 +60,14 @@ fn a_broken_node_is_left_out_of_the_next_submission(lab: &Lab) {
     for (user, lines) in [(lab.slurm_user(false).0, ""), (lab.kubernetes_user(), BUSYBOX)] {
         user.task(&format!("{lines}{task}")).exits(0);
         let run = user.describe("moving");
-        let [first, second] = &run["history"].as_array().unwrap()[..] else { panic!("{run:#}") };
+        let [first, second] = run["history"].items() else { panic!("{run:#}") };
         assert!(first["cause"] == "gpu-hardware" && first["nodes"] != second["nodes"], "{run:#}");
     }
 }
 
 fn kubernetes_resubmits_after_a_deleted_pod_a_hang_and_a_lost_node(lab: &Lab) {
     let (cluster, user) = (lab.kubernetes(), lab.kubernetes_user());
-    user.write("home/server/config.yml", user.read("home/server/config.yml") + "\nnode_timeout: 5s\n");
+    user.add_config("node_timeout: 5s");
     let task =
         waiting_gang(4).replace("sleep 4010 & wait", "[ $FABRUN_ATTEMPT = 2 ] || echo .; sleep 0.5 & wait");
     user.submit("lasting", &format!("{BUSYBOX}resources: {{gpu: 8}}\nhang_timeout: 4{task}"));
@@ -86,8 +82,7 @@ fn kubernetes_resubmits_after_a_deleted_pod_a_hang_and_a_lost_node(lab: &Lab) {
         assert!(cluster.processes("sleep 0.5").is_empty(), "the lost pod's job has outlived its lease");
     });
     let run = user.wait_for_status("lasting", "done");
-    let causes: Vec<_> =
-        run["history"].as_array().unwrap().iter().map(|attempt| attempt["cause"].as_str()).collect();
+    let causes: Vec<_> = run["history"].items().iter().map(|attempt| attempt["cause"].as_str()).collect();
     assert_eq!(causes, [Some("node-lost"), Some("hang"), Some("node-lost"), None]);
     user.run(&["logs", "lasting"]).prints("saved 0 in 1").prints("saved 1 in 1");
     assert_eq!(cluster.kubectl("get jobs,pods,services,secrets --ignore-not-found -o name"), "");

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 use xtask::user::User;
-use xtask::{processes, wait_for, wait_until};
+use xtask::{Json, processes, wait_for, wait_until};
 
 use super::kubernetes::{BUSYBOX, assert_nothing_left, wait_for_reason};
 use super::slurm::assert_ends;
@@ -21,12 +21,6 @@ const INSTANCE_TYPE: &str = "node.kubernetes.io/instance-type";
 const DRANET: &str = "cloud.google.com/gke-networking-dra-driver";
 const CHANNEL_CLASS: &str = "compute-domain-default-channel.nvidia.com";
 
-fn administrator(lab: &Lab) -> User {
-    let mut user = lab.user();
-    user.env.push(("KUBECONFIG".into(), lab.kubernetes().kubeconfig("admin").display().to_string()));
-    user
-}
-
 pub fn install_definitions(lab: &Lab) {
     let cluster = lab.kubernetes();
     cluster.kubectl(&format!("apply -f {}/fixtures/definitions.yaml", lab.folder.display()));
@@ -42,30 +36,29 @@ pub fn install_definitions(lab: &Lab) {
 /// resources and device classes.
 fn judge_as_kueue(cluster: &Cluster, job: &Value, covered: &[&str], has_room: bool) {
     let (metadata, pod) = (&job["metadata"], &job["spec"]["template"]["spec"]);
-    let (name, queue) =
-        (metadata["name"].as_str().unwrap(), &metadata["labels"]["kueue.x-k8s.io/queue-name"]);
+    let name = metadata["name"].text();
+    let queue = &metadata["labels"]["kueue.x-k8s.io/queue-name"];
     let asked = ["limits", "requests"].map(|key| pod["containers"][0]["resources"][key].as_object());
     let uncovered =
         asked.into_iter().flatten().flat_map(|map| map.keys()).find(|name| !covered.contains(&name.as_str()));
     let claimed = pod["resourceClaims"].as_array().into_iter().flatten().map(|claim| {
-        let template = claim["resourceClaimTemplateName"].as_str().unwrap();
+        let template = claim["resourceClaimTemplateName"].text();
         let request =
             cluster.kubectl(&format!("get resourceclaimtemplate {template} -o 'jsonpath={{..exactly}}'"));
         let request: Value = serde_json::from_str(&request).unwrap();
         assert_eq!(request["allocationMode"], "ExactCount", "Kueue takes no other mode");
-        request["deviceClassName"].as_str().unwrap().to_owned()
+        request["deviceClassName"].text().to_owned()
     });
     let unmapped = claimed.into_iter().find(|class| !covered.contains(&class.as_str()));
     let flavors = "couldn't assign flavors to pod set main";
     let message = match (unmapped, uncovered) {
-        _ if queue != "main" => format!("LocalQueue {} doesn't exist", queue.as_str().unwrap()),
+        _ if queue != "main" => format!("LocalQueue {} doesn't exist", queue.text()),
         (Some(class), _) => format!("DeviceClass {class} is not mapped in DRA configuration for podset main"),
         (_, Some(resource)) => format!("{flavors}: resource {resource} unavailable in ClusterQueue"),
         _ if !has_room => format!("{flavors}: insufficient unused quota for nvidia.com/gpu in flavor h100"),
         _ => {
-            return drop(
-                cluster.kubectl(&format!(r#"patch job {name} -p '{{"spec": {{"suspend": false}}}}'"#)),
-            );
+            cluster.kubectl(&format!(r#"patch job {name} -p '{{"spec": {{"suspend": false}}}}'"#));
+            return;
         }
     };
     cluster.create(&json!({
@@ -87,7 +80,7 @@ fn next_job(cluster: &Cluster, earlier: &Value) -> Value {
 }
 
 fn a_queue_admits_a_job_or_says_why_not(lab: &Lab) {
-    let (cluster, user) = (lab.kubernetes(), administrator(lab));
+    let (cluster, user) = (lab.kubernetes(), lab.kubernetes_user_as("admin"));
     install_definitions(lab);
     let submit = |user: &User, name: &str, queue: &str, nodes: u32, has_room: bool| {
         let lines =
@@ -99,7 +92,7 @@ fn a_queue_admits_a_job_or_says_why_not(lab: &Lab) {
     };
     submit(&user, "uncovered", "main", 2, true);
     let run = assert_ends(&user, "uncovered", "failed", "vpc.amazonaws.com/efa unavailable", None);
-    assert!(run["reason"].as_str().unwrap().contains("kubernetes.resources"), "{run:#}");
+    assert!(run["reason"].text().contains("kubernetes.resources"), "{run:#}");
 
     let user = lab.kubernetes_user();
     submit(&user, "misspelt", "mian", 1, true);
@@ -109,7 +102,7 @@ fn a_queue_admits_a_job_or_says_why_not(lab: &Lab) {
     wait_for_reason(&user, "queued", "until the queue main admits it: couldn't assign flavors");
     judge_as_kueue(cluster, &job, &["nvidia.com/gpu"], true);
     user.wait_for_log("queued", "admitted");
-    let name = job["metadata"]["name"].as_str().unwrap();
+    let name = job["metadata"]["name"].text();
     cluster.kubectl(&format!(r#"patch job {name} -p '{{"spec": {{"suspend": true}}}}'"#));
     assert_ends(&user, "queued", "failed", "was suspended", Some("preempted"));
     assert_nothing_left(cluster);
@@ -137,8 +130,8 @@ fn a_finished_run_whose_pods_have_gone_is_not_run_again(lab: &Lab) {
     cluster.kubectl("delete pods --field-selector status.phase=Succeeded");
 
     let assert_unknown = |name: &str| {
-        let run = wait_for("the end, or a restart", || {
-            Some(user.describe(name)).filter(|run| !run["finished_at"].is_null() || run["attempts"] != 1)
+        let run = user.wait_for_run(name, "the end, or a restart", |run| {
+            !run["finished_at"].is_null() || run["attempts"] != 1
         });
         assert!(run["attempts"] == 1 && run["cause"] != "node-lost", "{run:#}");
         assert_ends(&user, name, "failed", "its result is not known", None);
@@ -163,8 +156,8 @@ fn pods_get_what_their_namespace_allows(lab: &Lab) {
         let task = format!("{BUSYBOX}resources: {{gpu: 1}}\ncommands: ['{command}']\n{lines}");
         user.task(&task).exits(0).stdout.trim().to_owned()
     };
-    let (infiniband, driver) =
-        ("kubernetes: {resources: {rdma/ib: 1}}", "compute,utility,graphics,video,compat32");
+    let infiniband = "kubernetes: {resources: {rdma/ib: 1}}";
+    let driver = "compute,utility,graphics,video,compat32";
     let enforce = |level: &str| {
         cluster
             .kubectl(&format!("label namespace team --overwrite pod-security.kubernetes.io/enforce{level}"))
@@ -219,7 +212,7 @@ fn make_channel_template(cluster: &Cluster) {
 
 /// The real scheduler allocates the devices. No driver prepares them, so the pods never start.
 fn gb200_pods_claim_their_nics_and_an_imex_channel(lab: &Lab) {
-    let (cluster, user) = (lab.kubernetes(), administrator(lab));
+    let (cluster, user) = (lab.kubernetes(), lab.kubernetes_user_as("admin"));
     install_definitions(lab);
     for node in ["kube1", "kube2"] {
         for (driver, count) in [("dra.net", 4), ("compute-domain.nvidia.com", 1)] {

@@ -1,13 +1,14 @@
 //! Runs on real Slurm: how they wait, how they end, and what is refused.
 
 use std::path::Path;
+use std::process::Command;
 
 use serde_json::Value;
 use xtask::user::User;
-use xtask::{processes, wait_for, wait_until};
+use xtask::{Json, processes, wait_for, wait_until};
 
-use crate::lab::Lab;
 use crate::lab::slurm::{ask, wait_for_idle_nodes};
+use crate::lab::{Lab, shell_on_each};
 
 crate::e2e::tests![
     the_job_has_what_the_task_asks_for,
@@ -35,13 +36,13 @@ commands:
 pub fn start_waiting_gang(user: &User, name: &str, lines: &str) -> String {
     user.submit(name, &format!("{lines}{WAITING_GANG}"));
     (0..2).for_each(|rank| user.wait_for_log(name, &format!("waiting {rank}")));
-    user.describe(name)["scheduler"]["id"].as_str().unwrap().to_owned()
+    user.describe(name)["scheduler"]["id"].text().to_owned()
 }
 
 #[track_caller]
 pub fn assert_ends(user: &User, name: &str, status: &str, reason: &str, cause: Option<&str>) -> Value {
     let run = user.wait_for_status(name, status);
-    assert!(run["reason"].as_str().unwrap().contains(reason) && run["exit_code"] == 125, "{run:#}");
+    assert!(run["reason"].text().contains(reason) && run["exit_code"] == 125, "{run:#}");
     assert!(cause.is_none_or(|cause| run["cause"] == cause), "{run:#}");
     run
 }
@@ -52,11 +53,8 @@ pub fn assert_numbered_lines(user: &User, name: &str, rank: u32, ending: &str) -
     let logs = user.run(&["logs", name, "--job", &rank.to_string()]).exits(0);
     let numbers: String = (1..=20000).map(|number| format!("{number}\n")).collect();
     let rest = logs.stdout.strip_prefix(&numbers);
-    assert!(
-        rest.is_some_and(|rest| rest.contains(ending)),
-        "rank {rank} of {name} ends with {rest:?}: {}",
-        logs.stderr
-    );
+    let has_ending = rest.is_some_and(|rest| rest.contains(ending));
+    assert!(has_ending, "rank {rank} of {name} ends with {rest:?}: {}", logs.stderr);
     logs.stderr
 }
 
@@ -87,7 +85,7 @@ fn the_job_has_what_the_task_asks_for(lab: &Lab) {
     );
     user.submit("shape", task);
     (0..4).for_each(|rank| user.wait_for_log("shape", &format!("rank {rank} sees 1,2")));
-    let job = user.describe("shape")["scheduler"]["id"].as_str().unwrap().to_owned();
+    let job = user.describe("shape")["scheduler"]["id"].text().to_owned();
     let shown = ask(&format!("scontrol show job {job}; scontrol write batch_script {job} -"));
     for part in [
         "UserId=trainer",
@@ -101,18 +99,14 @@ fn the_job_has_what_the_task_asks_for(lab: &Lab) {
     ] {
         assert!(shown.contains(part), "no {part} in {shown}");
     }
-    let holders = std::process::Command::new("grep")
-        .args(["-rl", "hunter2"])
-        .arg(folder.join("hosts"))
-        .output()
-        .unwrap();
+    let holders = Command::new("grep").args(["-rl", "hunter2"]).arg(folder.join("hosts")).output().unwrap();
     assert!(holders.stdout.is_empty() && !shown.contains("hunter2"));
 
     user.run(&["ssh", "shape", "--job", "1", "--", "echo $TOKEN on $(hostname)"])
         .exits(0)
         .prints("hunter2 on node2");
-    let metrics = user.run(&["metrics", "shape", "--json"]).exits(0).json();
-    assert_eq!(metrics["nodes"][1]["gpus"].as_array().unwrap().len(), 2, "{metrics:#}");
+    let metrics = user.json(&["metrics", "shape", "--json"]);
+    assert_eq!(metrics["nodes"][1]["gpus"].items().len(), 2, "{metrics:#}");
     user.run(&["stop", "-y", "shape"]).exits(0);
     ask(&format!("scancel {other}"));
     assert_nothing_left(lab, &folder);
@@ -125,15 +119,14 @@ fn a_job_starts_and_ends_with_no_server(lab: &Lab) {
     let commands = "['seq 20000; echo end', 'if [ $DSTACK_NODE_RANK = 0 ]; then touch said; sleep infinity; fi', \
                     'until ssh $MASTER_ADDR test -e said; do sleep 0.05; done; exit 3']";
     user.submit("alone", &format!("nodes: 2\nresources: {{gpu: 8}}\ncommands: {commands}"));
-    let run = wait_for("Slurm's reason", || {
-        Some(user.describe("alone"))
-            .filter(|run| run["reason"].as_str().is_some_and(|why| why.contains("PENDING (Resources)")))
+    let run = user.wait_for_run("alone", "Slurm's reason", |run| {
+        run["reason"].as_str().is_some_and(|why| why.contains("PENDING (Resources)"))
     });
     assert_eq!(run["status"], "submitted");
 
     processes::kill_and_wait(user.server_pid());
     ask(&format!("scancel {other}"));
-    let job = run["scheduler"]["id"].as_str().unwrap();
+    let job = run["scheduler"]["id"].text();
     wait_until("the job to end", || ask(&format!("scontrol show job {job}")).contains("JobState=FAILED"));
     assert!(ask(&format!("scontrol show job {job}")).contains("ExitCode=3:0"));
     assert_eq!(user.wait_for_status("alone", "failed")["exit_code"], 3);
@@ -216,7 +209,7 @@ fn refusals_name_the_key(lab: &Lab) {
 
     // With no configuration, it takes a folder that the test hosts do not share.
     let user = lab.user();
-    user.start_task("commands: [echo]", &["-b", "slurm"]).finish().exits(125).says("`shared_dir`");
+    user.task_with("commands: [echo]", &["-b", "slurm"]).exits(125).says("`shared_dir`");
 }
 
 fn a_crash_while_submitting_makes_no_second_job(lab: &Lab) {
@@ -273,7 +266,7 @@ pub fn path_with_pyxis(lab: &Lab) -> String {
 
 fn an_image_runs_through_pyxis(lab: &Lab) {
     let (mut user, folder) = lab.slurm_user(false);
-    user.env.push(("PATH".into(), path_with_pyxis(lab)));
+    user.set_env("PATH", path_with_pyxis(lab));
     let data = lab.shared_folder("data-");
     user.write("note", "sent");
     let task = format!(
@@ -307,7 +300,7 @@ fn gpus_that_slurm_does_not_count_are_used(lab: &Lab) {
     hosts[0].shell(&format!("bash {0}/scripts/slurm.sh {0} alone", lab.folder.display()));
     let login = format!("hostname: gpu1, user: trainer, private_key: {{path: {:?}}}", user.path("key"));
     let backend = format!("{{type: slurm, clusters: [{{name: lab, {login}}}]}}");
-    user.write("home/server/config.yml", format!("projects: [{{name: main, backends: [{backend}]}}]"));
+    user.write_config(format!("projects: [{{name: main, backends: [{backend}]}}]"));
     let task =
         "resources: {gpu: H100:2}\ncommands: ['echo $CUDA_VISIBLE_DEVICES on $SLURM_CPUS_ON_NODE CPUs']";
     user.task(task).exits(0).prints("0,1 on 16 CPUs");
@@ -333,33 +326,27 @@ fn the_monitor_and_check_work_in_a_job(lab: &Lab) {
     user.task(&gang("slow", "NCCL_NET= stand-in-nccl Socket 2; sleep infinity"))
         .exits(125)
         .says("fell back from EFA to TCP");
-    assert_eq!(
-        [&user.describe("fast")["fabric"], &user.describe("slow")["cause"]],
-        ["proven", "socket-fallback"]
-    );
-    hosts.iter().for_each(|host| drop(host.shell("umount /sys/class; rm -r /dev/infiniband")));
+    assert_eq!(user.describe("fast")["fabric"], "proven");
+    assert_eq!(user.describe("slow")["cause"], "socket-fallback");
+    shell_on_each(hosts, "umount /sys/class; rm -r /dev/infiniband");
 
-    let report = user.run(&["check", "slurm", "--method", "tcp", "--json"]).exits(0).json();
+    let report = user.json(&["check", "slurm", "--method", "tcp", "--json"]);
     let nodes: Vec<_> =
-        report["nodes"].as_array().unwrap().iter().map(|node| [&node["hostname"], &node["status"]]).collect();
-    assert!(
-        nodes == [["node1", "ok"], ["node2", "ok"]] && report["pairs"][0]["busbw"].as_f64() > Some(0.0),
-        "{report:#}"
-    );
+        report["nodes"].items().iter().map(|node| [&node["hostname"], &node["status"]]).collect();
+    assert_eq!(nodes, [["node1", "ok"], ["node2", "ok"]], "{report:#}");
+    assert!(report["pairs"][0]["busbw"].as_f64() > Some(0.0), "{report:#}");
     wait_until("the check's folders to go", || std::fs::read_dir(folder.join("hosts")).unwrap().count() == 0);
     assert_nothing_left(lab, &folder);
 }
 
 fn a_suspended_job_goes_on(lab: &Lab) {
     let (user, folder) = lab.slurm_user(false);
-    user.write("home/server/config.yml", user.read("home/server/config.yml") + "\nnode_timeout: 5s\n");
+    user.add_config("node_timeout: 5s");
     let wait = format!("until [ -e {}/go ]; do sleep 0.1; done", folder.display());
-    user.submit(
-        "paused",
-        &format!("nodes: 2\nmax_restarts: 1\nhang_timeout: 10\ncommands: [echo started, '{wait}']"),
-    );
+    let task = format!("nodes: 2\nmax_restarts: 1\nhang_timeout: 10\ncommands: [echo started, '{wait}']");
+    user.submit("paused", &task);
     (0..2).for_each(|rank| user.wait_for_log("paused", &format!("[{rank}] started")));
-    let job = user.describe("paused")["scheduler"]["id"].as_str().unwrap().to_owned();
+    let job = user.describe("paused")["scheduler"]["id"].text().to_owned();
     ask(&format!("scontrol suspend {job}"));
     // This duration is what is tested: it is longer than both timeouts.
     std::thread::sleep(std::time::Duration::from_secs(16));

@@ -1,7 +1,6 @@
 //! The pages in real Chromium. Its screenshots are left in target/screenshots.
 
 use std::net::TcpStream;
-use std::process::Command;
 
 use fantoccini::key::Key;
 use fantoccini::{Client, ClientBuilder, Locator};
@@ -70,11 +69,8 @@ impl Browser {
     fn press(&self, keys: &str) {
         use fantoccini::actions::{InputSource, KeyAction, KeyActions};
         let strokes = keys.chars().flat_map(|value| [KeyAction::Down { value }, KeyAction::Up { value }]);
-        self.runtime
-            .block_on(
-                self.client.perform_actions(strokes.fold(KeyActions::new("keys".into()), KeyActions::then)),
-            )
-            .unwrap();
+        let actions = strokes.fold(KeyActions::new("keys".into()), KeyActions::then);
+        self.runtime.block_on(self.client.perform_actions(actions)).unwrap();
     }
 
     fn photograph(&self, name: &str) {
@@ -83,11 +79,8 @@ impl Browser {
         let folder = target_folder().join("screenshots");
         std::fs::create_dir_all(&folder).unwrap();
         self.runtime.block_on(self.client.set_window_size(WIDTH, height.max(560))).unwrap();
-        std::fs::write(
-            folder.join(format!("{name}.png")),
-            self.runtime.block_on(self.client.screenshot()).unwrap(),
-        )
-        .unwrap();
+        let picture = self.runtime.block_on(self.client.screenshot()).unwrap();
+        std::fs::write(folder.join(format!("{name}.png")), picture).unwrap();
     }
 }
 
@@ -98,11 +91,11 @@ impl Drop for Browser {
 }
 
 fn a_member_signs_in_watches_a_run_opens_the_heat_map_and_stops_it(lab: &Lab) {
-    let hosts = lab.own_hosts(4, Some(("infiniband", 8)));
-    let operator = lab.user_with(&hosts);
+    let (hosts, operator) = lab.own_fleet(4, Some(("infiniband", 8)));
     let server = Server::start(&operator, &[]);
-    let ((ada, token), browser, enter) =
-        (server.add("ada", "member"), Browser::start(&operator), Key::Enter.to_string());
+    let (ada, token) = server.add("ada", "member");
+    let browser = Browser::start(&operator);
+    let enter = Key::Enter.to_string();
     browser.runtime.block_on(browser.client.goto(&server.url)).unwrap();
     browser.wait_for("h1", "Sign in");
     browser.photograph("sign-in");
@@ -111,8 +104,7 @@ fn a_member_signs_in_watches_a_run_opens_the_heat_map_and_stops_it(lab: &Lab) {
     browser.photograph("empty");
 
     let tool = lab.folder.join("tools/all_reduce_perf");
-    crate::run(Command::new("mpicc").arg(lab.folder.join("fixtures/all_reduce_perf.c")).arg("-o").arg(&tool))
-        .unwrap();
+    lab.compile_with_mpi("all_reduce_perf.c", &tool);
     for (host, busbw) in hosts.iter().zip([455, 462, 448, 190]) {
         host.shell(&format!("echo {busbw} >/tmp/busbw; echo IB >/tmp/network"));
     }
@@ -127,10 +119,8 @@ fn a_member_signs_in_watches_a_run_opens_the_heat_map_and_stops_it(lab: &Lab) {
   [ $FABRUN_ATTEMPT$DSTACK_NODE_RANK.$n != 11.{steps} ] || exit 1; [ ! -e /tmp/go ] || echo '{MARKUP}'
   echo step $n loss 1.$((999 - 2 * n - RANDOM % 9)); grow-rdma-counters; sleep 0.25; done"
     );
-    ada.submit(
-        "train",
-        &format!("nodes: 2\nmax_restarts: 2\nprogress: step (\\d+)\ncommands:\n- |\n  {script}"),
-    );
+    let task = format!("nodes: 2\nmax_restarts: 2\nprogress: step (\\d+)\ncommands:\n- |\n  {script}");
+    ada.submit("train", &task);
     browser.wait_for("#runs", "attempt 2");
     browser.photograph("runs");
 
@@ -145,18 +135,13 @@ fn a_member_signs_in_watches_a_run_opens_the_heat_map_and_stops_it(lab: &Lab) {
     browser.wait_for("#lines", MARKUP);
     let facts = "[isSamePage, document.title, document.querySelectorAll('#lines img, #lines script').length]";
     assert_eq!(browser.evaluate(facts), json!([true, "train · fabrun", 0]));
-    assert_eq!(
-        browser.evaluate(
-            "performance.getEntries().filter(own => /^http/.test(own.name) && !own.name.startsWith(origin))"
-        ),
-        json!([])
-    );
+    let foreign =
+        "performance.getEntries().filter(own => /^http/.test(own.name) && !own.name.startsWith(origin))";
+    assert_eq!(browser.evaluate(foreign), json!([]));
     browser.press(&format!("/ONERROR{enter}"));
     browser.wait_for("#lines mark", "onerror");
-    assert_eq!(
-        browser.evaluate("[...new Set([...lines.children].map(line => line.textContent))]"),
-        json!([format!("1{MARKUP}")])
-    );
+    let distinct_lines = "[...new Set([...lines.children].map(line => line.textContent))]";
+    assert_eq!(browser.evaluate(distinct_lines), json!([format!("1{MARKUP}")]));
 
     browser.click(Locator::LinkText("lab"));
     browser.wait_for("#heat-map .heat-3", "gpu4");

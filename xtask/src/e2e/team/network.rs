@@ -19,11 +19,7 @@ crate::e2e::tests![
 fn make_certificate(operator: &User) {
     let request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=head -keyout key.pem -out cert.pem \
                    -addext subjectAltName=DNS:head -addext basicConstraints=CA:FALSE";
-    Running::start(
-        &mut operator.command_with("openssl".as_ref(), &Vec::from_iter(request.split_whitespace())),
-    )
-    .finish()
-    .exits(0);
+    operator.run_program("openssl", &Vec::from_iter(request.split_whitespace())).exits(0);
 }
 
 /// nginx, with the manual's own settings.
@@ -46,15 +42,15 @@ fn start_proxy(operator: &User) -> Running {
 
 fn a_member_works_through_tls_and_through_the_documented_proxy(lab: &Lab) {
     let (_hosts, operator, receiver) = (lab.own_hosts(2, Some(("efa", 4))), lab.user(), Receiver::start());
-    operator.write("home/server/config.yml", &receiver.setting);
+    operator.write_config(&receiver.setting);
     make_certificate(&operator);
     operator.run(&["server", "--host", "0.0.0.0"]).exits(2).says("in the clear");
     let flags = ["--host", "head", "--port", "3443", "--tls-cert", "cert.pem", "--tls-key", "key.pem"];
     let server = Server::start(&operator, &flags);
     let mut ada = server.user_with(operator.run(&["user", "add", "ada"]).exits(0).stdout.trim());
-    ada.env.push(("FABRUN_SERVER".into(), "https://head:3443".into()));
+    ada.set_env("FABRUN_SERVER", "https://head:3443");
     ada.run(&["ps"]).exits(2).says("no trusted TLS");
-    ada.env.push(("SSL_CERT_FILE".into(), operator.path("cert.pem").display().to_string()));
+    ada.set_env("SSL_CERT_FILE", operator.path("cert.pem"));
 
     // The server's account could log in to these hosts, and a member must not borrow its key.
     std::fs::write("/root/.ssh/config", format!("IdentityFile {}/user-key\n", lab.folder.display())).unwrap();
@@ -67,14 +63,11 @@ fn a_member_works_through_tls_and_through_the_documented_proxy(lab: &Lab) {
     assert_eq!(actions, ["run.left_fabric", "run.finished"]);
 
     drop(server);
-    let (_server, _proxy) = (
-        Server::start(&operator, &["--port", "3000", "--public-url", "https://head"]),
-        start_proxy(&operator),
-    );
-    ada.env.push(("FABRUN_SERVER".into(), "https://head".into()));
+    let _server = Server::start(&operator, &["--port", "3000", "--public-url", "https://head"]);
+    let _proxy = start_proxy(&operator);
+    ada.set_env("FABRUN_SERVER", "https://head");
     ada.write("data", vec![b'x'; 3_000_000]);
-    ada.submit("train", "files: [data]\ncommands: [wc -c data, sleep infinity]");
-    ada.wait_for_log("train", "3000000 data");
+    ada.submit_until("train", "files: [data]\ncommands: [wc -c data, sleep infinity]", "3000000 data");
     ada.run(&["ssh", "train", "hostname"]).exits(0).prints("gpu1");
     ada.run(&["ui"]).exits(0).prints("https://head/sign-in?ticket=");
 }
@@ -91,24 +84,15 @@ fn schemathesis_finds_no_server_error(lab: &Lab) {
                  'path.run' = {dictionary = 'runs', probability = 0.5}\n'path.name' = {dictionary = 'fleets', probability = 0.5}\n\
                  'query.follow' = 'false'\n'body.follow' = false\n";
     operator.write("schemathesis.toml", names);
-    let (document, token) =
-        (format!("{}/api/v1/openapi.json", server.url), format!("Authorization: Bearer {ADMIN_TOKEN}"));
+    let document = format!("{}/api/v1/openapi.json", server.url);
+    let token = format!("Authorization: Bearer {ADMIN_TOKEN}");
     let examples = std::env::var("FABRUN_EXAMPLES").unwrap_or("8".into());
     let checks =
         "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance";
     let mut command =
         operator.command_with(&cached("schemathesis/bin/schemathesis"), &["run", &document, "-H", &token]);
-    command.args([
-        "--checks",
-        checks,
-        "--phases",
-        "fuzzing",
-        "--seed",
-        "1",
-        "--max-examples",
-        &examples,
-        "--no-color",
-    ]);
+    command.args(["--checks", checks, "--phases", "fuzzing", "--seed", "1"]);
+    command.args(["--max-examples", &examples, "--no-color"]);
     // The first would revoke its own token, and the second never ends.
     command.args(["--exclude-operation-id", "revokeToken", "--exclude-operation-id", "streamEvents"]);
     let output = command.args(["--suppress-health-check", "all"]).output().unwrap();

@@ -7,11 +7,10 @@ use serde_json::json;
 use xtask::processes::{self, kill_and_wait};
 use xtask::team::{ADMIN_TOKEN, Client, Receiver, Server};
 use xtask::user::User;
-use xtask::wait_until;
+use xtask::{Json, succeed, wait_until};
 
 use crate::lab::postgres::Postgres;
-use crate::lab::{Host, Lab};
-use crate::run;
+use crate::lab::{Host, Lab, fleet_of, shell_on_each};
 
 crate::e2e::tests![
     killing_the_active_server_loses_nothing,
@@ -27,8 +26,8 @@ const COUNTING: &str = "nodes: 2\nmax_restarts: 1\ncommands:
 - n=0; until [ -e /tmp/$DSTACK_RUN_ID ]; do n=$((n + 1)); echo $n; echo $n >/tmp/count; sleep 0.02; done; echo counted to $n";
 
 fn release(user: &User, hosts: &[Host]) {
-    let id = user.describe("train")["id"].as_str().unwrap().to_owned();
-    hosts.iter().for_each(|host| drop(host.shell(&format!("touch /tmp/{id}"))));
+    let id = user.describe("train")["id"].text().to_owned();
+    shell_on_each(hosts, &format!("touch /tmp/{id}"));
 }
 
 fn wait_for_progress(hosts: &[Host]) {
@@ -42,10 +41,8 @@ fn assert_whole(user: &User, output: &str) {
     for label in ["[0] ", "[1] "] {
         let lines: Vec<_> = output.lines().filter_map(|line| line.strip_prefix(label)).collect();
         let last = lines.len() - 1;
-        assert_eq!(
-            lines,
-            Vec::from_iter((1..=last).map(|n| n.to_string()).chain([format!("counted to {last}")]))
-        );
+        let expected = (1..=last).map(|n| n.to_string()).chain([format!("counted to {last}")]);
+        assert_eq!(lines, Vec::from_iter(expected));
     }
     assert_eq!(user.describe("train")["attempts"], 1);
 }
@@ -60,7 +57,7 @@ fn wait_until_replaced(server: &mut Server) {
 fn two_servers(operator: &User) -> (Server, Server, User) {
     let (active, standby) = (Server::start(operator, &[]), Server::start_until(operator, &[], "standing by"));
     let mut ada = active.add("ada", "member").0;
-    ada.env.push(("FABRUN_SERVER".into(), format!("{},{}", standby.url, active.url)));
+    ada.set_env("FABRUN_SERVER", format!("{},{}", standby.url, active.url));
     (active, standby, ada)
 }
 
@@ -70,7 +67,7 @@ fn killing_the_active_server_loses_nothing(lab: &Lab) {
     let mut operator = lab.user_with(hosts);
     operator.task("name: earlier\ncommands: [echo from SQLite]").exits(0);
     operator.run(&["server", "stop"]).exits(0);
-    operator.write("home/server/config.yml", &receiver.setting);
+    operator.write_config(&receiver.setting);
     let _postgres = Postgres::for_user(lab, &mut operator);
     let (active, mut standby, ada) = two_servers(&operator);
     Client::new(&standby.url).get("/health").is(503);
@@ -89,10 +86,8 @@ fn killing_the_active_server_loses_nothing(lab: &Lab) {
     release(&ada, hosts);
     assert_whole(&ada, &attached.finish().exits(0).stdout);
     ada.run(&["attach", "queued"]).exits(0).prints("sent before the crash");
-    assert_eq!(
-        Vec::from_iter(receiver.wait_for(2).iter().map(|event| event["subject"].clone())),
-        ["train", "queued"]
-    );
+    let subjects = Vec::from_iter(receiver.wait_for(2).iter().map(|event| event["subject"].clone()));
+    assert_eq!(subjects, ["train", "queued"]);
 
     // An upgrade: the new server stands by, and takes over as the old one stops.
     let mut next = Server::start_until(&operator, &[], "standing by");
@@ -100,7 +95,7 @@ fn killing_the_active_server_loses_nothing(lab: &Lab) {
     next.process.wait_for_text("it is active at");
     assert_eq!(operator.server_pid(), next.pid());
     drop(next);
-    operator.env.push(("FABRUN_DATABASE_URL".into(), "postgres://postgres@127.0.0.1/template1".into()));
+    operator.set_env("FABRUN_DATABASE_URL", "postgres://postgres@127.0.0.1/template1");
     operator.run(&["server", "--port", "0"]).exits(1).says("not the database that this home has used");
     operator.env.clear();
     operator.run(&["server", "--port", "0"]).exits(2).says("belongs to a server with PostgreSQL");
@@ -110,14 +105,13 @@ fn a_frozen_server_is_replaced_and_refused(lab: &Lab) {
     let (hosts, mut operator) = (lab.plain_hosts(), lab.user());
     let mut postgres = Postgres::for_user(lab, &mut operator);
     let (mut old, mut new, mut ada) = two_servers(&operator);
-    operator.fleet(&crate::lab::fleet_of("node1, node2"), &[]).exits(0);
-    ada.submit("train", COUNTING);
-    ada.wait_for_log("train", "[1] 20\n");
+    operator.fleet(&fleet_of("node1, node2"), &[]).exits(0);
+    ada.submit_until("train", COUNTING, "[1] 20\n");
     processes::signal(old.pid(), Signal::SIGSTOP);
     new.process.wait_for_text("it is active at");
-    ada.env.push(("FABRUN_SERVER".into(), new.url.clone()));
+    ada.set_env("FABRUN_SERVER", &new.url);
     operator.wait_for_fleet("the hosts", |fleet| {
-        fleet["nodes"].as_array().unwrap().iter().all(|node| node["status"] == "busy")
+        fleet["nodes"].items().iter().all(|node| node["status"] == "busy")
     });
 
     // With no database and no epoch file, only the agents can tell the server that it was replaced.
@@ -141,13 +135,13 @@ fn a_server_that_alone_loses_the_database_gives_way(lab: &Lab) {
     let (hosts, mut operator) = (lab.plain_hosts(), lab.user());
     let postgres = Postgres::for_user(lab, &mut operator);
     postgres.sql("CREATE ROLE unlucky LOGIN SUPERUSER");
-    operator.env.push(("FABRUN_DATABASE_URL".into(), "postgres://unlucky@127.0.0.1/postgres".into()));
+    operator.set_env("FABRUN_DATABASE_URL", "postgres://unlucky@127.0.0.1/postgres");
     let mut old = Server::start(&operator, &[]);
     operator.env.pop();
     let new = Server::start_until(&operator, &[], "standing by");
-    operator.fleet(&crate::lab::fleet_of("node1, node2"), &[]).exits(0);
+    operator.fleet(&fleet_of("node1, node2"), &[]).exits(0);
     let mut ada = old.add("ada", "member").0;
-    ada.env.push(("FABRUN_SERVER".into(), format!("{},{}", old.url, new.url)));
+    ada.set_env("FABRUN_SERVER", format!("{},{}", old.url, new.url));
     let mut attached = ada.start_task(COUNTING, &["-n", "train"]);
     attached.wait_for_text("[1] 20\n");
 
@@ -170,13 +164,12 @@ fn a_server_that_alone_loses_the_database_gives_way(lab: &Lab) {
 
 fn a_server_that_may_have_been_replaced_renews_no_lease(lab: &Lab) {
     let (hosts, mut operator) = (lab.own_hosts(2, None), lab.user());
-    operator.write("home/server/config.yml", "node_timeout: 5s");
+    operator.write_config("node_timeout: 5s");
     let mut postgres = Postgres::for_user(lab, &mut operator);
     let _server = Server::start(&operator, &[]);
-    operator.fleet(&crate::lab::fleet_of("gpu1, gpu2"), &[]).exits(0);
-    operator.submit("train", COUNTING);
-    operator.wait_for_log("train", "[1] 20\n");
-    let peer = operator.describe("train")["jobs"][0]["address"].as_str().unwrap().to_owned();
+    operator.fleet(&fleet_of("gpu1, gpu2"), &[]).exits(0);
+    operator.submit_until("train", COUNTING, "[1] 20\n");
+    let peer = operator.describe("train")["jobs"][0]["address"].text().to_owned();
     // The old server still reaches both hosts, while a successor elsewhere would start the next attempt.
     postgres.crash();
     hosts[1].shell(&format!("ip route add blackhole {peer}"));
@@ -188,24 +181,24 @@ fn jobs_go_on_while_the_database_is_down(lab: &Lab) {
     let (hosts, mut operator) = (lab.plain_hosts(), lab.user());
     let mut postgres = Postgres::for_user(lab, &mut operator);
     let (active, standby, ada) = two_servers(&operator);
-    operator.fleet(&crate::lab::fleet_of("node1, node2"), &[]).exits(0);
+    operator.fleet(&fleet_of("node1, node2"), &[]).exits(0);
     let mut attached = ada.start_task(COUNTING, &["-n", "train"]);
     attached.wait_for_text("[1] 20\n");
-    let id = ada.describe("train")["id"].as_str().unwrap().to_owned();
+    let id = ada.describe("train")["id"].text().to_owned();
     postgres.crash();
     active.admin().get("/health").is(503);
-    ada.start_task("commands: [date]", &["-d", "-n", "refused"]).finish().exits(1).says("database");
+    ada.task_with("commands: [date]", &["-d", "-n", "refused"]).exits(1).says("database");
     ada.run(&["ps"]).exits(0).prints("running");
     // Only the database could say whose this job is, and the host must reconnect all the same.
     let job_folder =
         hosts[1].shell(&format!("find /home -type d -name {}.1.1 ! -path '*/work/*'", id.replace('-', "")));
-    let (job_folder, leftover) =
-        (job_folder.trim(), job_folder.trim().replace(&id.replace('-', ""), &"7".repeat(32)));
+    let job_folder = job_folder.trim();
+    let leftover = job_folder.replace(&id.replace('-', ""), &"7".repeat(32));
     hosts[1].shell(&format!(
         "mkdir {leftover}; cp {job_folder}/*spool {leftover}; chown -R --reference {job_folder} {leftover}"
     ));
     hosts[1].processes("agent serve").into_iter().for_each(kill_and_wait);
-    hosts.iter().for_each(|host| drop(host.shell(&format!("touch /tmp/{id}"))));
+    shell_on_each(hosts, &format!("touch /tmp/{id}"));
     attached.wait_for_text("[1] counted to");
 
     postgres.start();
@@ -220,9 +213,9 @@ fn jobs_go_on_while_the_database_is_down(lab: &Lab) {
 fn jobs_go_on_while_the_disk_is_full(lab: &Lab) {
     let (hosts, operator) = (lab.plain_hosts(), lab.user());
     std::fs::create_dir(operator.home()).unwrap();
-    run(Command::new("mount").args(["-t", "tmpfs", "-o", "size=64m", "tmpfs"]).arg(operator.home())).unwrap();
+    succeed(Command::new("mount").args(["-t", "tmpfs", "-o", "size=64m", "tmpfs"]).arg(operator.home()));
     let server = Server::start(&operator, &[]);
-    operator.fleet(&crate::lab::fleet_of("node1, node2"), &[]).exits(0);
+    operator.fleet(&fleet_of("node1, node2"), &[]).exits(0);
     let admin = server.user_with(ADMIN_TOKEN);
     let mut attached = admin.start_task(COUNTING, &["-n", "train"]);
     attached.wait_for_text("[1] 20\n");
@@ -246,5 +239,5 @@ fn jobs_go_on_while_the_disk_is_full(lab: &Lab) {
     }
     attached.finish().exits(125);
     drop(server);
-    run(Command::new("umount").arg("--lazy").arg(operator.home())).unwrap();
+    succeed(Command::new("umount").arg("--lazy").arg(operator.home()));
 }

@@ -1,8 +1,9 @@
 use serde_json::{Value, json};
+use xtask::Json;
 use xtask::clouds::aws::numbered;
 use xtask::clouds::{Clouds, configure};
 
-use super::{H100S, buy, delete, items, on, refused};
+use super::{H100S, buy, delete, on, refused};
 
 fn last_launch(clouds: &Clouds) -> Value {
     clouds.calls("ec2:RunInstances").pop().unwrap().input
@@ -35,7 +36,7 @@ fn a_cluster_is_one_request_with_every_efa() {
     for set in ["instancesSet", "addressesSet", "securityGroupInfo", "placementGroupSet"] {
         let tags = world.aws.set(set)[0]["tagSet"].clone();
         for (key, value) in [("fabrun-fleet", "gpus"), ("team", "ml"), ("job", "a b")] {
-            assert!(items(&tags).contains(&json!({"key": key, "value": value})), "{set}: {tags}");
+            assert!(tags.items().contains(&json!({"key": key, "value": value})), "{set}: {tags}");
         }
     }
     drop(world);
@@ -62,22 +63,14 @@ fn each_machine_gets_the_advised_layout() {
         let efas = cards.map(|card| format!("efa-only {card} {}", u8::from(card == 0)));
         let expected: Vec<_> = ["interface 0 0".to_owned()].into_iter().chain(efas).collect();
         let layout = |interfaces: &[Value], keys: [&str; 3]| -> Vec<_> {
-            interfaces
-                .iter()
-                .map(|one| keys.map(|key| one[key].to_string()).join(" ").replace('"', ""))
-                .collect()
+            let describe = |one: &Value| keys.map(|key| one[key].to_string()).join(" ").replace('"', "");
+            interfaces.iter().map(describe).collect()
         };
         let sent = numbered(&last_launch(&clouds), "NetworkInterface");
-        assert_eq!(
-            layout(&sent, ["InterfaceType", "NetworkCardIndex", "DeviceIndex"]),
-            expected,
-            "{machine}"
-        );
-        assert_eq!(
-            layout(items(&offline["offers"][0]["interfaces"]), ["type", "card", "device"]),
-            expected,
-            "{machine}"
-        );
+        let sent = layout(&sent, ["InterfaceType", "NetworkCardIndex", "DeviceIndex"]);
+        assert_eq!(sent, expected, "{machine}");
+        let planned = layout(offline["offers"][0]["interfaces"].items(), ["type", "card", "device"]);
+        assert_eq!(planned, expected, "{machine}");
     }
     assert_eq!(clouds.count("address"), 0);
 }
@@ -90,10 +83,8 @@ fn a_single_efa_is_the_primary_interface_and_needs_no_elastic_ip() {
     let sent = numbered(&last_launch(&clouds), "NetworkInterface");
     assert_eq!((sent.len(), &sent[0]["InterfaceType"], clouds.count("address")), (1, &json!("efa"), 0));
     let ssh = clouds.world().aws.set("securityGroupInfo")[0]["_ingress"][1].clone();
-    assert_eq!(
-        [&ssh["IpRanges.1.CidrIp"], &ssh["IpRanges.2.CidrIp"]],
-        [&json!("203.0.113.0/24"), &Value::Null]
-    );
+    assert_eq!(ssh["IpRanges.1.CidrIp"], "203.0.113.0/24");
+    assert_eq!(ssh["IpRanges.2.CidrIp"], Value::Null);
     delete(&clouds, &user);
 }
 
@@ -154,10 +145,8 @@ fn reservations_and_capacity_blocks_decide_the_machine_and_the_place() {
     ] {
         buy(&user, &fleet(id));
         let launch = last_launch(&clouds);
-        assert_eq!(
-            [&launch["InstanceMarketOptions.MarketType"], &launch["Placement.GroupName"]],
-            [&market, &group]
-        );
+        assert_eq!(launch["InstanceMarketOptions.MarketType"], market);
+        assert_eq!(launch["Placement.GroupName"], group);
         assert_eq!(launch["Placement.AvailabilityZone"], "us-west-2b");
         delete(&clouds, &user);
     }

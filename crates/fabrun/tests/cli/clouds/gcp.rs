@@ -1,8 +1,9 @@
 use serde_json::{Value, json};
+use xtask::Json;
 use xtask::clouds::gcp::key_file;
 use xtask::clouds::{Clouds, configure};
 
-use super::{B200S, H100S, buy, delete, items, on, refused, wait_for_boot};
+use super::{B200S, H100S, buy, delete, on, refused, wait_for_boot};
 
 const CONFIGURED: &str = "vpc_name: main, extra_vpcs: [extra], roce_vpcs: [roce]";
 
@@ -21,18 +22,11 @@ fn last_properties(clouds: &Clouds) -> Value {
 /// Of each instance, each interface's type and subnet.
 fn interfaces(clouds: &Clouds) -> Vec<Vec<String>> {
     let describe = |one: &Value| {
-        format!(
-            "{} {}",
-            one["nicType"].as_str().unwrap(),
-            one["subnetwork"].as_str().unwrap().rsplit('/').next().unwrap()
-        )
+        format!("{} {}", one["nicType"].text(), one["subnetwork"].text().rsplit('/').next().unwrap())
     };
-    clouds
-        .world()
-        .gcp
-        .all("instances")
-        .map(|(_, instance)| items(&instance["networkInterfaces"]).iter().map(describe).collect())
-        .collect()
+    let of_instance =
+        |(_, instance): (_, &Value)| instance["networkInterfaces"].items().iter().map(describe).collect();
+    clouds.world().gcp.all("instances").map(of_instance).collect()
 }
 
 fn subnet_listings(clouds: &Clouds) -> usize {
@@ -121,7 +115,7 @@ fn each_way_of_paying_is_asked_for_as_gcp_wants_it() {
         let properties = last_properties(&clouds);
         assert_eq!(properties["scheduling"]["provisioningModel"], model);
         assert_eq!(properties["scheduling"]["instanceTerminationAction"], "DELETE");
-        assert_eq!(items(&properties["networkInterfaces"]).len(), interfaces);
+        assert_eq!(properties["networkInterfaces"].items().len(), interfaces);
         if fleet.contains("ttl") {
             user.fleet(&fleet.replace("2d", "3d"), &[]).exits(2).says("cannot be made longer");
         }
@@ -146,11 +140,9 @@ fn a_machine_is_asked_for_only_as_it_is_sold() {
     ] {
         buy(&user, fleet);
         let properties = last_properties(&clouds);
-        assert_eq!(
-            [&properties["machineType"], &properties["scheduling"]["provisioningModel"]],
-            [machine, model]
-        );
-        assert_eq!(items(&properties["networkInterfaces"]).len(), 1);
+        assert_eq!(properties["machineType"], machine);
+        assert_eq!(properties["scheduling"]["provisioningModel"], model);
+        assert_eq!(properties["networkInterfaces"].items().len(), 1);
         delete(&clouds, &user);
     }
 }

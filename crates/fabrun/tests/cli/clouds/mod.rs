@@ -71,7 +71,3 @@ fn refused(clouds: &Clouds, user: &User, fleet: &str) -> Finished {
 fn wait_for_call(clouds: &Clouds, name: &str, times: usize) {
     wait_until(name, || clouds.calls(name).len() >= times);
 }
-
-fn items(list: &Value) -> &[Value] {
-    list.as_array().unwrap()
-}

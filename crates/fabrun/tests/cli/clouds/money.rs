@@ -1,12 +1,8 @@
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
-use serde_json::json;
+use nix::sys::signal::Signal;
 use xtask::clouds::{Clouds, Fault, configure};
-use xtask::wait_until;
+use xtask::{Json, processes, wait_until};
 
-use super::{
-    B200S, H100S, assert_nothing_left, buy, delete, items, on, on_each, wait_for_boot, wait_for_call,
-};
+use super::{B200S, H100S, assert_nothing_left, buy, delete, on, on_each, wait_for_boot, wait_for_call};
 
 const FIRST_ZONES: [&str; 4] = ["us-east-1a", "us-east-1b", "us-central1-a", "us-central1-b"];
 const OTHER_ZONES: [&str; 4] = ["us-west-2a", "us-west-2b", "us-west2-b", "us-west2-c"];
@@ -42,10 +38,8 @@ fn sixty_four_nodes_take_one_request_for_each_zone_tried() {
                 || zones == ["us-central1-a", "us-central1-b", "us-west2-b"],
             "{zones:?}"
         );
-        assert_eq!(
-            (items(&view["nodes"]).len(), clouds.count("instance"), clouds.count("placement")),
-            (64, 64, 1)
-        );
+        assert_eq!(view["nodes"].items().len(), 64);
+        assert_eq!((clouds.count("instance"), clouds.count("placement")), (64, 1));
         assert!(clouds.calls("compute.subnetworks.list").len() <= 1);
         delete(clouds, user);
     });
@@ -60,11 +54,8 @@ fn no_capacity_anywhere_rolls_back_unless_retry_waits() {
         assert_eq!(user.run(&["fleet", "get", "gpus", "--json"]).json()["status"], "failed");
         user.task("commands: [date]").exits(2).says("fleet gpus has failed (no capacity");
 
-        user.fleet(
-            fleet,
-            &["-d", "--retry", "--zone", if fleet == H100S { "us-east-1a" } else { "us-west2-b" }],
-        )
-        .exits(0);
+        let zone = if fleet == H100S { "us-east-1a" } else { "us-west2-b" };
+        user.fleet(fleet, &["-d", "--retry", "--zone", zone]).exits(0);
         user.wait_for_fleet("a pause", |fleet| {
             fleet["activity"].to_string().contains("waiting to try again: no capacity")
         });
@@ -118,7 +109,7 @@ fn ctrl_c_rolls_back() {
         user.write("fleet.yml", format!("type: fleet\n{fleet}"));
         let mut apply = user.start(&["apply", "-y", "-f", "fleet.yml"]);
         apply.wait_for_text("Booting");
-        kill(Pid::from_raw(apply.child.id() as i32), Signal::SIGINT).unwrap();
+        processes::signal(apply.child.id(), Signal::SIGINT);
         apply.finish().exits(130).says("nothing is left");
         assert_nothing_left(clouds);
     });
@@ -175,7 +166,7 @@ fn a_run_that_is_stopped_takes_its_purchase_with_it() {
         .exits(0)
         .says("nothing until a task adds nodes");
     let task = "nodes: 2\nresources: {gpu: 'H100:8'}\ncommands: [date]";
-    user.start_task(task, &["-R"]).finish().exits(2).says("needs 2 hosts, and fleet pool has 0");
+    user.task_with(task, &["-R"]).exits(2).says("needs 2 hosts, and fleet pool has 0");
     user.task(&task.replace("nodes: 2", "nodes: 3")).exits(2).says("raise the fleet's `nodes`");
     fill(&clouds, &[FIRST_ZONES, OTHER_ZONES].concat());
     user.task(task)
@@ -185,10 +176,8 @@ fn a_run_that_is_stopped_takes_its_purchase_with_it() {
         .says("no capacity");
 
     clouds.world().calls.clear();
-    user.submit(
-        "train",
-        &format!("{task}\navailability_zones: [us-east-1a]\nretry: {{on_events: [no-capacity]}}"),
-    );
+    let patient = format!("{task}\navailability_zones: [us-east-1a]\nretry: {{on_events: [no-capacity]}}");
+    user.submit("train", &patient);
     wait_for_call(&clouds, "ec2:DeleteSecurityGroup", 1);
     fill(&clouds, &[]);
     wait_for_boot(&user);
@@ -218,11 +207,9 @@ fn a_sweep_removes_only_what_this_server_made_and_a_lost_fleet_is_found_by_its_t
             .prints("another server")
             .prints("2 x instance")
             .says("--lost");
-        let found = user.run(&["fleet", "sweep", "--dry-run", "--json"]).exits(0).json();
-        assert_eq!(
-            [&found["strays"][0]["fleet"], &found["strays"][0]["made_here"]],
-            [&json!("gpus"), &json!(true)]
-        );
+        let found = user.json(&["fleet", "sweep", "--dry-run", "--json"]);
+        assert_eq!(found["strays"][0]["fleet"], "gpus");
+        assert_eq!(found["strays"][0]["made_here"], true);
         assert_eq!(clouds.made(), whole);
         user.run(&["fleet", "sweep", "-y"]).exits(0);
         assert_nothing_left(clouds);

@@ -1,12 +1,13 @@
 use serde_json::{Value, json};
+use xtask::Json;
 use xtask::clouds::Fault;
 use xtask::user::User;
 
-use super::{B200S, H100S, items, on, refused};
+use super::{B200S, H100S, on, refused};
 
 fn offers(user: &User, flags: &str) -> Vec<Value> {
     let arguments: Vec<_> = ["offer", "--json"].into_iter().chain(flags.split(' ')).collect();
-    items(&user.run(&arguments).exits(0).json()["offers"]).to_vec()
+    user.json(&arguments)["offers"].items().to_vec()
 }
 
 fn best(user: &User, fleet: &str) -> Value {
@@ -104,12 +105,10 @@ fn an_offline_plan_needs_no_backend_and_buys_nothing() {
         user.fleet(fleet, &["--dry-run", "--offline", "--json"]).exits(0).json()["offers"][0].take()
     };
     let p5 = plan(&format!("{H100S}backends: [aws]"));
-    assert_eq!(
-        (&p5["instance_type"], &p5["price"], items(&p5["interfaces"]).len()),
-        (&json!("p5.48xlarge"), &Value::Null, 33)
-    );
+    assert_eq!((&p5["instance_type"], &p5["price"]), (&json!("p5.48xlarge"), &Value::Null));
+    assert_eq!(p5["interfaces"].items().len(), 33);
     let a4 = plan(&format!("{B200S}backends: [gcp]\navailability_zones: [us-west2-c]"));
-    assert_eq!((&a4["region"], items(&a4["interfaces"]).len()), (&json!("us-west2"), 10));
+    assert_eq!((&a4["region"], a4["interfaces"].items().len()), (&json!("us-west2"), 10));
     user.fleet(H100S, &["--offline"]).exits(2).says("--offline only plans");
     user.fleet(H100S, &[]).exits(2).says("no `aws` or `gcp` backend is configured");
 }

@@ -6,9 +6,9 @@ use std::sync::{Arc, Mutex};
 
 use serde_json::Value;
 use xtask::clouds::{Clouds, configure};
-use xtask::wait_until;
+use xtask::{Json, wait_until};
 
-use super::{H100S, buy, delete, items, on_each, refused};
+use super::{H100S, buy, delete, on_each, refused};
 
 /// Stands in for the service that tells a caller its address.
 fn address_service(answer: Arc<Mutex<&'static str>>) -> String {
@@ -25,17 +25,12 @@ fn address_service(answer: Arc<Mutex<&'static str>>) -> String {
 
 fn admitted(clouds: &Clouds) -> Vec<Value> {
     let mut world = clouds.world();
-    let rules =
-        world.gcp.all("firewalls").filter(|(_, rule)| rule["name"].as_str().unwrap().ends_with("-ssh"));
-    let of_gcp = Vec::from_iter(rules.flat_map(|(_, rule)| items(&rule["sourceRanges"]).to_vec()));
+    let rules = world.gcp.all("firewalls").filter(|(_, rule)| rule["name"].text().ends_with("-ssh"));
+    let of_gcp = Vec::from_iter(rules.flat_map(|(_, rule)| rule["sourceRanges"].items().to_vec()));
     let groups =
         world.aws.set("securityGroupInfo").iter().filter_map(|group| group["ipPermissions"].as_array());
-    groups
-        .flatten()
-        .flat_map(|rule| items(&rule["ipRanges"]))
-        .map(|range| range["cidrIp"].clone())
-        .chain(of_gcp)
-        .collect()
+    let ranges = groups.flatten().flat_map(|rule| rule["ipRanges"].items());
+    ranges.map(|range| range["cidrIp"].clone()).chain(of_gcp).collect()
 }
 
 #[test]

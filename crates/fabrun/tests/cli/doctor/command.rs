@@ -2,6 +2,8 @@
 
 use std::os::unix::fs::PermissionsExt;
 
+use xtask::Json;
+
 use super::{expect, findings, names};
 use crate::user;
 
@@ -21,8 +23,8 @@ fn each_format_has_the_place_the_reason_and_the_fix() {
         .exits(1)
         .prints("::warning file=a%2Cb c.sh,line=2,col=8,title=nvls-disabled::NCCL_");
     let sarif = run(&["--format", "sarif"]).exits(1).json();
-    let (result, rules) =
-        (&sarif["runs"][0]["results"][0], sarif["runs"][0]["tool"]["driver"]["rules"].as_array().unwrap());
+    let result = &sarif["runs"][0]["results"][0];
+    let rules = sarif["runs"][0]["tool"]["driver"]["rules"].items();
     assert_eq!(result["locations"][0]["physicalLocation"]["artifactLocation"]["uri"], "a%2Cb%20c.sh");
     assert!(result["level"] == "warning" && rules.iter().any(|rule| rule["id"] == result["ruleId"]));
     run(&["--ignore", "idle-gpus,nvls-disabled"]).exits(0).prints("No findings in 1 file.");
@@ -38,11 +40,8 @@ fn each_format_has_the_place_the_reason_and_the_fix() {
 fn a_files_text_never_reaches_the_terminal_as_control_codes() {
     let user = user();
     user.write("\x1b[2J.sh", "export NCCL_ALGO='\x1b]0;x\x07\n::error::'\ntrain\n");
-    user.run(&["doctor", "--format", "github"])
-        .exits(1)
-        .stdout
-        .lines()
-        .for_each(|line| assert!(line.starts_with("::warning ")));
+    let annotations = user.run(&["doctor", "--format", "github"]).exits(1).stdout;
+    assert!(annotations.lines().all(|line| line.starts_with("::warning ")));
     let shown = user.command(&["doctor"]).env("CLICOLOR_FORCE", "1").output().unwrap().stdout;
     let shown = String::from_utf8(shown).unwrap();
     assert!(shown.contains("tuner-restricted") && !shown.contains("\x1b]") && !shown.contains("\x1b[2J"));
@@ -98,10 +97,8 @@ fn fixes_keep_every_other_byte_and_settle() {
         .says("Fixed 3 findings")
         .prints("1 warning in 2 files.");
     let fixed = "\u{feff}# syntax=docker/dockerfile:1\r\n# Licence: é\r\nFROM a:1\r\nRUN ./efa_installer.sh --skip-kmod -y\r\nENV NCCL_NVLS_ENABLE=0";
-    assert_eq!(
-        (user.read("project/Dockerfile"), user.read("project/a.sh")),
-        (fixed.into(), "#!/bin/sh\ndate\n".into())
-    );
+    assert_eq!(user.read("project/Dockerfile"), fixed);
+    assert_eq!(user.read("project/a.sh"), "#!/bin/sh\ndate\n");
     assert_eq!(script.metadata().unwrap().permissions().mode() & 0o777, 0o751);
     user.write("project/Dockerfile.exec", "FROM a:1\nRUN [\"./efa_installer.sh\", \"-y\"]");
     assert_eq!(user.run(&["doctor", "--fix", "project"]).prints("efa-kernel-module").stderr, "");
@@ -120,7 +117,7 @@ fn a_folder_is_walked_by_content_and_by_its_ignore_files() {
     user.write("project/huge.sh", "date\n".repeat(300_000));
     std::os::unix::fs::symlink(".", user.path("project/again")).unwrap();
     let found = findings(&user, &["project"]);
-    let files: Vec<_> = found.iter().map(|finding| finding["file"].as_str().unwrap()).collect();
+    let files: Vec<_> = found.iter().map(|finding| finding["file"].text()).collect();
     assert_eq!(files, ["project/.hidden/a.sh", "project/huge.sh", "project/launch"]);
     assert_eq!(
         names(&findings(&user, &["project/old/a.sh", "project/notes.md"])),

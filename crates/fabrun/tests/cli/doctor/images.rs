@@ -1,5 +1,7 @@
 //! Images, made of small real libraries. `cargo xtask e2e` compares the resolver with the real loader.
 
+use std::process::{Command, Stdio};
+
 use serde_json::{Value, json};
 use xtask::images::{Layer, OFI_FOLDER, SITE_PACKAGES, layout};
 use xtask::user::{Finished, User};
@@ -31,8 +33,9 @@ fn save(user: &User, layers: &[&Layer], config: Value) -> &'static str {
 /// `words` are the image's variables, and flags.
 #[track_caller]
 fn expect(layers: &[&Layer], words: &str, rules: &[&str]) {
-    let (user, (variables, mut flags)): (_, (Vec<_>, Vec<_>)) =
-        (user(), words.split_whitespace().partition(|word| !word.starts_with('-')));
+    let user = user();
+    let (variables, mut flags): (Vec<_>, Vec<_>) =
+        words.split_whitespace().partition(|word| !word.starts_with('-'));
     flags.push(save(&user, layers, json!({"Env": variables})));
     let found = findings(&user, &flags);
     assert_eq!(names(&found), rules, "{words}: {found:#?}");
@@ -40,11 +43,8 @@ fn expect(layers: &[&Layer], words: &str, rules: &[&str]) {
 
 #[test]
 fn the_reviewed_image_has_its_faults_and_its_correction_has_none() {
-    let base = Layer::default().nccl(SYSTEM, "2.26.5").ofi(
-        &format!("{OLD_FOLDER}/libnccl-net-aws-ofi.so"),
-        "1.14.0",
-        &[],
-    );
+    let old_plugin = format!("{OLD_FOLDER}/libnccl-net-aws-ofi.so");
+    let base = Layer::default().nccl(SYSTEM, "2.26.5").ofi(&old_plugin, "1.14.0", &[]);
     let (user, torch, installer) = (user(), pytorch("2.27.5"), efa("1.18.0"));
     let search = format!("{SEARCH}:{OLD_FOLDER}:{SYSTEM}");
     let variables =
@@ -63,18 +63,13 @@ fn the_reviewed_image_has_its_faults_and_its_correction_has_none() {
     let removal =
         Layer::default().file("/opt/amazon/.wh.aws-ofi-nccl", "").file(&format!("{SYSTEM}/.wh..wh..opq"), "");
     let layers = [&base, &torch, &installer, &removal];
-    expect(
-        &layers,
-        &format!("{search} NCCL_NET_PLUGIN=aws-ofi AWS_OFI_NCCL_VERSION=1.14.0"),
-        &["net-plugin-missing", "stale-version-label"],
-    );
-    expect(
-        &layers,
-        &format!("{search} NCCL_NET_PLUGIN=ofi AWS_OFI_NCCL_VERSION=v1.18.0 NCCL_VERSION=2.27.5-1"),
-        &[],
-    );
+    let stale = format!("{search} NCCL_NET_PLUGIN=aws-ofi AWS_OFI_NCCL_VERSION=1.14.0");
+    expect(&layers, &stale, &["net-plugin-missing", "stale-version-label"]);
+    let corrected =
+        format!("{search} NCCL_NET_PLUGIN=ofi AWS_OFI_NCCL_VERSION=v1.18.0 NCCL_VERSION=2.27.5-1");
+    expect(&layers, &corrected, &[]);
     // The folder's name is no fault, where its plugin is the only one and the newest.
-    let only = Layer::default().ofi(&format!("{OLD_FOLDER}/libnccl-net-aws-ofi.so"), "1.18.0", &[]);
+    let only = Layer::default().ofi(&old_plugin, "1.18.0", &[]);
     expect(&[&torch, &only], &format!("{search} NCCL_NET_PLUGIN=aws-ofi"), &[]);
 }
 
@@ -117,11 +112,8 @@ fn old_plugins_and_other_libraries_are_held_to_their_versions() {
     expect(&[&torch, &plugin("ncclNetPlugin_v10")], "", &[]);
 
     let distribution = Layer::default().library("/other/libfabric.so.1", "", &[], &[]);
-    expect(
-        &[&torch, &efa("1.18.0"), &distribution],
-        &SEARCH.replace('=', "=/other:"),
-        &["shadowed-libfabric"],
-    );
+    let other_first = SEARCH.replace('=', "=/other:");
+    expect(&[&torch, &efa("1.18.0"), &distribution], &other_first, &["shadowed-libfabric"]);
     expect(&[&torch, &efa("1.18.0"), &distribution], &format!("{SEARCH}:/other"), &[]);
 
     let verbs = ["libibverbs.so.1", "libmlx5.so.1"]
@@ -137,11 +129,8 @@ fn old_plugins_and_other_libraries_are_held_to_their_versions() {
 #[test]
 fn a_launch_is_audited_with_the_image_beside_it() {
     let user = user();
-    let target = save(
-        &user,
-        &[&pytorch("2.27.5"), &efa("1.18.0")],
-        json!({"Env": [SEARCH, "NCCL_NET_PLUGIN=spcx", "NCCL_NET=AWS Libfabric"]}),
-    );
+    let config = json!({"Env": [SEARCH, "NCCL_NET_PLUGIN=spcx", "NCCL_NET=AWS Libfabric"]});
+    let target = save(&user, &[&pytorch("2.27.5"), &efa("1.18.0")], config);
     let audit = |name: &str, text: &str| {
         user.write(name, text);
         names(&findings(&user, &[target, name]))
@@ -163,10 +152,8 @@ fn an_images_entry_point_and_nccl_conf_are_read_and_nothing_is_run() {
         user.path("ran").display()
     );
     let top = Layer::default().file("/start", script).file("/etc/nccl.conf", "NCCL_NVLS_ENABLE=0\n");
-    let found = findings(
-        &user,
-        &[save(&user, &[&pytorch("2.27.5"), &efa("1.18.0"), &top], json!({"Entrypoint": ["/start"]}))],
-    );
+    let target = save(&user, &[&pytorch("2.27.5"), &efa("1.18.0"), &top], json!({"Entrypoint": ["/start"]}));
+    let found = findings(&user, &[target]);
     assert_eq!(names(&found), ["nvls-disabled", "writes-etc-hosts"]);
     assert_eq!((&found[1]["file"], &found[1]["line"]), (&json!("oci-archive:image.tar:/start"), &json!(3)));
     assert!(!user.path("ran").exists());
@@ -199,7 +186,7 @@ fn what_may_change_an_images_variables_casts_doubt_and_its_command_does_not() {
 fn every_form_of_an_image_gives_the_same_stack() {
     let (user, layer) = (user(), efa("1.18.0").pytorch("2.27.5"));
     let stack = |target: &str| {
-        user.run(&["doctor", "--json", "-e", SEARCH, target]).exits(0).json()["stacks"][0]["programs"].clone()
+        user.json(&["doctor", "--json", "-e", SEARCH, target])["stacks"][0]["programs"].clone()
     };
     let expected = stack(&format!("rootfs:{}", layer.root().display()));
     assert_eq!(expected[0]["network"]["loaded"]["version"], "1.18.0");
@@ -244,22 +231,13 @@ fn a_damaged_or_hostile_image_is_a_clear_error() {
     of_layer(Layer::default().file("a", "").pack(&["-P", "--transform=s,./a,../../escaped,"]))
         .says("`../../escaped` leaves the image");
     assert!(!user.path("../escaped").exists());
-    of_layer(
-        Layer::default()
-            .link("/usr/lib/libnccl-net.so", "again")
-            .link("/usr/lib/again", "libnccl-net.so")
-            .pack(&[]),
-    )
-    .says("form a loop");
+    let half_loop = Layer::default().link("/usr/lib/libnccl-net.so", "again");
+    of_layer(half_loop.link("/usr/lib/again", "libnccl-net.so").pack(&[])).says("form a loop");
     let huge = Layer::default().file("zeros", "");
     std::fs::File::options().write(true).open(huge.path("zeros")).unwrap().set_len(1 << 40).unwrap();
-    let mut tar = std::process::Command::new("tar")
-        .arg("-C")
-        .arg(huge.root())
-        .args(["-c", "zeros"])
-        .stdout(std::process::Stdio::piped())
-        .spawn()
-        .unwrap();
+    let mut tar = Command::new("tar");
+    let mut tar =
+        tar.arg("-C").arg(huge.root()).args(["-c", "zeros"]).stdout(Stdio::piped()).spawn().unwrap();
     let mut header = [0; 512];
     std::io::Read::read_exact(&mut tar.stdout.take().unwrap(), &mut header).unwrap();
     tar.wait().unwrap();
@@ -271,9 +249,7 @@ fn a_damaged_or_hostile_image_is_a_clear_error() {
 #[test]
 fn a_link_out_of_a_folder_stays_in_the_image() {
     let (outside, user) = (Layer::default().nccl("/lib", "2.27.5"), user());
-    let root = Layer::default().link(
-        "/usr/lib/libnccl.so.2",
-        &format!("../../../..{}", outside.path("/lib/libnccl.so.2").display()),
-    );
+    let target = format!("../../../..{}", outside.path("/lib/libnccl.so.2").display());
+    let root = Layer::default().link("/usr/lib/libnccl.so.2", &target);
     user.run(&["doctor", &format!("rootfs:{}", root.root().display())]).exits(0).prints("NCCL       none");
 }

@@ -240,10 +240,8 @@ fn what_does_not_parse_is_a_note_and_the_rest_is_audited() {
 fn a_script_that_doubles_its_values_is_followed_to_a_limit() {
     for doubling in [r#"a="$a$a";"#, r#"set -- "$@" "$@";"#, r#"b="$b $b"; c=($b);"#] {
         let user = crate::user();
-        user.write(
-            "a.sh",
-            format!("export NCCL_NVLS_ENABLE=0; train; a='' b=x; set -- 1; {}", doubling.repeat(60)),
-        );
+        let script = format!("export NCCL_NVLS_ENABLE=0; train; a='' b=x; set -- 1; {}", doubling.repeat(60));
+        user.write("a.sh", script);
         user.run(&["doctor", "a.sh"]).exits(1).prints("nvls-disabled");
     }
 }

@@ -1,5 +1,7 @@
 //! Kubernetes objects, and fabrun's own tasks.
 
+use xtask::Json;
+
 use super::expect;
 use crate::user;
 
@@ -60,10 +62,8 @@ fn each_kind_gives_its_pods_and_their_number() {
         ("MPIJob", "{mpiReplicaSpecs: {Worker: {replicas: COUNT, template: POD}}}"),
     ] {
         for (count, mark) in [("1", ""), ("2", "socket-forced"), ("$N", "socket-forced?")] {
-            expect(&format!(
-                "==> a\nkind: {kind}\nspec: {} #! {mark}",
-                spec.replace("COUNT", count).replace("POD", pod)
-            ));
+            let spec = spec.replace("COUNT", count).replace("POD", pod);
+            expect(&format!("==> a\nkind: {kind}\nspec: {spec} #! {mark}"));
         }
     }
 }
@@ -146,8 +146,8 @@ fn apply_is_stopped_by_an_error_and_by_nothing_less() {
     user.write("train.sh", "echo trained");
     let task = "files: [train.sh]\nenv: [NCCL_NVLS_ENABLE=0]\ncommands:\n  - sh trian.sh || echo went on";
     user.task(task).exits(2).says("missing-file").says("did you mean train.sh?").says("nothing was started");
-    assert_eq!(user.run(&["ps", "-a", "--json"]).json()["runs"].as_array().unwrap().len(), 0);
+    assert_eq!(user.run(&["ps", "-a", "--json"]).json()["runs"].items().len(), 0);
     user.task(&task.replace("trian", "train")).exits(0).says("nvls-disabled").prints("trained");
     user.task(&format!("{task}  # fabrun: allow missing-file")).exits(0).prints("went on");
-    user.start_task(task, &["--ignore", "missing-file"]).finish().exits(0).prints("went on");
+    user.task_with(task, &["--ignore", "missing-file"]).exits(0).prints("went on");
 }

@@ -7,6 +7,7 @@ mod properties;
 use std::collections::BTreeMap;
 
 use serde_json::Value;
+use xtask::Json;
 use xtask::user::{User, unindent};
 
 use crate::user;
@@ -15,19 +16,18 @@ use crate::user;
 fn write_files(user: &User, text: &str, save: impl Fn(&str, &str) -> String) -> Vec<String> {
     let (mut files, mut flags, mut name) = (BTreeMap::<String, String>::new(), Vec::new(), String::new());
     for line in text.lines() {
-        match line.strip_prefix("==> ") {
-            Some(header) => {
-                let mut words = header.split(' ').map(str::to_owned);
-                name = words.next().unwrap();
-                flags.extend(words);
-                files.entry(name.clone()).or_default();
-            }
-            None => files.get_mut(&name).into_iter().for_each(|file| file.extend([line, "\n"])),
+        if let Some(header) = line.strip_prefix("==> ") {
+            let mut words = header.split(' ').map(str::to_owned);
+            name = words.next().unwrap();
+            flags.extend(words);
+            files.entry(name.clone()).or_default();
+        } else if let Some(file) = files.get_mut(&name) {
+            file.extend([line, "\n"]);
         }
     }
-    files
-        .iter()
-        .for_each(|(name, content)| drop(user.write(&format!("project/{name}"), save(name, content))));
+    for (name, content) in &files {
+        user.write(&format!("project/{name}"), save(name, content));
+    }
     flags
 }
 
@@ -35,7 +35,7 @@ fn findings(user: &User, arguments: &[impl AsRef<str>]) -> Vec<Value> {
     let arguments: Vec<_> =
         ["doctor", "--json"].into_iter().chain(arguments.iter().map(AsRef::as_ref)).collect();
     let run = user.run(&arguments);
-    let findings = run.json()["findings"].as_array().unwrap().clone();
+    let findings = run.json()["findings"].items().to_vec();
     run.exits(findings.iter().any(|finding| finding["severity"] != "note").into());
     findings
 }
@@ -43,7 +43,7 @@ fn findings(user: &User, arguments: &[impl AsRef<str>]) -> Vec<Value> {
 /// Each as `rule`, or as `rule?` if it is an error that was reported as a warning.
 fn names(findings: &[Value]) -> Vec<String> {
     let name = |finding: &Value| {
-        let rule = fabrun_doctor::rules::named(finding["rule"].as_str().unwrap()).unwrap();
+        let rule = fabrun_doctor::rules::named(finding["rule"].text()).unwrap();
         let is_doubted = rule.severity == fabrun_doctor::Severity::Error && finding["severity"] != "error";
         format!("{}{}", rule.name, if is_doubted { "?" } else { "" })
     };
@@ -69,8 +69,7 @@ fn expect(text: &str) {
         expected.extend(marks.map(|rule| format!("project/{file}:{number} {rule}")));
     }
     let found = findings(&user, &arguments);
-    let places =
-        found.iter().map(|finding| format!("{}:{}", finding["file"].as_str().unwrap(), finding["line"]));
+    let places = found.iter().map(|finding| format!("{}:{}", finding["file"].text(), finding["line"]));
     let mut actual: Vec<_> =
         places.zip(names(&found)).map(|(place, name)| format!("{place} {name}")).collect();
     actual.sort();
@@ -124,14 +123,14 @@ fn dstacks_own_tasks_have_no_error_and_its_gangs_no_warning() {
     let folder = format!("{}/dstack-configs", std::env::var("FABRUN_CORPUS").unwrap());
     let report = user().run(&["doctor", "--json", &folder]).json();
     assert!(report["files"].as_u64() > Some(60));
-    let mut findings = report["findings"].as_array().unwrap().clone();
+    let mut findings = report["findings"].items().to_vec();
     // This one does give accelerate's flags to the script.
     let is_right = |finding: &mut Value| {
-        finding["rule"] == "loopback-master" && finding["file"].as_str().unwrap().contains("axolotl")
+        finding["rule"] == "loopback-master" && finding["file"].text().contains("axolotl")
     };
     assert_eq!(names(&Vec::from_iter(findings.extract_if(.., is_right))), ["loopback-master?"]);
     for finding in findings.iter().filter(|finding| finding["severity"] != "note") {
-        let task = std::fs::read_to_string(finding["file"].as_str().unwrap()).unwrap();
+        let task = std::fs::read_to_string(finding["file"].text()).unwrap();
         assert!(finding["severity"] == "warning" && !task.contains("\nnodes:"), "{finding:#}");
     }
 }

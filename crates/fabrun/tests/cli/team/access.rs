@@ -2,7 +2,8 @@
 
 use std::io::Read;
 
-use serde_json::json;
+use serde_json::{Value, json};
+use xtask::Json;
 use xtask::team::{ADMIN_TOKEN, Client, Server};
 
 use super::{LOCAL_JOBS, Team, team};
@@ -31,7 +32,7 @@ fn a_missing_wrong_or_revoked_token_is_refused_on_every_route() {
     let ((ada, revoked), (_, of_deleted)) = (server.add("ada", "admin"), server.add("bo", "member"));
     let mut stream = server.client(&revoked).open("GET", "/api/v1/events/stream");
     stream.read_exact(&mut [0; 12]).unwrap();
-    let id = ada.run(&["token", "--json"]).json()["tokens"][1]["id"].as_str().unwrap().to_owned();
+    let id = ada.run(&["token", "--json"]).json()["tokens"][1]["id"].text().to_owned();
     operator.run(&["token", "revoke", &id]).exits(0);
     operator.run(&["user", "delete", "-y", "bo"]).exits(0);
     operator.run(&["user", "add", "bo"]).exits(0);
@@ -64,7 +65,7 @@ fn a_missing_wrong_or_revoked_token_is_refused_on_every_route() {
 #[test]
 fn a_revoked_token_stays_revoked_although_the_server_is_given_it_again() {
     let Team { server, operator } = team("");
-    let id = server.admin().get("/api/v1/tokens").json()["tokens"][0]["id"].as_str().unwrap().to_owned();
+    let id = server.admin().get("/api/v1/tokens").json()["tokens"][0]["id"].text().to_owned();
     operator.run(&["token", "revoke", &id]).exits(0);
     drop(server);
     Server::start(&operator, &[]).admin().get("/health").is(401);
@@ -84,8 +85,8 @@ fn a_viewer_changes_nothing_and_a_member_manages_nobody() {
     member.post("/api/v1/tokens", json!({"user": "admin"})).is(403);
     member.send("DELETE", "/api/v1/strays", "").is(403);
     let admins = server.admin().get("/api/v1/tokens").json()["tokens"][0]["id"].clone();
-    member.send("DELETE", &format!("/api/v1/tokens/{}", admins.as_str().unwrap()), "").is(404);
-    assert_eq!(member.get("/api/v1/tokens").json()["tokens"].as_array().unwrap().len(), 1);
+    member.send("DELETE", &format!("/api/v1/tokens/{}", admins.text()), "").is(404);
+    assert_eq!(member.get("/api/v1/tokens").json()["tokens"].items().len(), 1);
     server.admin().send("POST", "/api/v1/server/stop", "").is(403);
     server.admin().send("PUT", "/api/v1/users/admin", r#"{"role": "viewer"}"#).is(409);
 }
@@ -114,10 +115,7 @@ fn members_stop_and_delete_only_what_they_own() {
         bo.run(command).exits(2).says("belongs to ada");
     }
     bo.fleet(OWN_KEY, &[]).exits(2).says("belongs to ada");
-    bo.start_task(WAITING, &["-n", "train", "-b", "local", "--force"])
-        .finish()
-        .exits(2)
-        .says("belongs to ada");
+    bo.task_with(WAITING, &["-n", "train", "-b", "local", "--force"]).exits(2).says("belongs to ada");
     // A check removes the logs that go by its id.
     let id = ada.describe("train")["id"].clone();
     server.client(&bos_token).post("/api/v1/fleets/slurm/check", json!({"id": id})).is(409);
@@ -126,13 +124,9 @@ fn members_stop_and_delete_only_what_they_own() {
     bo.run(&["ps"]).exits(0).prints("ada");
     server.user_with(ADMIN_TOKEN).run(&["stop", "-y", "train"]).exits(0);
     ada.run(&["fleet", "delete", "-y", "lab"]).exits(0);
-    let events = bo.run(&["event", "-n", "100", "--json"]).exits(0).json();
-    let actions = events["events"]
-        .as_array()
-        .unwrap()
-        .iter()
-        .map(|event| format!("{} {} {}", event["user"], event["action"], event["subject"]));
-    let actions = actions.collect::<Vec<_>>().join("\n").replace('"', "");
+    let events = bo.json(&["event", "-n", "100", "--json"]);
+    let describe = |event: &Value| format!("{} {} {}", event["user"], event["action"], event["subject"]);
+    let actions = Vec::from_iter(events["events"].items().iter().map(describe)).join("\n").replace('"', "");
     for action in [
         "admin user.set ada",
         "ada run.submitted train",
@@ -153,21 +147,18 @@ fn the_servers_own_machine_is_off_until_an_administrator_turns_it_on() {
     let Team { server, operator } = &team("");
     let (mut ada, token) = server.add("ada", "member");
     for flags in [&[][..], &["-b", "local"], &["-b", "slurm"]] {
-        ada.start_task("commands: [date]", flags).finish().exits(2).says("allow_local_jobs");
+        ada.task_with("commands: [date]", flags).exits(2).says("allow_local_jobs");
     }
     ada.run(&["check", "slurm"]).exits(2).says("allow_local_jobs");
     operator.task("commands: [echo mine]").exits(0).prints("mine");
 
     let kubeconfig = operator.write("kubeconfig", "a secret that is no kubeconfig");
     let submission = json!({"task": {"commands": ["date"], "backends": ["kubernetes"]}, "scheduler_env": {"kubeconfig": [kubeconfig]}});
-    server
-        .client(&token)
-        .post("/api/v1/plans/run", submission.clone())
-        .is(403)
-        .holds("config.yml does not name");
-    operator.write("home/server/config.yml", LOCAL_JOBS);
-    server.client(&token).post("/api/v1/plans/run", submission).is(422).holds("there is no kubeconfig");
-    ada.env.push(("PIP_INDEX_URL".into(), "of-her-laptop".into()));
+    let api = server.client(&token);
+    api.post("/api/v1/plans/run", submission.clone()).is(403).holds("config.yml does not name");
+    operator.write_config(LOCAL_JOBS);
+    api.post("/api/v1/plans/run", submission).is(422).holds("there is no kubeconfig");
+    ada.set_env("PIP_INDEX_URL", "of-her-laptop");
     assert_eq!(ada.task("commands: ['echo ${PIP_INDEX_URL:-unset}']").exits(0).stdout, "unset\n");
 }
 
@@ -185,11 +176,8 @@ fn a_members_fleet_uses_nothing_of_the_servers_account() {
         json!({"hosts": ["gpu1"], "ssh_key": ssh_key, "proxy_jump": {"hostname": "jump"}}),
     ] {
         for path in ["/api/v1/plans/fleet", "/api/v1/fleets"] {
-            server
-                .client(&token)
-                .post(path, json!({"fleet": {"ssh_config": config}}))
-                .is(403)
-                .holds("a member's fleet cannot");
+            let request = json!({"fleet": {"ssh_config": config}});
+            server.client(&token).post(path, request).is(403).holds("a member's fleet cannot");
         }
     }
     assert_eq!(operator.read("ssh-calls"), "");
@@ -225,15 +213,11 @@ fn neither_a_host_nor_a_name_can_stand_for_another_users_run() {
     let (_, token) = server.add("ada", "member");
     operator.fleet("name: lab\nssh_config: {hosts: [gpu1]}", &[]).exits(0);
     let id = "abcdef00-0000-4000-8000-000000000000";
-    server
-        .admin()
-        .post("/api/v1/runs", json!({"id": id, "task": {"name": "victim", "commands": ["echo true words"]}}))
-        .is(200);
+    let victim = json!({"id": id, "task": {"name": "victim", "commands": ["echo true words"]}});
+    server.admin().post("/api/v1/runs", victim).is(200);
     operator.run(&["attach", "victim"]).exits(0);
-    server
-        .client(&token)
-        .post("/api/v1/runs", json!({"task": {"name": id, "commands": ["echo false words"]}}))
-        .is(200);
+    let impostor = json!({"task": {"name": id, "commands": ["echo false words"]}});
+    server.client(&token).post("/api/v1/runs", impostor).is(200);
     operator.wait_for_status(id, "done");
     assert_eq!(operator.run(&["logs", id]).stdout, "true words\n");
 
@@ -268,7 +252,7 @@ fn only_loopback_is_served_without_tls_and_mistakes_are_named() {
     for (address, code, text) in
         [("localhost:3000", 2, "not a server's URL"), ("http://127.0.0.1:1", 1, "no server can be reached")]
     {
-        ada.env.push(("FABRUN_SERVER".into(), address.into()));
+        ada.set_env("FABRUN_SERVER", address);
         ada.run(&["ps"]).exits(code).says(text);
     }
     assert!(!ada.home().exists());

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 use serde_json::{Value, json};
 use xtask::processes::kill_and_wait;
 use xtask::team::{Client, Receiver};
-use xtask::wait_until;
+use xtask::{Json, wait_until};
 
 use super::{LOCAL_JOBS, Team, team};
 
@@ -19,8 +19,8 @@ fn paged(client: &Client, path: &str, list: &str) -> Vec<Value> {
     let (mut items, mut cursor) = (Vec::new(), Some(String::new()));
     while let Some(rest) = cursor {
         let page = client.get(&format!("{path}{rest}")).is(200).json();
-        assert!(page[list].as_array().unwrap().len() <= 2);
-        items.extend(page[list].as_array().unwrap().clone());
+        assert!(page[list].items().len() <= 2);
+        items.extend_from_slice(page[list].items());
         cursor = page["next"].as_str().map(|next| format!("&cursor={next}"));
     }
     items
@@ -36,13 +36,11 @@ fn runs_are_submitted_paged_streamed_and_counted() {
         api.post("/api/v1/runs", json!({"task": task})).is(200);
         let stream = api.get(&format!("/api/v1/runs/{name}/stream?rank=1")).is(200);
         assert_eq!(fields(&stream.events(Some("line")), "text"), ["2%", "Rank 1", "no end"]);
-        assert!(
-            stream.events(Some("run")).last().unwrap()["status"] == "done"
-                && stream.events(Some("end")).len() == 1
-        );
+        assert_eq!(stream.events(Some("run")).last().unwrap()["status"], "done");
+        assert_eq!(stream.events(Some("end")).len(), 1);
     }
     let found = api.get("/api/v1/runs/one/stream?search=rANK&tail=1").events(Some("line"));
-    assert!(found.len() == 1 && found[0]["text"].as_str().unwrap().starts_with("Rank"), "{found:?}");
+    assert!(found.len() == 1 && found[0]["text"].text().starts_with("Rank"), "{found:?}");
 
     assert_eq!(
         fields(&paged(&api, "/api/v1/runs?limit=2", "runs"), "name"),
@@ -50,7 +48,7 @@ fn runs_are_submitted_paged_streamed_and_counted() {
     );
     assert_eq!(fields(&paged(&api, "/api/v1/runs?limit=2&user=admin", "runs"), "name"), ["waits"]);
     assert_eq!(fields(&paged(&api, "/api/v1/runs?limit=1&active=false&name=two", "runs"), "user"), ["ada"]);
-    assert_eq!(fields(api.get("/api/v1/runs").json()["runs"].as_array().unwrap(), "name"), ["waits"]);
+    assert_eq!(fields(api.get("/api/v1/runs").json()["runs"].items(), "name"), ["waits"]);
 
     operator.wait_for_status("waits", "running");
     let mut events = paged(&api, "/api/v1/events?limit=2", "events");
@@ -72,35 +70,28 @@ fn malformed_and_oversized_requests_get_a_clear_refusal() {
     let Team { server, operator } = &team(LOCAL_JOBS);
     let api = server.admin();
     let deep = format!("{{\"task\": {{\"x\": {}", "[".repeat(100_000));
-    for (method, path, body, status, text) in [
-        ("POST", "/api/v1/runs", "{", 400, "not JSON"),
-        ("POST", "/api/v1/runs", "[]", 400, "not a JSON object"),
-        ("POST", "/api/v1/runs", &deep, 400, "not JSON"),
-        ("POST", "/api/v1/runs", "{}", 422, "missing field `task`"),
+    let refuses = |method: &str, path: &str, body: &str, status: u16, text: &str| {
+        assert!(api.send(method, path, body).is(status).holds(text).json()["fix"].is_string());
+    };
+    for (body, status, text) in [
+        ("{", 400, "not JSON"),
+        ("[]", 400, "not a JSON object"),
+        (&deep, 400, "not JSON"),
+        ("{}", 422, "missing field `task`"),
+        (r#"{"task": {"resources": {"memory": "lots"}}}"#, 422, "task.resources.memory"),
+        (r#"{"task": {"commands": ["date"], "name": "<b>"}}"#, 422, "cannot be a name"),
+        (r#"{"task": {"max_duraton": "1h"}}"#, 422, "`max_duration`"),
+        (r#"{"task": {"type": "service"}}"#, 422, "task.type"),
         (
-            "POST",
-            "/api/v1/runs",
-            r#"{"task": {"resources": {"memory": "lots"}}}"#,
-            422,
-            "task.resources.memory",
-        ),
-        (
-            "POST",
-            "/api/v1/runs",
-            r#"{"task": {"commands": ["date"], "name": "<b>"}}"#,
-            422,
-            "cannot be a name",
-        ),
-        ("POST", "/api/v1/runs", r#"{"task": {"max_duraton": "1h"}}"#, 422, "`max_duration`"),
-        ("POST", "/api/v1/runs", r#"{"task": {"type": "service"}}"#, 422, "task.type"),
-        (
-            "POST",
-            "/api/v1/runs",
             r#"{"task": {"commands": ["date"], "of_a_later_release": null, "env": ["BARE"]}}"#,
             422,
             "has no value",
         ),
-        ("POST", "/api/v1/runs", r#"{"task": {"commands": ["date"], "files": ["a"]}}"#, 422, "cannot fetch"),
+        (r#"{"task": {"commands": ["date"], "files": ["a"]}}"#, 422, "cannot fetch"),
+    ] {
+        refuses("POST", "/api/v1/runs", body, status, text);
+    }
+    for (method, path, body, status, text) in [
         ("GET", "/api/v1/runs?limit=0", "", 400, "1 to 1000"),
         ("GET", "/api/v1/runs?limit=many", "", 400, "limit"),
         ("GET", "/api/v1/runs?cursor=x", "", 400, "not a cursor"),
@@ -111,7 +102,7 @@ fn malformed_and_oversized_requests_get_a_clear_refusal() {
         ("PATCH", "/api/v1/runs", "", 405, "does not take"),
         ("PUT", "/api/v1/users/%3Cb%3E", r#"{"role": "viewer"}"#, 422, "user's name"),
     ] {
-        assert!(api.send(method, path, body).is(status).holds(text).json()["fix"].is_string());
+        refuses(method, path, body, status, text);
     }
     let answer = |mut stream: std::net::TcpStream| {
         let mut text = Vec::new();
@@ -159,13 +150,8 @@ fn an_archive_cannot_write_outside_its_folder() {
         let digest = fabrun_host::digest::of_bytes(&archive);
         let upload = server.admin().send("POST", "/api/v1/uploads", archive).is(200).json()["id"].clone();
         let inputs = json!([{"upload": upload, "digest": digest, "path": "code", "kind": "files"}]);
-        server
-            .admin()
-            .post(
-                "/api/v1/runs",
-                json!({"task": {"name": "unpack", "commands": ["ls code"]}, "inputs": inputs}),
-            )
-            .is(200);
+        let submission = json!({"task": {"name": "unpack", "commands": ["ls code"]}, "inputs": inputs});
+        server.admin().post("/api/v1/runs", submission).is(200);
         let attached = operator.run(&["attach", "unpack"]);
         assert!(
             !escaped.exists() && (attached.stdout == "link\n") != name.ends_with("link/escaped"),
@@ -180,7 +166,7 @@ fn a_webhook_hears_of_restarts_and_ends_through_its_own_outage_and_the_servers()
     user.task("name: earlier\ncommands: [date]").exits(0);
     // The dispatcher has seen that end by the time that another server runs.
     user.run(&["server", "stop"]).exits(0);
-    user.write("home/server/config.yml", &receiver.setting);
+    user.write_config(&receiver.setting);
     receiver.inbox.is_down.store(true, Ordering::SeqCst);
     user.task("name: train\nmax_restarts: 1\ncommands: ['[ $FABRUN_ATTEMPT = 2 ]']").exits(0);
     wait_until("a try", || receiver.inbox.tries.load(Ordering::SeqCst) > 0);

@@ -4,7 +4,7 @@ use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 
 use xtask::user::User;
-use xtask::wait_until;
+use xtask::{Json, wait_until};
 
 use super::{LOCAL_JOBS, Team, team};
 use crate::user;
@@ -40,37 +40,31 @@ fn the_tail_of_many_ranks_has_no_gap_although_one_prints_most() {
     let Team { server, operator } = &team(LOCAL_JOBS);
     // Node 0 waits for node 1, and its last lines are longer than the first read from the end.
     let rank_0 = "until [ -e ~/go ]; do sleep 0.05; done; seq -f %5000.0f 40";
-    operator.submit(
-        "uneven",
-        &format!("nodes: 2\ncommands: ['[ $DSTACK_NODE_RANK = 0 ] || exec seq 30', '{rank_0}']"),
-    );
-    operator.wait_for_log("uneven", "[1] 30");
+    let task = format!("nodes: 2\ncommands: ['[ $DSTACK_NODE_RANK = 0 ] || exec seq 30', '{rank_0}']");
+    operator.submit_until("uneven", &task, "[1] 30");
     operator.write("go", "");
     operator.wait_for_status("uneven", "done");
     let lines = server.admin().get("/api/v1/runs/uneven/stream?tail=20").events(Some("line"));
-    let numbers = lines.iter().map(|line| line["text"].as_str().unwrap().trim().parse::<u32>().unwrap());
+    let numbers = lines.iter().map(|line| line["text"].text().trim().parse::<u32>().unwrap());
     assert!(numbers.eq(21..=40));
 }
 
 #[test]
 fn the_quota_cuts_the_middle_of_a_flood_before_it_takes_another_runs_log() {
     let user = user();
-    user.write("home/server/config.yml", "log_quota: 4MB");
+    user.write_config("log_quota: 4MB");
     user.task("name: small\ncommands: [echo kept]").exits(0);
     let commands =
         format!("[echo first, {FLOOD}, echo flooded, 'until [ -e ~/go ]; do sleep 0.05; done', echo last]");
-    user.submit("loud", &format!("commands: {commands}"));
-    user.wait_for_log("loud", "flooded");
+    user.submit_until("loud", &format!("commands: {commands}"), "flooded");
     wait_until("the quota to hold", || bytes_of_logs(&user) < 4 << 20);
     // Copying still resumes by the log's length.
     user.run(&["server", "stop"]).exits(0);
     user.write("go", "");
     let attached = user.run(&["attach", "loud"]).exits(0);
     assert!(attached.stdout.starts_with("first\n") && attached.stdout.ends_with(" 40000\nflooded\nlast\n"));
-    assert_eq!(
-        (attached.stdout + &attached.stderr).matches("to keep within the server's `log_quota`").count(),
-        1
-    );
+    let said = attached.stdout + &attached.stderr;
+    assert_eq!(said.matches("to keep within the server's `log_quota`").count(), 1);
     user.run(&["diagnose", "loud"]).exits(0);
     user.run(&["logs", "small"]).exits(0).prints("kept");
 
@@ -87,18 +81,17 @@ fn the_quota_cuts_the_middle_of_a_flood_before_it_takes_another_runs_log() {
 #[test]
 fn retention_takes_only_the_logs_of_finished_runs() {
     let user = user();
-    user.write("home/server/config.yml", "log_retention: 90");
+    user.write_config("log_retention: 90");
     user.run(&["ps"]).exits(2).says("`90d`");
-    user.write("home/server/config.yml", "log_retention: 1s");
-    user.submit("going", "commands: [echo still here, sleep infinity]");
-    user.wait_for_log("going", "still here");
+    user.write_config("log_retention: 1s");
+    user.submit_until("going", "commands: [echo still here, sleep infinity]", "still here");
     user.task("name: old\ncommands: [echo gone, exit 3]").exits(3);
     wait_until("its logs to go", || user.run(&["logs", "old"]).stderr.contains("`log_retention` of 1s"));
     assert!(user.run(&["logs", "old"]).stdout.is_empty() && user.describe("old")["exit_code"] == 3);
     user.run(&["logs", "going"]).exits(0).prints("still here");
 
     // As when a lost host comes back with its output.
-    let late = format!("home/server/logs/{}", user.describe("old")["id"].as_str().unwrap());
+    let late = format!("home/server/logs/{}", user.describe("old")["id"].text());
     user.run(&["server", "stop"]).exits(0);
     let output = user.write(&format!("{late}/output"), "late");
     std::fs::File::open(output).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
@@ -110,14 +103,14 @@ fn retention_takes_only_the_logs_of_finished_runs() {
 #[test]
 fn a_late_log_pushes_no_other_out_of_the_quota() {
     let user = user();
-    user.write("home/server/config.yml", "log_retention: 1s");
+    user.write_config("log_retention: 1s");
     run_until_expired(&user, "late");
     user.run(&["server", "stop"]).exits(0);
-    user.write("home/server/config.yml", "log_quota: 4MB");
+    user.write_config("log_quota: 4MB");
     user.task("name: older\ncommands: [date]").exits(0);
     user.task("name: newer\ncommands: [echo kept]").exits(0);
 
-    let ids = ["late", "older"].map(|name| user.describe(name)["id"].as_str().unwrap().to_owned());
+    let ids = ["late", "older"].map(|name| user.describe(name)["id"].text().to_owned());
     user.run(&["server", "stop"]).exits(0);
     for id in ids {
         user.write(&format!("home/server/logs/{id}/output"), "x".repeat(5 << 20));
@@ -129,11 +122,10 @@ fn a_late_log_pushes_no_other_out_of_the_quota() {
 #[test]
 fn a_late_log_cuts_no_other_that_fits_into_the_quota() {
     let user = user();
-    user.write("home/server/config.yml", "log_retention: 1s\nlog_quota: 4MB");
-    user.submit("large", "commands: [seq -f %200.0f 10000, echo flooded, sleep infinity]");
-    user.wait_for_log("large", "flooded");
+    user.write_config("log_retention: 1s\nlog_quota: 4MB");
+    user.submit_until("large", "commands: [seq -f %200.0f 10000, echo flooded, sleep infinity]", "flooded");
     run_until_expired(&user, "late");
-    let late = user.describe("late")["id"].as_str().unwrap().to_owned();
+    let late = user.describe("late")["id"].text().to_owned();
     user.write(&format!("home/server/logs/{late}/output"), "x".repeat(5 << 20));
     // The quota has been applied between these two.
     run_until_expired(&user, "first");

@@ -19,6 +19,6 @@ struct Team {
 
 fn team(config: &str) -> Team {
     let operator = crate::user();
-    operator.write("home/server/config.yml", config);
+    operator.write_config(config);
     Team { server: Server::start(&operator, &[]), operator }
 }

@@ -1,6 +1,7 @@
 //! Signing in, and what a stranger's page can make a browser do. `cargo xtask e2e` has a real browser.
 
 use xtask::team::{Answer, Client, Server};
+use xtask::{Json, succeed};
 
 use super::{LOCAL_JOBS, Team, team};
 
@@ -11,11 +12,7 @@ fn with_cookie(client: &Client, signed_in: &Answer) -> Client {
 #[test]
 fn a_link_from_ui_signs_in_once_to_a_server_that_had_no_port() {
     let user = crate::user();
-    assert!(
-        user.task("name: own\ncommands: [\"echo '<script>alert(1)</script>'\", exit 1]")
-            .stdout
-            .contains("<script>")
-    );
+    user.task("name: own\ncommands: [\"echo '<script>alert(1)</script>'\", exit 1]").prints("<script>");
     assert!(user.run(&["server", "status", "--json"]).json()["server"]["url"].is_null());
     let link = user.run(&["ui", "own"]).exits(0).stdout;
     let (url, path) = link.trim().split_at(link.find("/sign-in").unwrap());
@@ -67,7 +64,7 @@ fn a_cookie_changes_nothing_from_another_site_and_ends_with_its_token() {
     let second = with_cookie(&same_origin, &same_origin.send("POST", "/sign-in", &*form));
     second.send("POST", "/sign-out", "").is(303);
     second.get("/").is(401);
-    let id = ada.run(&["token", "--json"]).json()["tokens"][0]["id"].as_str().unwrap().to_owned();
+    let id = ada.run(&["token", "--json"]).json()["tokens"][0]["id"].text().to_owned();
     browser.get("/").is(200);
     operator.run(&["token", "revoke", &id]).exits(0);
     browser.get("/").is(401);
@@ -82,21 +79,12 @@ fn a_server_in_the_foreground_takes_a_commands_place_and_has_safe_cookies_behind
         .with("host", "fabrun.example.com")
         .with("origin", "https://fabrun.example.com");
     let signed_in = proxy.send("POST", "/sign-in", format!("token={}", xtask::team::ADMIN_TOKEN)).is(303);
-    assert!(
-        signed_in.header("set-cookie").starts_with("__Host-")
-            && signed_in.header("set-cookie").contains("Secure")
-    );
+    let cookie = signed_in.header("set-cookie");
+    assert!(cookie.starts_with("__Host-") && cookie.contains("Secure"));
     with_cookie(&proxy, &signed_in).get("/runs/going").is(200);
 
     let newer = operator.path("newer");
-    assert!(
-        std::process::Command::new("cp")
-            .arg(env!("CARGO_BIN_EXE_fabrun"))
-            .arg(&newer)
-            .status()
-            .unwrap()
-            .success()
-    );
+    succeed(std::process::Command::new("cp").arg(env!("CARGO_BIN_EXE_fabrun")).arg(&newer));
     assert!(operator.command_with(&newer, &["ps"]).output().unwrap().status.success());
     assert_eq!(operator.server_pid(), server.pid());
 }
