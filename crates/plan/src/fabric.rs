@@ -24,14 +24,16 @@ pub fn admit(
     inventory: &Inventory,
     rented: Option<Fabric>,
     findings: &[Finding],
+    may_be_accepted: bool,
 ) -> Result<(), Problem> {
     if task.node_count() == 1 || matches!(task.fabric, Some(FabricPolicy::Warn | FabricPolicy::Off)) {
         return Ok(());
     }
+    let accept = if may_be_accepted { " accept it with `fabrun fleet uncordon`, or" } else { "" };
     let problem = match findings.iter().find(|finding| finding.severity == Severity::Error) {
         Some(Finding { message, fix, .. }) => Problem::new(
             format!("is not fit for a gang: {message}"),
-            format!("{fix}; or accept it with `fabrun fleet uncordon`, or write `fabric: warn`"),
+            format!("{fix}; or{accept} write `fabric: warn`"),
         ),
         None if task.fabric.is_some() && of_host(inventory, rented).is_none() => Problem::new(
             "has no RDMA port up on a fabric, and the task has `fabric: require`",

@@ -33,13 +33,13 @@ pub enum Step {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Ending {
     Done,
-    Failed { rank: u32 },
+    Failed { node: u32 },
     MaxDuration,
-    Signalled { rank: u32 },
-    Fallback { rank: u32 },
+    Signalled { node: u32 },
+    Fallback { node: u32 },
     Preempted,
     Hung,
-    LeaseExpired { rank: u32 },
+    LeaseExpired { node: u32 },
     Stopped,
 }
 
@@ -126,13 +126,13 @@ impl<'a> Gang<'a> {
 
     /// A node whose NCCL has only TCP where another's has only RDMA, in a communicator over the whole gang.
     /// They can never connect, and often wait for each other for ever.
-    fn mismatched_rank(&self) -> Option<usize> {
+    fn mismatched_node(&self) -> Option<usize> {
         let has_only = |own: &Option<Transport>, other: &Option<Transport>| {
             other.is_none() && own.as_ref().is_some_and(|own| own.nodes == Some(self.jobs.len() as u32))
         };
         let mut all = self.jobs.iter().map(|job| &job.evidence);
-        let rank = all.clone().position(|own| has_only(&own.tcp, &own.rdma))?;
-        all.any(|own| has_only(&own.rdma, &own.tcp)).then_some(rank)
+        let node = all.clone().position(|own| has_only(&own.tcp, &own.rdma))?;
+        all.any(|own| has_only(&own.rdma, &own.tcp)).then_some(node)
     }
 
     pub fn ending(&self) -> Option<Ending> {
@@ -145,26 +145,26 @@ impl<'a> Gang<'a> {
             return events.pop();
         }
         let mut successes = Vec::new();
-        for (rank, job) in (0..).zip(self.jobs) {
+        for (node, job) in (0..).zip(self.jobs) {
             match (job.stop, &job.exit) {
                 (Some(stop), _) => events.push(match stop.cause {
                     StopCause::MaxDuration => (stop.at, Ending::MaxDuration),
-                    StopCause::Signalled => (stop.at, Ending::Signalled { rank }),
-                    StopCause::Fallback => (stop.at, Ending::Fallback { rank }),
+                    StopCause::Signalled => (stop.at, Ending::Signalled { node }),
+                    StopCause::Fallback => (stop.at, Ending::Fallback { node }),
                     StopCause::Preempted => (stop.at, Ending::Preempted),
                     StopCause::Hung => (stop.at, Ending::Hung),
-                    StopCause::LeaseExpired => (stop.at, Ending::LeaseExpired { rank }),
+                    StopCause::LeaseExpired => (stop.at, Ending::LeaseExpired { node }),
                     // Sorts last, since whatever caused the warning happened earlier.
                     StopCause::Warned => (Millis::MAX - 1, Ending::Preempted),
                     StopCause::Ordered => (Millis::MAX, Ending::Stopped),
                 }),
-                (None, Some(exit)) if exit.code == Some(0) => successes.push((rank, exit.at)),
-                (None, Some(exit)) => events.push((exit.at, Ending::Failed { rank })),
+                (None, Some(exit)) if exit.code == Some(0) => successes.push((node, exit.at)),
+                (None, Some(exit)) => events.push((exit.at, Ending::Failed { node })),
                 (None, None) => {}
             }
         }
         let done_at = match self.stop_criteria {
-            StopCriteria::MasterDone => successes.iter().find(|(rank, _)| *rank == 0).map(|(_, at)| *at),
+            StopCriteria::MasterDone => successes.iter().find(|(node, _)| *node == 0).map(|(_, at)| *at),
             StopCriteria::AllDone => {
                 successes.iter().map(|(_, at)| *at).max().filter(|_| successes.len() == self.jobs.len())
             }
@@ -172,9 +172,9 @@ impl<'a> Gang<'a> {
         // A mismatch dooms the gang from its start, so it sorts before the errors that it causes.
         if self.stops_on_mismatch
             && done_at.is_none()
-            && let Some(rank) = self.mismatched_rank()
+            && let Some(node) = self.mismatched_node()
         {
-            events.push((self.jobs[rank].started_at.unwrap_or(0), Ending::Fallback { rank: rank as u32 }));
+            events.push((self.jobs[node].started_at.unwrap_or(0), Ending::Fallback { node: node as u32 }));
         }
         events.extend(done_at.map(|at| (at, Ending::Done)));
         events.into_iter().min_by_key(|(at, ending)| (*at, *ending != Ending::Done))
@@ -210,7 +210,7 @@ impl<'a> Gang<'a> {
             StartupOrder::WorkersFirst => (started(workers), true),
         };
         let step = |start| if start { Step::Start } else { Step::Prepare };
-        (0..self.jobs.len()).map(|rank| step(if rank == 0 { start_master } else { start_workers })).collect()
+        (0..self.jobs.len()).map(|node| step(if node == 0 { start_master } else { start_workers })).collect()
     }
 
     pub fn is_finished(&self) -> bool {

@@ -41,7 +41,7 @@ fn the_startup_order_holds_back_one_side() {
 #[test]
 fn the_earliest_failure_is_the_one_named() {
     let jobs = [exited(1, 30), exited(7, 20), running()];
-    assert_eq!(gang(&jobs).ending(), Some(Ending::Failed { rank: 1 }));
+    assert_eq!(gang(&jobs).ending(), Some(Ending::Failed { node: 1 }));
     assert_eq!(gang(&jobs).steps(), [Step::Stop; 3]);
     assert!(!gang(&jobs).is_finished());
 }
@@ -56,7 +56,7 @@ fn all_done_waits_for_every_job() {
 fn under_master_done_only_earlier_failures_count() {
     let ending = |jobs: &[JobState]| Gang { stop_criteria: StopCriteria::MasterDone, ..gang(jobs) }.ending();
     assert_eq!(ending(&[exited(0, 10), exited(1, 20)]), Some(Ending::Done));
-    assert_eq!(ending(&[exited(0, 20), exited(1, 10)]), Some(Ending::Failed { rank: 1 }));
+    assert_eq!(ending(&[exited(0, 20), exited(1, 10)]), Some(Ending::Failed { node: 1 }));
     assert_eq!(ending(&[running(), exited(0, 10)]), None);
 }
 
@@ -65,10 +65,10 @@ fn what_a_stop_causes_is_not_a_failure() {
     let jobs = [exited(1, 20), running()];
     let stopped_at = |at| Gang { user_stop: Some(UserStop { abort: false, at }), ..gang(&jobs) }.ending();
     assert_eq!(stopped_at(10), Some(Ending::Stopped));
-    assert_eq!(stopped_at(30), Some(Ending::Failed { rank: 0 }));
+    assert_eq!(stopped_at(30), Some(Ending::Failed { node: 0 }));
 
     let signalled = JobState { stop: Some(Stop { cause: StopCause::Signalled, at: 10 }), ..exited(130, 40) };
-    assert_eq!(gang(&[exited(1, 20), signalled]).ending(), Some(Ending::Signalled { rank: 1 }));
+    assert_eq!(gang(&[exited(1, 20), signalled]).ending(), Some(Ending::Signalled { node: 1 }));
 
     let timed_out =
         JobState { stop: Some(Stop { cause: StopCause::MaxDuration, at: 10 }), ..exited(130, 40) };

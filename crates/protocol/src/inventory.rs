@@ -99,6 +99,9 @@ impl GpuInfo {
     }
 }
 
+/// Starts the `gpu_problem` of a host whose driver hangs. Stored inventories hold these words.
+pub const DRIVER_HANGS: &str = "nvidia-smi gave no answer";
+
 /// GPUs in the form that files use, such as `H100:80GB:8`.
 pub fn describe_gpus(gpus: &[GpuInfo]) -> Option<String> {
     let kinds = gpus.chunk_by(|first, second| first.name == second.name).map(|kind| {

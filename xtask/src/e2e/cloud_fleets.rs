@@ -250,7 +250,7 @@ fn a_lost_node_fails_its_run_and_is_replaced_in_its_zone(lab: &Lab) {
     let run = user.start_task_until("nodes: 2\ncommands: [echo started, sleep infinity]", "[1] started");
     let lost = account.nodes()[1]["instance_id"].clone();
     clouds.end_instance(lost.text());
-    run.finish().exits(125).says("node 1 (").says("node-lost").says("node-lost");
+    run.finish().exits(125).says("node 1 (").says("node-lost");
 
     let names = |lines: Vec<&str>| -> Vec<_> { lines.iter().map(|line| line[4..].to_owned()).collect() };
     let mut seen = names(user.task("nodes: 2\ncommands: [cat /opt/set-up]").exits(0).sorted_lines());

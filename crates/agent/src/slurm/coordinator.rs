@@ -96,7 +96,7 @@ pub async fn run(folder: HostFolder, srun: &[String]) -> Result<i32> {
             line = lines.next_segment() => match line? {
                 None => break,
                 Some(line) => match reports.read(&String::from_utf8_lossy(&line)) {
-                    Ok(Some((rank, report))) => coordinator.handle_report(rank, report)?,
+                    Ok(Some((node, report))) => coordinator.handle_report(node, report)?,
                     Ok(None) => continue,
                     Err(other) => println!("{other}"),
                 },
@@ -130,7 +130,7 @@ impl GangCoordinator {
         !lost.is_empty()
             && (0..)
                 .zip(&self.status.jobs)
-                .all(|(rank, job)| job.state.phase == Phase::Ended || lost.contains(&rank))
+                .all(|(node, job)| job.state.phase == Phase::Ended || lost.contains(&node))
     }
 
     fn gang<'a>(&self, jobs: &'a [JobState]) -> Gang<'a> {
@@ -142,17 +142,17 @@ impl GangCoordinator {
         let _ = self.broadcasts.as_ref().map(|broadcasts| broadcasts.send(frame::encode(broadcast, &[])));
     }
 
-    fn handle_report(&mut self, rank: usize, report: Report) -> Result<()> {
-        ensure!(rank < self.nodes.len(), "Slurm has started more tasks than the run has nodes");
+    fn handle_report(&mut self, node: usize, report: Report) -> Result<()> {
+        ensure!(node < self.nodes.len(), "Slurm has started more tasks than the run has nodes");
         match report {
             Report::Joined { name, inventory } => {
-                self.nodes[rank] = Some((name, inventory));
+                self.nodes[node] = Some((name, inventory));
                 self.place()?;
             }
             Report::Status(status) => {
                 self.status.is_cut_short |=
                     status.state.stop.is_some_and(|stop| stop.cause == StopCause::Signalled);
-                self.status.jobs[rank] = *status;
+                self.status.jobs[node] = *status;
             }
             Report::Signalled => self.status.is_cut_short = true,
         }
@@ -161,9 +161,9 @@ impl GangCoordinator {
 
     /// Does nothing until every node has joined.
     fn place(&mut self) -> Result<()> {
-        let granted = (0..).zip(&self.nodes).map(|(rank, node)| {
-            let (name, inventory) = node.as_ref()?;
-            let host = host_of(AllocationId(self.folder.host.0), rank);
+        let granted = (0..).zip(&self.nodes).map(|(node, joined)| {
+            let (name, inventory) = joined.as_ref()?;
+            let host = host_of(AllocationId(self.folder.host.0), node);
             Some(GrantedNode { host, name, address: None, inventory })
         });
         let Some(nodes) = granted.collect::<Option<Vec<_>>>() else { return Ok(()) };
@@ -188,7 +188,7 @@ impl GangCoordinator {
         let Some(placement) = &self.placement else { return };
         let (task, jobs) = (self.order.launcher.task(), self.jobs());
         let gang = self.gang(&jobs);
-        let is_missed = |rank: &u32| jobs.get(*rank as usize).is_some_and(|job| job.phase != Phase::Ended);
+        let is_missed = |node: &u32| jobs.get(*node as usize).is_some_and(|job| job.phase != Phase::Ended);
         // With no server to renew it, node 0's lease runs out as soon as it misses a node.
         if jobs[0].phase == Phase::Ended && gang.ending() != Some(Ending::Done) {
             self.status.lost = jobs[0].unheard.iter().copied().filter(is_missed).collect();
@@ -222,7 +222,7 @@ impl GangCoordinator {
         let jobs = self.jobs();
         match (!jobs.is_empty()).then(|| self.gang(&jobs).ending()).flatten() {
             Some(Ending::Done) => Some(0),
-            Some(Ending::Failed { rank }) => jobs[rank as usize].exit.as_ref().and_then(|exit| exit.code),
+            Some(Ending::Failed { node }) => jobs[node as usize].exit.as_ref().and_then(|exit| exit.code),
             _ => None,
         }
         .unwrap_or(ENDED_BY_FABRUN)

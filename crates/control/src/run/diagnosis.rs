@@ -65,19 +65,19 @@ impl Run {
         // A lost node is detected only after its peers have already failed because of it.
         let lost = first(|job| job.is_lost).map(|node| (loss.clone(), node));
         match self.ending()? {
-            Ending::Signalled { rank } => Some((loss, rank)),
-            Ending::Fallback { rank } => Some((Cause::new("left-fabric"), rank)),
+            Ending::Signalled { node } => Some((loss, node)),
+            Ending::Fallback { node } => Some((Cause::new("left-fabric"), node)),
             Ending::Failed { .. } => lost,
             Ending::Hung => lost.or(Some((Cause::HANG, 0))),
             Ending::Preempted => {
                 let preempted = first(|job| stop_cause(job) == Some(StopCause::Preempted));
                 Some((Cause::PREEMPTED, preempted.or(lost.map(|(_, node)| node)).unwrap_or(0)))
             }
-            Ending::LeaseExpired { rank } => {
+            Ending::LeaseExpired { node } => {
                 // Node 0 sees every missing peer. The other nodes see only whether node 0 is missing.
                 let missed =
                     attempt.jobs[0].unheard.first().filter(|node| (**node as usize) < attempt.jobs.len());
-                lost.or(Some((Cause::NODE_LOST, missed.copied().unwrap_or(rank))))
+                lost.or(Some((Cause::NODE_LOST, missed.copied().unwrap_or(node))))
             }
             Ending::Done | Ending::MaxDuration | Ending::Stopped => None,
         }

@@ -43,7 +43,7 @@ impl Run {
     pub(super) fn failed_node(&self) -> Option<u32> {
         match (&self.eviction, self.ending()) {
             (Some(eviction), _) => eviction.rank.filter(|_| self.attempt().is_some()),
-            (None, Some(Ending::Failed { rank })) => Some(rank),
+            (None, Some(Ending::Failed { node })) => Some(node),
             (None, _) => None,
         }
     }
@@ -61,7 +61,7 @@ impl Run {
                 Limit::seconds(self.record.submission.task.hang_timeout, None).unwrap_or(0) as Millis * 1000
             }
             Some(Ending::LeaseExpired { .. }) => timeout,
-            Some(Ending::Failed { rank }) if was_timed_out(rank) => timeout,
+            Some(Ending::Failed { node }) if was_timed_out(node) => timeout,
             // After a warning, the job goes on to save its work.
             Some(Ending::Preempted | Ending::Signalled { .. }) => {
                 return gang.jobs.iter().filter_map(|job| Some(job.exit.as_ref()?.at)).max();

@@ -149,7 +149,7 @@ impl Run {
     fn attempt_view(&self, attempt: &Attempt, reason: Option<String>, now: Millis) -> AttemptView {
         let (placement, is_over) = (&attempt.record.placement, self.is_over());
         let first_failed =
-            if let Some(Ending::Failed { rank }) = self.ending() { Some(rank as usize) } else { None };
+            if let Some(Ending::Failed { node }) = self.ending() { Some(node as usize) } else { None };
         AttemptView {
             number: attempt.record.number,
             nodes: placement.nodes.iter().map(|node| node.name.clone()).collect(),
@@ -229,10 +229,10 @@ impl Run {
                 });
                 return (0, went_on);
             }
-            Ending::Failed { rank } => {
+            Ending::Failed { node } => {
                 let first = if jobs.len() > 1 { " first" } else { "" };
-                let failed = format!("node {rank} ({}) failed{first}", name(rank));
-                return explain_exit(&jobs[rank as usize], &failed);
+                let failed = format!("node {node} ({}) failed{first}", name(node));
+                return explain_exit(&jobs[node as usize], &failed);
             }
             Ending::Preempted => {
                 let names: Vec<_> = (0..)
@@ -254,21 +254,21 @@ impl Run {
                 if task.progress.is_some() { "a new step" } else { "anything" },
                 limit(task.hang_timeout)
             ),
-            Ending::LeaseExpired { rank } => format!(
+            Ending::LeaseExpired { node } => format!(
                 "the lease of {} ran out, with neither the server nor the whole gang in reach",
-                name(rank)
+                name(node)
             ),
-            Ending::Signalled { rank } => {
-                format!("node {rank} ({}) was told to end by its host, as at a shutdown", name(rank))
+            Ending::Signalled { node } => {
+                format!("node {node} ({}) was told to end by its host, as at a shutdown", name(node))
             }
-            Ending::Fallback { rank } => {
+            Ending::Fallback { node } => {
                 let fabric = placement.fabric.map_or("RDMA".into(), |fabric| fabric.to_string());
-                let harm = if stop_cause(&jobs[rank as usize]) == Some(StopCause::Fallback) {
+                let harm = if stop_cause(&jobs[node as usize]) == Some(StopCause::Fallback) {
                     "which `fabric: require` forbids"
                 } else {
                     "so it cannot connect to the nodes that did not"
                 };
-                format!("NCCL on {} fell back from {fabric} to TCP, {harm}", name(rank))
+                format!("NCCL on {} fell back from {fabric} to TCP, {harm}", name(node))
             }
             Ending::MaxDuration => {
                 format!("it reached its `max_duration` of {}", limit(task.profile.max_duration))

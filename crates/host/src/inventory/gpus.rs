@@ -5,7 +5,7 @@ use std::path::Path;
 
 use fabrun_fabric::tools::nvidia_smi;
 use fabrun_protocol::hardware::{GpuDirect, GpuUse, Hardware};
-use fabrun_protocol::inventory::GpuInfo;
+use fabrun_protocol::inventory::{DRIVER_HANGS, GpuInfo};
 use fabrun_protocol::node::COS_DRIVER;
 
 use super::tool::{self, TIMEOUT, ToolError};
@@ -33,7 +33,7 @@ fn rows<T>(answer: Result<String, ToolError>, parse: fn(&str) -> Vec<T>) -> Resu
             rows => return Ok(rows),
         },
         Err(ToolError::Absent) => return Ok(Vec::new()),
-        Err(ToolError::Hung) => return Err(format!("nvidia-smi gave no answer in {} s", TIMEOUT.as_secs())),
+        Err(ToolError::Hung) => return Err(format!("{DRIVER_HANGS} in {} s", TIMEOUT.as_secs())),
         Err(ToolError::Failed(said)) => said,
     };
     let complaint = said.lines().find(|line| !line.trim().is_empty() && parse(line).is_empty());

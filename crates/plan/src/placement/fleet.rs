@@ -294,7 +294,7 @@ impl<'a> FleetCapacity<'a> {
         fit::gpus(task, inventory, &inventory.gpus, 1).map(drop)?;
         fit::runtime(task, inventory, runtime)?;
         let rented_fabric = host.rented.and_then(|rented| rented.offer.machine.fabric);
-        fabric::admit(task, inventory, rented_fabric, &host.findings).map_err(Misfit::transient)
+        fabric::admit(task, inventory, rented_fabric, &host.findings, true).map_err(Misfit::transient)
     }
 
     fn too_few(&self, group: &Group<'_>, usable: usize, misfits: Vec<(&str, Misfit)>) -> Misfit {

@@ -95,10 +95,7 @@ fn check(
         return Ok(Some(Vec::new()));
     }
     // A scheduler's node is not fabrun's to cordon or accept.
-    fabric::admit(task, inventory, scheduled.fabric, findings).map_err(|problem| Problem {
-        fix: problem.fix.replace(" accept it with `fabrun fleet uncordon`, or", ""),
-        ..problem
-    })?;
+    fabric::admit(task, inventory, scheduled.fabric, findings, false)?;
     let all = &inventory.hardware.rdma_ports;
     let has_fabric = task.node_count() > 1 && ports::kind(all).is_some();
     if has_fabric && inventory.hardware.rdma_device_nodes == 0 && fabric::is_required_on(task, all) {
