@@ -46,7 +46,7 @@ impl OfferQuery {
                 && zones.as_ref().is_none_or(|zones| zones.iter().any(|zone| is_in_region(zone, region)))
         };
         let mut regions: Vec<_> = known.iter().filter(is_wanted).cloned().collect();
-        let position = |region: &String| configured.iter().flatten().position(|own| own == region);
+        let position = |region: &String| configured.iter().flatten().position(|name| name == region);
         regions.sort_by_key(|region| (position(region), !region.starts_with("us-"), region.clone()));
         regions
     }

@@ -42,8 +42,9 @@ impl Session {
             config.backends().filter(|config| config.backend().is_cloud()).cloned().collect();
         if is_offline {
             let blank = [BackendConfig::Aws(Box::default()), BackendConfig::Gcp(Box::default())];
-            let is_missing =
-                |blank: &BackendConfig| config.backends().all(|own| own.backend() != blank.backend());
+            let is_missing = |blank: &BackendConfig| {
+                config.backends().all(|configured| configured.backend() != blank.backend())
+            };
             backends.extend(blank.into_iter().filter(is_missing));
         }
         let (mut clouds, mut unbuilt) = (Vec::new(), Vec::new());

@@ -46,7 +46,7 @@ impl SshSources {
             };
         let is_on_loopback = |url: Url| {
             url.host_str().is_some_and(|host| {
-                host == "localhost" || host.parse().is_ok_and(|own: IpAddr| own.is_loopback())
+                host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback())
             })
         };
         let address = match (&self.configured, &self.jump_host) {
@@ -56,9 +56,10 @@ impl SshSources {
             (None, _) if !is_public => return Ok(PRIVATE_RANGES.map(String::from).into()),
             (None, Some(host)) => {
                 let found = tokio::net::lookup_host((host.as_str(), 22)).await.into_iter().flatten();
-                let mut found =
-                    found.filter_map(|own| if let IpAddr::V4(own) = own.ip() { Some(own) } else { None });
-                found.find(|own| !own.is_private()).ok_or_else(|| {
+                let mut found = found.filter_map(|address| {
+                    if let IpAddr::V4(address) = address.ip() { Some(address) } else { None }
+                });
+                found.find(|address| !address.is_private()).ok_or_else(|| {
                     wrong(format!("the jump host {host} has no public address by that name"))
                 })?
             }

@@ -1,4 +1,4 @@
-//! Every decision of the server, with no I/O, clock or randomness. [`Event`]s, requests and the time go in;
+//! The decisions about runs, hosts and fleets, with no I/O, clock or randomness. [`Event`]s, requests and the time go in;
 //! [`Write`]s and [`Effect`]s come out. The server and the simulation run the same loop:
 //!
 //! 1. [`Core::observe`] takes in what has happened.

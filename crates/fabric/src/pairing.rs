@@ -178,8 +178,8 @@ mod tests {
             let mut noise = noise.into_iter().cycle();
             let tests = play(nodes, 0.0, |pair| pair.iter().find_map(|node| bad.get(node)).copied().unwrap_or(noise.next()));
             prop_assert!(tests.rounds <= 5);
-            for (node, standing) in tests.results().into_iter().enumerate() {
-                prop_assert_eq!(standing, if bad.contains_key(&node) { NodeResult::SingledOut } else { NodeResult::Good });
+            for (node, result) in tests.results().into_iter().enumerate() {
+                prop_assert_eq!(result, if bad.contains_key(&node) { NodeResult::SingledOut } else { NodeResult::Good });
             }
         }
     }

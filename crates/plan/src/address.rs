@@ -24,18 +24,18 @@ pub struct Member<'a> {
 /// Checks that the host has the address that its fleet file gives it.
 pub fn check(member: &Member<'_>, network: Option<IpNet>) -> Result<(), Problem> {
     let has = |wanted: &dyn Fn(IpAddr) -> bool| {
-        member.inventory.addresses.iter().any(|own| wanted(own.address.addr()))
+        member.inventory.addresses.iter().any(|entry| wanted(entry.address.addr()))
     };
     let missing = match (member.internal_ip, network) {
-        (Some(address), _) if !address.is_loopback() && !has(&|own| own == address) => {
+        (Some(address), _) if !address.is_loopback() && !has(&|held| held == address) => {
             format!("does not have its `internal_ip` {address}")
         }
-        (None, Some(network)) if !has(&|own| network.contains(&own)) => {
+        (None, Some(network)) if !has(&|held| network.contains(&held)) => {
             format!("has no address in `network` {network}")
         }
         _ => return Ok(()),
     };
-    let own: Vec<_> = member.inventory.addresses.iter().map(|own| own.address.to_string()).collect();
+    let own: Vec<_> = member.inventory.addresses.iter().map(|entry| entry.address.to_string()).collect();
     let message = format!("{missing}; it has {}", own.join(", "));
     Err(Problem::new(message, "correct the fleet file and apply it again"))
 }
@@ -46,7 +46,7 @@ pub fn check(member: &Member<'_>, network: Option<IpNet>) -> Result<(), Problem>
 pub fn choose(members: &[Member<'_>], network: Option<IpNet>) -> Vec<(IpAddr, Option<String>)> {
     let (mut hosts_in_network, mut hosts_with_address) = (HashMap::new(), HashMap::new());
     for member in members {
-        for network in HashSet::<_>::from_iter(usable(member.inventory).map(|own| own.address.trunc())) {
+        for network in HashSet::<_>::from_iter(usable(member.inventory).map(|entry| entry.address.trunc())) {
             *hosts_in_network.entry(network).or_insert(0) += 1;
         }
         for own in usable(member.inventory) {
@@ -55,28 +55,30 @@ pub fn choose(members: &[Member<'_>], network: Option<IpNet>) -> Vec<(IpAddr, Op
     }
     let dead = dead_networks(members);
     let best = |member: &Member<'_>| {
-        let unique = usable(member.inventory).filter(|own| hosts_with_address[&own.address.addr()] == 1);
-        let ranked = unique.min_by_key(|own| {
-            let address = own.address.addr();
-            let shared = hosts_in_network[&own.address.trunc()] == members.len();
+        let unique = usable(member.inventory).filter(|entry| hosts_with_address[&entry.address.addr()] == 1);
+        let ranked = unique.min_by_key(|entry| {
+            let address = entry.address.addr();
+            let shared = hosts_in_network[&entry.address.trunc()] == members.len();
             let reached_by_ssh = member.inventory.ssh_address == Some(address);
             (
-                dead.contains(&own.address.trunc()),
+                dead.contains(&entry.address.trunc()),
                 !(shared && is_private(address)),
                 !reached_by_ssh,
                 !is_private(address),
                 address.is_ipv6(),
-                own.address.trunc(),
+                entry.address.trunc(),
             )
         });
-        ranked.map(|own| own.address.addr())
+        ranked.map(|entry| entry.address.addr())
     };
     members
         .iter()
         .map(|member| {
             let own = &member.inventory.addresses;
             let in_network = || {
-                own.iter().map(|own| own.address.addr()).find(|own| network.is_some_and(|n| n.contains(own)))
+                own.iter()
+                    .map(|entry| entry.address.addr())
+                    .find(|address| network.is_some_and(|n| n.contains(address)))
             };
             let address = member
                 .internal_ip
@@ -84,10 +86,10 @@ pub fn choose(members: &[Member<'_>], network: Option<IpNet>) -> Vec<(IpAddr, Op
                 .or_else(|| best(member))
                 .or(member.inventory.ssh_address)
                 .unwrap_or(Ipv4Addr::LOCALHOST.into());
-            let interface = own.iter().find(|own| {
-                own.address.addr() == address || (address.is_loopback() && own.address.contains(&address))
+            let interface = own.iter().find(|entry| {
+                entry.address.addr() == address || (address.is_loopback() && entry.address.contains(&address))
             });
-            (address, interface.map(|own| own.interface.clone()))
+            (address, interface.map(|entry| entry.interface.clone()))
         })
         .collect()
 }
@@ -96,7 +98,9 @@ pub fn choose(members: &[Member<'_>], network: Option<IpNet>) -> Vec<(IpAddr, Op
 fn dead_networks(members: &[Member<'_>]) -> HashSet<IpNet> {
     let unanswered: HashSet<_> = members.iter().flat_map(|member| &member.inventory.unreachable).collect();
     let all = members.iter().flat_map(|member| usable(member.inventory));
-    all.filter(|own| unanswered.contains(&own.address.addr())).map(|own| own.address.trunc()).collect()
+    all.filter(|entry| unanswered.contains(&entry.address.addr()))
+        .map(|entry| entry.address.trunc())
+        .collect()
 }
 
 /// Open MPI's TCP uses every interface, and hangs on one that does not lead to the peer. Only those are
@@ -108,13 +112,13 @@ pub fn steer_mpi(nodes: &mut [PlacedNode], members: &[Member<'_>]) {
     }
     let misleading = |(node, member): (&PlacedNode, &Member<'_>)| {
         let all = member.inventory.addresses.iter();
-        all.filter(|own| own.address.addr().is_ipv4() && !own.address.addr().is_loopback())
-            .filter(|own| {
-                holders[&own.address.addr()] > 1
-                    || dead.contains(&own.address.trunc())
-                    || is_host_only(&own.interface)
+        all.filter(|entry| entry.address.addr().is_ipv4() && !entry.address.addr().is_loopback())
+            .filter(|entry| {
+                holders[&entry.address.addr()] > 1
+                    || dead.contains(&entry.address.trunc())
+                    || is_host_only(&entry.interface)
             })
-            .map(|own| own.interface.clone())
+            .map(|entry| entry.interface.clone())
             // Open MPI takes each name for a prefix.
             .filter(|name| node.interface.as_ref().is_none_or(|chosen| !chosen.starts_with(name)))
             .collect::<BTreeSet<_>>()
@@ -135,18 +139,18 @@ pub fn steer_mpi(nodes: &mut [PlacedNode], members: &[Member<'_>]) {
 
 /// The addresses of `peer` that `host` should try, which is none unless there is a choice to make.
 pub fn worth_trying(host: &Inventory, peer: &Inventory) -> Vec<IpAddr> {
-    let is_foreign = |address: &IpAddr| host.addresses.iter().all(|own| own.address.addr() != *address);
-    let offered: Vec<_> = usable(peer).map(|own| own.address.addr()).filter(is_foreign).collect();
+    let is_foreign = |address: &IpAddr| host.addresses.iter().all(|entry| entry.address.addr() != *address);
+    let offered: Vec<_> = usable(peer).map(|entry| entry.address.addr()).filter(is_foreign).collect();
     if offered.len() > 1 { offered } else { Vec::new() }
 }
 
 fn usable(inventory: &Inventory) -> impl Iterator<Item = &InterfaceAddress> {
-    inventory.addresses.iter().filter(|own| {
-        let link_local = match own.address.addr() {
+    inventory.addresses.iter().filter(|entry| {
+        let link_local = match entry.address.addr() {
             IpAddr::V4(address) => address.is_link_local(),
             IpAddr::V6(address) => address.is_unicast_link_local(),
         };
-        !link_local && !own.address.addr().is_loopback() && !is_host_only(&own.interface)
+        !link_local && !entry.address.addr().is_loopback() && !is_host_only(&entry.interface)
     })
 }
 

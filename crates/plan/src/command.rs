@@ -78,7 +78,8 @@ pub fn command(
             let restore = format!(
                 r#"case ${{PYTHONPATH-}}: in "${LAUNCH_PYTHONPATH}":*) ;; *) export PYTHONPATH="${LAUNCH_PYTHONPATH}${{PYTHONPATH:+:$PYTHONPATH}}" ;; esac"#
             );
-            earlier = earlier.into_iter().chain([last]).flat_map(|own| [restore.clone(), own]).collect();
+            earlier =
+                earlier.into_iter().chain([last]).flat_map(|command| [restore.clone(), command]).collect();
         }
     }
     Ok(Command::Script(chain(&earlier)))

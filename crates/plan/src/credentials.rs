@@ -19,7 +19,8 @@ const ABOUT_ONE: [&str; 9] = ["FILE", "PATH", "DIR", "NAME", "URL", "URI", "MODE
 
 fn looks_generated(value: &str) -> bool {
     let is_path = value.starts_with(['/', '~']) || (value.contains('/') && value.contains('.'));
-    let is_mixed = value.contains(|own: char| own.is_ascii_digit()) && value.contains(char::is_alphabetic);
+    let is_mixed =
+        value.contains(|letter: char| letter.is_ascii_digit()) && value.contains(char::is_alphabetic);
     !is_path && (value.len() >= 24 || (value.len() >= 12 && is_mixed))
 }
 

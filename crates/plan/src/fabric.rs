@@ -63,17 +63,21 @@ pub fn policy(task: &Task, fabric: Option<Fabric>) -> FabricPolicy {
 
 /// Completes a placement, given each node's inventory.
 pub fn equip(placement: &mut Placement, task: &Task, inventories: &[&Inventory]) {
-    let promised = placement.rented_fabric().or(placement.scheduled.as_ref().and_then(|own| own.fabric));
+    let promised =
+        placement.rented_fabric().or(placement.scheduled.as_ref().and_then(|scheduled| scheduled.fabric));
     let kinds: Vec<_> = inventories.iter().map(|inventory| of_host(inventory, promised)).collect();
     let is_gang = placement.nodes.len() > 1;
     placement.fabric = kinds[0].filter(|_| kinds.iter().all(|kind| *kind == kinds[0]));
     let may_be_plain = promised.is_none()
-        && inventories.iter().all(|own| ports::may_be_plain_ethernet(&own.hardware.rdma_ports));
+        && inventories.iter().all(|inventory| ports::may_be_plain_ethernet(&inventory.hardware.rdma_ports));
     let policy = policy(task, placement.fabric.filter(|_| is_gang && !may_be_plain));
     placement.policy = Some(policy);
     for (node, inventory) in placement.nodes.iter_mut().zip(inventories) {
-        let own =
-            inventory.hardware.gpus.iter().filter(|own| node.gpus.iter().any(|gpu| gpu.index == own.index));
+        let own = inventory
+            .hardware
+            .gpus
+            .iter()
+            .filter(|health| node.gpus.iter().any(|gpu| gpu.index == health.index));
         node.gpu_bus_ids = own.map(|gpu| gpu.bus_id.clone()).collect();
     }
     if !is_gang || policy == FabricPolicy::Off {
@@ -122,7 +126,7 @@ impl Choice<'_> {
         };
         if let Some(interface) = node.interface.as_ref().filter(|_| self.is_remote) {
             // To NCCL a name is a prefix, so eth1 would take eth10 too.
-            let mut names = inventory.addresses.iter().map(|own| &own.interface);
+            let mut names = inventory.addresses.iter().map(|entry| &entry.interface);
             let is_prefix = names.any(|name| name != interface && name.starts_with(interface));
             let exact = format!("{}{interface}", if is_prefix { "=" } else { "" });
             set(INTERFACE_VARIABLE, &exact, "the interface that reaches the other nodes");

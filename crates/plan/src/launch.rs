@@ -240,7 +240,8 @@ pub fn image_needs(task: &Task, placement: Option<&Placement>) -> ImageNeeds {
     let cloud = placement.and_then(|placement| placement.cloud.as_ref());
     ImageNeeds {
         nvcc: task.nvcc == Some(true),
-        efa: placement.is_some_and(|own| own.fabric.or(own.rented_fabric()) == Some(Fabric::Efa)),
+        efa: placement
+            .is_some_and(|placement| placement.fabric.or(placement.rented_fabric()) == Some(Fabric::Efa)),
         arm: cloud.is_some_and(|cloud| cloud.arch == Arch::Arm),
     }
 }

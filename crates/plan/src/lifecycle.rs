@@ -127,12 +127,12 @@ impl<'a> Gang<'a> {
     /// A node whose NCCL has only TCP where another's has only RDMA, in a communicator over the whole gang.
     /// They can never connect, and often wait for each other for ever.
     fn mismatched_node(&self) -> Option<usize> {
-        let has_only = |own: &Option<Transport>, other: &Option<Transport>| {
-            other.is_none() && own.as_ref().is_some_and(|own| own.nodes == Some(self.jobs.len() as u32))
+        let has_only = |used: &Option<Transport>, other: &Option<Transport>| {
+            other.is_none() && used.as_ref().is_some_and(|used| used.nodes == Some(self.jobs.len() as u32))
         };
         let mut all = self.jobs.iter().map(|job| &job.evidence);
-        let node = all.clone().position(|own| has_only(&own.tcp, &own.rdma))?;
-        all.any(|own| has_only(&own.rdma, &own.tcp)).then_some(node)
+        let node = all.clone().position(|evidence| has_only(&evidence.tcp, &evidence.rdma))?;
+        all.any(|evidence| has_only(&evidence.rdma, &evidence.tcp)).then_some(node)
     }
 
     pub fn ending(&self) -> Option<Ending> {

@@ -224,7 +224,7 @@ fn mpi_loses_only_the_interfaces_that_lead_nowhere() {
         });
         let placement = placed(fleet(&hosts).place("run", &submission("nodes: 2")));
         let settings = placement.nodes.into_iter().flat_map(|node| node.settings);
-        Vec::from_iter(settings.filter(|own| own.name.contains("MPI")).map(|own| own.value))
+        Vec::from_iter(settings.filter(|setting| setting.name.contains("MPI")).map(|setting| setting.value))
     };
     assert_eq!(excluded([("eth2", "10.2.0.1/24"), ("eth2", "10.2.0.2/24")]), [""; 0]);
     assert_eq!(excluded([("usb0", "169.254.3.1/24"); 2]), ["127.0.0.1/8,sppp,usb0"; 2]);

@@ -15,7 +15,7 @@ pub const VERSION: u32 = 5;
 pub const GREETING: &str = "fabrun-agent-protocol ";
 pub const HEARTBEAT_SECONDS: u64 = 5;
 /// Between heartbeats while the agent has a job, and between the peer heartbeats of a gang.
-pub const BEAT: Millis = 1000;
+pub const BUSY_HEARTBEAT: Millis = 1000;
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

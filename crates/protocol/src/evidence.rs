@@ -39,7 +39,7 @@ pub struct MonitorConfig {
 
 impl MonitorConfig {
     pub fn stops(&self, tcp: &Transport) -> bool {
-        self.stops_on_fallback && !tcp.settings.iter().any(|own| self.allowed_settings.contains(own))
+        self.stops_on_fallback && !tcp.settings.iter().any(|setting| self.allowed_settings.contains(setting))
     }
 }
 

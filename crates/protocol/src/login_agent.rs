@@ -75,5 +75,6 @@ pub struct Site {
 /// shows, or change the job's tasks.
 pub fn is_for_sbatch(name: &str) -> bool {
     let settings = ["ACCOUNT", "QOS", "PARTITION", "RESERVATION", "TIMELIMIT", "CONSTRAINT", "WCKEY"];
-    name.starts_with("SLURM_CONF") || name.strip_prefix("SBATCH_").is_some_and(|own| settings.contains(&own))
+    name.starts_with("SLURM_CONF")
+        || name.strip_prefix("SBATCH_").is_some_and(|setting| settings.contains(&setting))
 }

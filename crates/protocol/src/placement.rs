@@ -98,7 +98,7 @@ impl Placement {
     /// On one node, the settings of TCPX and TCPXO would only slow NCCL down.
     pub fn host_plugin(&self) -> Option<HostPlugin> {
         let rented = self.rented_fabric().filter(|fabric| fabric.is_rdma() || self.nodes.len() > 1);
-        let in_pod = self.scheduled.as_ref().is_some_and(|own| own.has_gib);
+        let in_pod = self.scheduled.as_ref().is_some_and(|scheduled| scheduled.has_gib);
         rented.and_then(HostPlugin::of_rented).or(in_pod.then_some(HostPlugin::Gib))
     }
 

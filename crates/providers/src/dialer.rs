@@ -47,7 +47,7 @@ fn own_binary_for(arch: &str) -> Result<PathBuf, ConnectError> {
 fn libraries_of(binary: &Path) -> Vec<PathBuf> {
     #[cfg(target_os = "linux")]
     if binary == AgentBinary::own_path() {
-        return fabrun_host::own_binary::OwnBinary::find().map(|own| own.libraries).unwrap_or_default();
+        return fabrun_host::own_binary::OwnBinary::find().map(|found| found.libraries).unwrap_or_default();
     }
     Vec::new()
 }

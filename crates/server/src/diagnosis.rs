@@ -61,10 +61,13 @@ fn with_inspection(mut diagnosis: Diagnosis, request: &DiagnosisRequest) -> Diag
     let outlier = hang::outlier(&request.nodes, &addresses);
     if diagnosis.cause == fabrun_protocol::Cause::HANG || diagnosis.blames.is_none() {
         (diagnosis.host, diagnosis.rank) =
-            outlier.as_ref().map(|own| (request.nodes[own.node].node.clone(), own.rank)).unzip();
+            outlier.as_ref().map(|outlier| (request.nodes[outlier.node].node.clone(), outlier.rank)).unzip();
     }
-    let differs = outlier.map(|own| {
-        format!("rank {} on {} differs from the others: {}", own.rank, request.nodes[own.node].node, own.why)
+    let differs = outlier.map(|outlier| {
+        format!(
+            "rank {} on {} differs from the others: {}",
+            outlier.rank, request.nodes[outlier.node].node, outlier.why
+        )
     });
     diagnosis.evidence.extend(differs.into_iter().chain(hang::summary(&request.nodes)));
     Diagnosis { nodes: request.nodes.clone(), ..diagnosis }

@@ -142,7 +142,9 @@ impl Task {
             notes.push(format!("the `{backend}` backend overrides `{key}`"));
         }
         let schedulers = [(slurm, self.slurm.is_some()), (kubernetes, self.kubernetes.is_some())];
-        for (scheduler, _) in schedulers.into_iter().filter(|(own, used)| *used && *own != backend) {
+        for (scheduler, _) in
+            schedulers.into_iter().filter(|(scheduler, used)| *used && *scheduler != backend)
+        {
             notes.push(format!("the `{scheduler}` key counts only with `-b {scheduler}`"));
         }
         notes

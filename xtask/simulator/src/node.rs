@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use fabrun_protocol::agent::{BEAT, FromAgent, GREETING, HEARTBEAT_SECONDS, ToAgent, VERSION};
+use fabrun_protocol::agent::{BUSY_HEARTBEAT, FromAgent, GREETING, HEARTBEAT_SECONDS, ToAgent, VERSION};
 use fabrun_protocol::hardware::Metrics;
 use fabrun_protocol::job::{Exit, JobId, JobState, Order, Phase, Ports, Stop, StopCause};
 use fabrun_protocol::spool::{COMMANDS, HEADER, Record};
@@ -50,7 +50,7 @@ pub async fn play(number: u32, mut stream: UnixStream) -> Result<()> {
         Node { number, inventory: hardware::inventory(number).into(), jobs: HashMap::new(), outbox };
     node.say(&FromAgent::Hello { inventory: node.inventory.clone(), jobs: Vec::new() });
     let (mut messages, mut beats) =
-        (frame::Reader::new(input), tokio::time::interval(Duration::from_millis(BEAT as u64)));
+        (frame::Reader::new(input), tokio::time::interval(Duration::from_millis(BUSY_HEARTBEAT as u64)));
     let mut count = u64::from(number);
     loop {
         output.write_all(&std::mem::take(&mut node.outbox)).await?;

@@ -14,7 +14,7 @@ use anyhow::{Context, Result};
 use fabrun_host::inventory::{self, logind};
 use fabrun_host::removal::remove_tree;
 use fabrun_host::{private, socket};
-use fabrun_protocol::agent::{BEAT, FromAgent, GREETING, HEARTBEAT_SECONDS, ToAgent, VERSION};
+use fabrun_protocol::agent::{BUSY_HEARTBEAT, FromAgent, GREETING, HEARTBEAT_SECONDS, ToAgent, VERSION};
 use fabrun_protocol::frame::{self, Broadcast};
 use fabrun_protocol::inventory::Inventory;
 use fabrun_protocol::job::{JobId, JobState, Order};
@@ -98,7 +98,8 @@ async fn take_inventory(host: &HostFolder, peers: &[IpAddr]) -> Box<Inventory> {
 /// Sends one as soon as a job arrives: the server's reply is the lease that the job needs to start.
 async fn send_heartbeats(mut is_busy: watch::Receiver<bool>, outbox: Outbox) {
     loop {
-        let pause = if *is_busy.borrow_and_update() { BEAT as u64 } else { HEARTBEAT_SECONDS * 1000 };
+        let pause =
+            if *is_busy.borrow_and_update() { BUSY_HEARTBEAT as u64 } else { HEARTBEAT_SECONDS * 1000 };
         if let Ok(Err(_)) = tokio::time::timeout(Duration::from_millis(pause), is_busy.changed()).await {
             return;
         }

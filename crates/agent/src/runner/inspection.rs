@@ -162,7 +162,8 @@ fn holds_port(pids: &[i32], port: u16) -> bool {
     let listening =
         rows.filter(|row| row.len() > 9 && row[3] == LISTENING && row[1].ends_with(&format!(":{port:04X}")));
     let inodes: Vec<_> = listening.map(|row| row[9]).collect();
-    !inodes.is_empty() && pids.iter().copied().flat_map(sockets_of).any(|own| inodes.contains(&own.as_str()))
+    !inodes.is_empty()
+        && pids.iter().copied().flat_map(sockets_of).any(|inode| inodes.contains(&inode.as_str()))
 }
 
 async fn ask_ras(workspace: &Workspace, pids: &[i32]) -> Option<String> {

@@ -102,7 +102,8 @@ impl State {
         let (activity, report) = match &check.phase {
             CheckPhase::Allocating => {
                 let allocation = self.allocations.get(&check.request.id);
-                let why = allocation.and_then(|own| own.failure.as_deref().or(own.waiting.as_deref()));
+                let why = allocation
+                    .and_then(|allocation| allocation.failure.as_deref().or(allocation.waiting.as_deref()));
                 (format!("waiting: {}", why.unwrap_or("it is being submitted")), None)
             }
             CheckPhase::Testing { activity, .. } => (format!("checking {activity}"), None),

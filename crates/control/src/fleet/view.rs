@@ -26,8 +26,9 @@ impl State {
         let host_view = |(index, member): (usize, &Member)| {
             let (host, run) = (&self.hosts[&member.id], self.holder_of(member.id));
             let inventory = host.inventory.as_ref();
-            let misfit =
-                inventory.and_then(|own| fabrun_plan::check_member(&fleet.spec, host.internal_ip, own).err());
+            let misfit = inventory.and_then(|inventory| {
+                fabrun_plan::check_member(&fleet.spec, host.internal_ip, inventory).err()
+            });
             let cordon = self.cordon_of(member.id).cloned();
             let status = match host.reach(self.now.steady) {
                 Reach::Connecting => HostStatus::Provisioning,
@@ -46,7 +47,7 @@ impl State {
                 run: run.map(ToString::to_string),
                 inventory: inventory.cloned(),
                 cordon,
-                fabric: inventory.and_then(|own| ports::describe(&own.hardware.rdma_ports)),
+                fabric: inventory.and_then(|inventory| ports::describe(&inventory.hardware.rdma_ports)),
                 findings: self.findings_of(fleet, index).into(),
                 ..HostView::default()
             }

@@ -78,9 +78,9 @@ impl Run {
         nodes.iter().position(|node| node.name == *host).or_else(|| nodes.iter().position(is_short_for))
     }
 
-    /// Only the signature reads `reason`, for a failure that has no diagnosis.
-    fn failure(&self, attempt: &Attempt, reason: Option<&String>, now: Millis) -> Failure {
-        let code = self.failed_node().and_then(|node| attempt.jobs.get(node as usize)?.exit.as_ref()?.code);
+    fn failure(&self, attempt: &Attempt, now: Millis) -> Failure {
+        let exit = self.failed_node().and_then(|node| attempt.jobs.get(node as usize)?.exit.as_ref());
+        let code = exit.and_then(|exit| exit.code);
         let has_left_fabric = matches!(self.ending(), Some(Ending::Fallback { .. }));
         let class = match self.diagnosis() {
             Some(diagnosis) if diagnosis.cause.is_node_loss() => FailureClass::Loss,
@@ -94,10 +94,12 @@ impl Run {
                 Some(_) => FailureClass::Named,
             },
         };
-        // Which rank hangs, and where, varies between attempts.
-        let line = self
-            .diagnosis()
-            .map_or(reason, |diagnosis| diagnosis.evidence.first().filter(|_| diagnosis.nodes.is_empty()));
+        let line = match (self.diagnosis(), &self.eviction) {
+            // Which rank hangs, and where, varies between attempts.
+            (Some(diagnosis), _) => diagnosis.evidence.first().filter(|_| diagnosis.nodes.is_empty()),
+            (None, Some(eviction)) => Some(&eviction.reason),
+            (None, None) => exit.and_then(|exit| exit.error.as_ref()),
+        };
         let names =
             attempt.record.placement.nodes.iter().flat_map(|node| [node.name.as_str(), &node.hostname]);
         let cause = self.cause().map_or("", |cause| cause);
@@ -156,7 +158,7 @@ impl Step<'_> {
         let policy = run.record.policy().filter(|_| run.has_failed())?;
         let (attempt, now) = (run.attempt()?, self.now.wall);
         let view = self.view_of(run, true);
-        let failure = run.failure(attempt, view.reason.as_ref(), now);
+        let failure = run.failure(attempt, now);
         let failures: Vec<_> =
             run.record.past.iter().map(|past| past.failure.clone()).chain([failure.clone()]).collect();
         let may_have_succeeded =

@@ -2,7 +2,7 @@
 
 use fabrun_plan::lifecycle::Ending;
 use fabrun_plan::recovery::losses::{self, Liveness};
-use fabrun_protocol::agent::BEAT;
+use fabrun_protocol::agent::BUSY_HEARTBEAT;
 use fabrun_protocol::job::{JobState, Phase, Stop, StopCause};
 use fabrun_protocol::route::ConnectError;
 use fabrun_protocol::{HostId, Millis};
@@ -136,7 +136,8 @@ impl Step<'_> {
         let hosts = self.liveness(run);
         let Some(attempt) = run.active() else { return };
         let mut jobs = attempt.jobs.iter().zip(&hosts);
-        attempt.is_in_touch = jobs.all(|(job, host)| job.exit.is_some() || host.has_been_in_touch_for(BEAT));
+        attempt.is_in_touch =
+            jobs.all(|(job, host)| job.exit.is_some() || host.has_been_in_touch_for(BUSY_HEARTBEAT));
         let Some(gang) = run.gang() else { return };
         let mut next_look = gang.is_quiet().then_some(SOONEST_LOOK);
         if let Some(terms) = run.peer_heartbeat() {

@@ -119,10 +119,10 @@ impl State {
     fn placed_jobs(&self, run: &Run, attempt: &Attempt) -> Vec<JobView> {
         let aborted = run.record.user_stop.is_some_and(|stop| stop.abort);
         // Node 0 sees every missing peer. The other nodes see only whether node 0 is missing.
-        let witness =
+        let reporter =
             attempt.jobs.iter().find(|job| job.phase == JobPhase::Running && !job.unheard.is_empty());
         let view = |(index, (job, node)): (u32, (&JobState, &PlacedNode))| {
-            let is_unheard = witness.is_some_and(|witness| witness.unheard.contains(&index));
+            let is_unheard = reporter.is_some_and(|reporter| reporter.unheard.contains(&index));
             let unheard = is_unheard.then_some("the other nodes do not hear it");
             let failure = self.why_unreachable(run, node.host).or(unheard);
             JobView {

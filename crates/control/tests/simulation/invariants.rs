@@ -5,7 +5,7 @@ use fabrun_control::run::Phase;
 use fabrun_control::{Effect, Write};
 use fabrun_plan::{Holder, WaitReason};
 use fabrun_protocol::RunId;
-use fabrun_protocol::agent::BEAT;
+use fabrun_protocol::agent::BUSY_HEARTBEAT;
 use fabrun_protocol::api::RunStatus;
 
 use crate::machine::Job;
@@ -86,7 +86,7 @@ impl World {
             |job: &Job| job.state.stop.map(|stop| stop.at).or(job.state.exit.as_ref().map(|exit| exit.at));
         let first_end = earlier().filter_map(end).min().unwrap_or(self.now);
         let together = earlier()
-            .filter(|job| job.state.started_at.is_some_and(|start| start + 2 * BEAT <= first_end))
+            .filter(|job| job.state.started_at.is_some_and(|start| start + 2 * BUSY_HEARTBEAT <= first_end))
             .count();
         assert!(
             !self.schedule.is_harmless || together < task.nodes as usize,

@@ -120,7 +120,7 @@ pub fn exit(jobs: &mut [Job], index: usize, code: i32, machines: &[Machine], now
             leader.is_leaving = true;
         }
         if let Some(follower) = &mut job.follower {
-            follower.is_excused = true;
+            follower.has_left = true;
         }
         (0..2).for_each(|_| exchange_heartbeats(jobs, machines, now));
     }

@@ -102,9 +102,9 @@ impl Allocation {
             (None, None) if flags.has("ntasks-per-gpu") => None,
             (None, None) => outer.map_or(Some(1), |outer| outer.tasks_per_node),
         };
-        let gpus_in = |own: &str, generic: &str| {
+        let gpus_in = |specific: &str, generic: &str| {
             let is_gpu = |item: &&str| item.contains("gpu") || item.contains(UNKNOWN);
-            flags.get(own).map(|each| &**each).or_else(|| flags.get(generic)?.split(',').find(is_gpu))
+            flags.get(specific).map(|each| &**each).or_else(|| flags.get(generic)?.split(',').find(is_gpu))
         };
         let gpus = if let Some(each) = gpus_in("gpus-per-node", "gres") {
             Some(gpu_count(each))

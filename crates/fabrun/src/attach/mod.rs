@@ -44,7 +44,7 @@ pub fn log_request(
         offsets: nodes.chain(only_node).map(|node| (node, 0)).collect(),
         follow,
         since,
-        backstage: false,
+        internal: false,
         attempt: Some(1),
         only_attempt: false,
     }

@@ -24,7 +24,7 @@ pub async fn print(client: &Client, arguments: Logs) -> Result<i32> {
     let mut display = Display::new(std::io::stdout(), &run, output.job)?;
     let mut json_lines = JsonLines { attempt: attempt.unwrap_or(1), ..JsonLines::default() };
     let request = LogRequest {
-        backstage: nccl,
+        internal: nccl,
         attempt: attempt.or(Some(1)),
         only_attempt: attempt.is_some(),
         ..attach::log_request(&run, output.job, output.since, follow)

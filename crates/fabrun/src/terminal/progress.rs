@@ -34,10 +34,10 @@ impl Progress {
             return spinner.set_message(message);
         }
         let words = |text: &str| text.replace(|character: char| character.is_ascii_digit(), "");
-        let is_news = self.last_line.as_ref().is_none_or(|(last, at)| {
+        let has_changed = self.last_line.as_ref().is_none_or(|(last, at)| {
             *last != message && (words(last) != words(&message) || at.elapsed() > COUNTER_INTERVAL)
         });
-        if is_news {
+        if has_changed {
             super::say(&message);
             self.last_line = Some((message, Instant::now()));
         }

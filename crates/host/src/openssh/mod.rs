@@ -158,7 +158,7 @@ mod tests {
     }
 
     #[test]
-    fn aes_comes_first_only_where_the_user_allows_it_and_has_not_chosen() {
+    fn aes_comes_first_only_where_the_user_allows_it_and_chacha20_leads() {
         let ordered = |ciphers: &str| faster_ciphers(&format!("user ada\nciphers {ciphers}\n"));
         assert_eq!(
             ordered("chacha20,aes128-ctr,aes128-gcm").unwrap(),

@@ -38,7 +38,7 @@ impl Export<'_> {
     }
 
     fn first_create(&self, secret: &str) -> String {
-        let namespace = self.task.kubernetes.as_ref().and_then(|own| own.namespace.as_ref());
+        let namespace = self.task.kubernetes.as_ref().and_then(|options| options.namespace.as_ref());
         let option = namespace.map(|name| format!("-n {name} ")).unwrap_or_default();
         format!("First: kubectl {option}create secret {secret}")
     }
@@ -118,7 +118,8 @@ impl Export<'_> {
     fn variables(&self, needs: &Needs) -> Result<(Vec<Value>, Vec<String>), Problem> {
         let (settings, mut keys) = (self.settings()?, Vec::new());
         let mut assigned = about_the_run(self.task, self.name, needs.gpus);
-        let fabric = needs.fabric.or(self.machine.and_then(|own| own.fabric)).filter(|_| needs.gpus > 0);
+        let fabric =
+            needs.fabric.or(self.machine.and_then(|machine| machine.fabric)).filter(|_| needs.gpus > 0);
         for (name, value) in self.fabric_variables(fabric) {
             assigned.insert(name.into(), value.into());
         }
@@ -238,10 +239,10 @@ impl Export<'_> {
         let command = [self.shell(needs.has_gib()), "-c".into(), literal(&(lines.join("\n") + "\n"))];
         let grace = stop_grace_seconds(self.task).unwrap_or(DEFAULT_GRACE_SECONDS);
         let job = pod.indexed_job(name, &command, grace, spec)?;
-        let about_service = format!("Gives each pod the name {name}-RANK.{name}.");
+        let about_service = format!("Gives each pod the name {name}-N.{name}.");
         let objects = [
             (about_service.as_str(), pod.service(name)),
-            ("One pod on each node. Its index is the node's rank.", job),
+            ("One pod on each node. Its index is the node's number.", job),
         ];
         Ok(documents(&comments, config_map, pod.claim_sources(name), objects))
     }
@@ -280,7 +281,7 @@ pub fn too_many_files() -> Problem {
 
 fn file_key(index: usize, path: &str) -> String {
     let name = path.rsplit('/').next().unwrap_or(path);
-    let allowed = name.chars().filter(|own| own.is_ascii_alphanumeric() || "._-".contains(*own));
+    let allowed = name.chars().filter(|letter| letter.is_ascii_alphanumeric() || "._-".contains(*letter));
     format!("{index}-{}", allowed.take(100).collect::<String>())
 }
 
@@ -308,7 +309,8 @@ fn documents<const N: usize>(
     objects: [(&str, Value); N],
 ) -> String {
     let mut text: String = comments.iter().map(|comment| format!("# {comment}\n")).collect();
-    let claim_sources = claim_sources.into_iter().map(|own| ("Each pod claims devices from this.", own));
+    let claim_sources =
+        claim_sources.into_iter().map(|source| ("Each pod claims devices from this.", source));
     let files = config_map.map(|map| ("The task's files.", map));
     for (about, object) in files.into_iter().chain(claim_sources).chain(objects) {
         // Folding would make long commands and values hard to search for.

@@ -184,7 +184,7 @@ impl Export<'_> {
         });
         let version = self.task.python.as_ref().map_or("3".into(), ToString::to_string);
         let venv = wants_venv.then(|| {
-            let uv = if self.task.commands.iter().any(|own| own.contains("uv ")) { " && { command -v uv >/dev/null || pip install -q uv; }" } else { "" };
+            let uv = if self.task.commands.iter().any(|command| command.contains("uv ")) { " && { command -v uv >/dev/null || pip install -q uv; }" } else { "" };
             format!(
                 "venv=$(mktemp -d)\nif command -v uv >/dev/null; then uv venv -q --seed --python {version} \"$venv\"; else python{version} -m venv \"$venv\"; fi &&\n  . \"$venv/bin/activate\"{uv}"
             )

@@ -277,7 +277,7 @@ impl Export<'_> {
             let as_root =
                 ["OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM"].map(|name| (name, "1"));
             let mut variables = [&pyxis::variables(&task)[..], &as_root].concat();
-            variables.retain(|(name, _)| !script.exported.iter().any(|own| own == name));
+            variables.retain(|(name, _)| !script.exported.iter().any(|exported| exported == name));
             script.export(variables.into_iter().map(|(name, value)| (name, quote(value))));
         }
         let names: Vec<_> =

@@ -9,14 +9,16 @@ pub struct Exact<'a>(pub &'a Value);
 /// What may be read as a number, a date or a boolean, or lose characters outside double quotes.
 fn needs_quotes(text: &str) -> bool {
     const WORDS: [&str; 9] = ["y", "n", "yes", "no", "on", "off", "true", "false", "null"];
-    let is_odd = |own: char| {
-        own != '\n' && own != ' ' && (own.is_control() || own.is_whitespace() || own >= '\u{feff}')
+    let is_odd = |letter: char| {
+        letter != '\n'
+            && letter != ' '
+            && (letter.is_control() || letter.is_whitespace() || letter >= '\u{feff}')
     };
     text.contains(is_odd)
         || text.starts_with([' ', '\n'])
         || text.ends_with("\n\n")
         || text.lines().any(|line| line.ends_with(' '))
-        || (!text.contains('\n') && !text.starts_with(|own: char| own.is_alphabetic() || own == '/'))
+        || (!text.contains('\n') && !text.starts_with(|letter: char| letter.is_alphabetic() || letter == '/'))
         || WORDS.contains(&text.to_lowercase().as_str())
 }
 

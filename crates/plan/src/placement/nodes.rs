@@ -76,7 +76,7 @@ impl<'a> FleetCapacity<'a> {
                 mounts: cloud.mounts.iter().cloned().chain(scratch).collect(),
                 is_spot: hosts
                     .iter()
-                    .any(|(host, _)| host.rented.is_some_and(|own| own.offer.market == Market::Spot)),
+                    .any(|(host, _)| host.rented.is_some_and(|rented| rented.offer.market == Market::Spot)),
                 ends_at: hosts.iter().filter_map(|(host, _)| host.rented?.ends_at).min(),
                 price: hosts.iter().map(|(host, _)| host.rented?.offer.price).sum(),
             }

@@ -1,7 +1,7 @@
 //! Tells a dead node from one that only the server cannot reach, and when its job is surely over.
 
 use fabrun_protocol::Millis;
-use fabrun_protocol::agent::BEAT;
+use fabrun_protocol::agent::BUSY_HEARTBEAT;
 use fabrun_protocol::job::{JobState, Phase};
 use fabrun_protocol::watchdog::PeerHeartbeat;
 
@@ -11,7 +11,7 @@ use crate::lifecycle::Gang;
 pub const MARGIN: Millis = 1000;
 /// Longer before the start, when there is no peer heartbeat to confirm a loss.
 const TIMEOUTS_BEFORE_THE_START: Millis = 3;
-const IN_TOUCH: Millis = 3 * BEAT;
+const IN_TOUCH: Millis = 3 * BUSY_HEARTBEAT;
 
 /// What the server has seen of one job's host. A new server counts from its own start.
 #[derive(Debug, Clone, Copy, Default)]

@@ -80,7 +80,7 @@ pub fn peer_heartbeat(task: &Task, placement: &Placement, attempt: u32) -> Optio
 
 /// How long before the time limit Slurm warns a job. `None` if that limit is the task's `max_duration`.
 pub fn slurm_warning_seconds(task: &Task) -> Option<u64> {
-    let has_own_limit = task.slurm.as_ref().is_some_and(|own| own.time.is_some());
+    let has_own_limit = task.slurm.as_ref().is_some_and(|options| options.time.is_some());
     Policy::of(task)?.on_interruption?;
     (has_own_limit || Limit::seconds(task.profile.max_duration, None).is_none()).then(|| {
         Limit::seconds(task.profile.stop_duration, None).unwrap_or(WARNED_GRACE_SECONDS).min(u16::MAX.into())

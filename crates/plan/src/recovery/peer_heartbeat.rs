@@ -27,7 +27,8 @@ pub struct Answer {
     /// The `sent_at` of the latest call.
     pub call: Option<Millis>,
     /// The follower agrees to all later renewals, since its job or node 0's has succeeded.
-    pub is_excused: bool,
+    #[serde(rename = "is_excused")]
+    pub has_left: bool,
     /// How much longer than the timeout this answer holds, since the gang has been told to end.
     pub grace: Millis,
 }
@@ -52,22 +53,22 @@ impl Leader {
         Self { timeout, peers, is_leaving: false }
     }
 
-    pub fn hear(&mut self, rank: u32, answer: Answer, now: Millis) {
+    pub fn hear(&mut self, node: u32, answer: Answer, now: Millis) {
         // An old connection may deliver after a new one, and a lease that was given must stay counted.
-        let is_news = |peer: &&mut PeerState| {
+        let is_newer = |peer: &&mut PeerState| {
             peer.answer.is_none_or(|known| {
-                (known.sent_at, known.call, known.is_excused, known.grace)
-                    <= (answer.sent_at, answer.call, answer.is_excused, answer.grace)
+                (known.sent_at, known.call, known.has_left, known.grace)
+                    <= (answer.sent_at, answer.call, answer.has_left, answer.grace)
             })
         };
-        if let Some(peer) = self.peers.get_mut((rank as usize).wrapping_sub(1)).filter(is_news) {
+        if let Some(peer) = self.peers.get_mut((node as usize).wrapping_sub(1)).filter(is_newer) {
             *peer = PeerState { answer: Some(answer), heard_at: now };
         }
     }
 
     pub fn lease_end(&self) -> Millis {
         let end = |peer: &PeerState| match peer.answer {
-            Some(Answer { is_excused: true, .. }) => FOREVER,
+            Some(Answer { has_left: true, .. }) => FOREVER,
             Some(Answer { call: Some(call), grace, .. }) => {
                 call.saturating_add(self.timeout).saturating_add(grace)
             }
@@ -79,30 +80,30 @@ impl Leader {
     /// The call for each follower, with its node number.
     pub fn calls(&self, now: Millis) -> impl Iterator<Item = (u32, Call)> {
         let own_end = self.lease_end();
-        (1..).zip(&self.peers).map(move |(rank, peer)| {
+        (1..).zip(&self.peers).map(move |(node, peer)| {
             let lease_end = match (peer.answer, own_end) {
                 (None, _) | (_, NEVER) => NEVER,
                 (_, FOREVER) => FOREVER,
                 (Some(answer), _) => answer.sent_at.saturating_add(own_end - peer.heard_at),
             };
-            (rank, Call { sent_at: now, lease_end, is_leaving: self.is_leaving })
+            (node, Call { sent_at: now, lease_end, is_leaving: self.is_leaving })
         })
     }
 
     /// Whether this node has acknowledged all that the leader needs before it exits.
-    pub fn has_acknowledged_exit(&self, rank: u32) -> bool {
-        self.is_excused(rank)
+    pub fn has_acknowledged_exit(&self, node: u32) -> bool {
+        self.has_left(node)
             || (!self.is_leaving
-                && self.peers[rank as usize - 1].answer.is_some_and(|answer| answer.grace > 0))
+                && self.peers[node as usize - 1].answer.is_some_and(|answer| answer.grace > 0))
     }
 
-    fn is_excused(&self, rank: u32) -> bool {
-        self.peers[rank as usize - 1].answer.is_some_and(|answer| answer.is_excused)
+    fn has_left(&self, node: u32) -> bool {
+        self.peers[node as usize - 1].answer.is_some_and(|answer| answer.has_left)
     }
 
     pub fn unheard_since(&self, time: Millis) -> Vec<u32> {
         let silent = (1..).zip(&self.peers).filter(|(_, peer)| peer.heard_at <= time);
-        silent.map(|(rank, _)| rank).filter(|rank| !self.is_excused(*rank)).collect()
+        silent.map(|(node, _)| node).filter(|node| !self.has_left(*node)).collect()
     }
 }
 
@@ -111,23 +112,23 @@ pub struct Follower {
     timeout: Millis,
     call: Option<Call>,
     heard_at: Millis,
-    pub is_excused: bool,
+    pub has_left: bool,
     pub grace: Millis,
 }
 
 impl Follower {
     pub fn new(timeout: Millis, now: Millis) -> Self {
-        Self { timeout, call: None, heard_at: now, is_excused: false, grace: 0 }
+        Self { timeout, call: None, heard_at: now, has_left: false, grace: 0 }
     }
 
     pub fn hear(&mut self, call: Call, now: Millis) {
         (self.call, self.heard_at) = (Some(call), now);
-        self.is_excused |= call.is_leaving;
+        self.has_left |= call.is_leaving;
     }
 
     pub fn answer(&self, now: Millis) -> Answer {
         let call = self.call.map(|call| call.sent_at);
-        Answer { sent_at: now, call, is_excused: self.is_excused, grace: self.grace }
+        Answer { sent_at: now, call, has_left: self.has_left, grace: self.grace }
     }
 
     pub fn lease_end(&self) -> Millis {
@@ -137,14 +138,14 @@ impl Follower {
     /// If this node stops answering now, every lease in the gang ends by this time.
     pub fn lease_bound(&self) -> Millis {
         match self.call {
-            _ if self.is_excused => FOREVER,
+            _ if self.has_left => FOREVER,
             Some(_) => self.heard_at + self.timeout + self.grace,
             None => NEVER,
         }
     }
 
     pub fn unheard_since(&self, time: Millis) -> Vec<u32> {
-        Vec::from_iter((self.heard_at <= time && !self.is_excused).then_some(0))
+        Vec::from_iter((self.heard_at <= time && !self.has_left).then_some(0))
     }
 }
 

@@ -14,7 +14,7 @@ fn seconds(from: Millis, to: Millis) -> f64 {
 /// `steps` has one entry for each attempt. If they have wrapped, equal numbers are not the same step.
 pub fn report(run: &RunView, steps: &[Steps], has_wrapped: bool, now: Millis) -> RunReport {
     let end = run.finished_at.map_or(now, |time| time.as_millisecond());
-    let has_steps = !has_wrapped && steps.iter().any(|own| !own.is_empty());
+    let has_steps = !has_wrapped && steps.iter().any(|steps| !steps.is_empty());
     let (mut waiting_since, mut attempts) = (run.submitted_at.as_millisecond(), Vec::new());
     for (index, attempt) in run.history.iter().enumerate() {
         let resumed_at = steps[index + 1..].iter().filter_map(|later| Some(later.first()?.0)).min();
@@ -25,12 +25,13 @@ pub fn report(run: &RunView, steps: &[Steps], has_wrapped: bool, now: Millis) ->
     }
     let sum = |part: fn(&Times) -> f64| attempts.iter().map(|attempt| part(&attempt.seconds)).sum::<f64>();
     let total = Times {
-        queued: sum(|own| own.queued) + seconds(waiting_since, end),
-        starting: sum(|own| own.starting),
-        training: sum(|own| own.training),
-        lost: sum(|own| own.lost),
+        queued: sum(|times| times.queued) + seconds(waiting_since, end),
+        starting: sum(|times| times.starting),
+        training: sum(|times| times.training),
+        lost: sum(|times| times.lost),
     };
-    let placed_at = |index: usize| run.history.get(index).map_or(end, |own| own.placed_at.as_millisecond());
+    let placed_at =
+        |index: usize| run.history.get(index).map_or(end, |attempt| attempt.placed_at.as_millisecond());
     let note = match &run.progress {
         _ if has_steps || run.history.is_empty() => None,
         Some(_) if has_wrapped => Some("its step numbers start again, as with each epoch"),
@@ -68,7 +69,7 @@ fn account(
     let failed_at = attempt.failed_at.map(|time| within(time.as_millisecond()));
     let started_at =
         within(attempt.started_at.map(|time| time.as_millisecond()).or(failed_at).unwrap_or(ended_at));
-    let (first, last) = steps.and_then(|own| own.first().zip(own.last())).unzip();
+    let (first, last) = steps.and_then(|steps| steps.first().zip(steps.last())).unzip();
     let kept =
         steps.into_iter().flatten().take_while(|(step, _)| resumed_at.is_none_or(|resumed| *step < resumed));
     let (training_from, training_to) = match (steps, first, failed_at) {
@@ -98,7 +99,7 @@ fn account(
 }
 
 fn step_times(steps: &[Steps]) -> Option<StepTimes> {
-    let gaps = steps.iter().flat_map(|own| own.windows(2));
+    let gaps = steps.iter().flat_map(|steps| steps.windows(2));
     let mut times: Vec<_> =
         gaps.map(|pair| seconds(pair[0].1, pair[1].1) / (pair[1].0 - pair[0].0) as f64).collect();
     times.sort_by(f64::total_cmp);

@@ -75,8 +75,9 @@ pub fn signature<'a>(
 ) -> String {
     let line = nodes.fold(line.to_owned(), |line, node| line.replace(node, ""));
     let words = line.split(|character: char| !character.is_alphanumeric());
-    let words: Vec<_> =
-        words.filter(|word| !word.is_empty() && !word.contains(|own: char| own.is_ascii_digit())).collect();
+    let words: Vec<_> = words
+        .filter(|word| !word.is_empty() && !word.contains(|letter: char| letter.is_ascii_digit()))
+        .collect();
     format!("{cause} {code:?} {}", words.join(" "))
 }
 

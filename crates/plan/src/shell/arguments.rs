@@ -18,7 +18,7 @@ pub fn is_shell(word: &str) -> bool {
 /// As `-c` and `-lc`.
 pub fn is_script_flag(word: &str) -> bool {
     word.strip_prefix('-')
-        .is_some_and(|flags| flags.ends_with('c') && flags.bytes().all(|own| own.is_ascii_lowercase()))
+        .is_some_and(|flags| flags.ends_with('c') && flags.bytes().all(|flag| flag.is_ascii_lowercase()))
 }
 
 /// Whether `text` may hand something to a shell to read.
@@ -61,12 +61,16 @@ fn words(args: &[String]) -> String {
 /// For a place whose rules are not known: only arguments that end no quote and start no expansion.
 fn if_harmless(args: &[String], others: &str) -> Option<String> {
     let text = args.join(" ");
-    (!text.contains(|own: char| "'\"\\$`".contains(own) || own.is_control() || others.contains(own)))
-        .then_some(text)
+    (!text.contains(|letter: char| {
+        "'\"\\$`".contains(letter) || letter.is_control() || others.contains(letter)
+    }))
+    .then_some(text)
 }
 
 pub fn backslashed(text: &str, specials: &str) -> String {
-    text.chars().flat_map(|own| specials.contains(own).then_some('\\').into_iter().chain([own])).collect()
+    text.chars()
+        .flat_map(|letter| specials.contains(letter).then_some('\\').into_iter().chain([letter]))
+        .collect()
 }
 
 /// What to put in the place of `mark`; `None` if nothing is safe there.
@@ -127,11 +131,13 @@ impl<'a> Place<'a> {
 
     /// Whether it goes into a variable that a shell may be given as code, as in `eval "train $ARGS"`.
     fn is_read_again(&self) -> bool {
-        let name = self.within("variable_assignment").and_then(|own| own.child_by_field_name("name"));
+        let name =
+            self.within("variable_assignment").and_then(|assignment| assignment.child_by_field_name("name"));
         let uses =
             name.into_iter().flat_map(|name| ["$", "${"].map(|start| format!("{start}{}", self.text(name))));
-        uses.into_iter()
-            .any(|own| self.commands.iter().any(|command| command.contains(&own) && runs_a_shell(command)))
+        uses.into_iter().any(|reference| {
+            self.commands.iter().any(|command| command.contains(&reference) && runs_a_shell(command))
+        })
     }
 
     fn write(&self) -> Option<String> {
@@ -146,7 +152,7 @@ impl<'a> Place<'a> {
         let earlier: Vec<_> = all[..position.unwrap_or(0)].iter().map(|word| self.text(*word)).collect();
         let (program, word) = (earlier.first().copied().unwrap_or(""), position.map(|index| all[index]));
         let is_script = earlier.last().is_some_and(|flag| is_script_flag(flag))
-            && earlier.iter().any(|own| is_shell(own));
+            && earlier.iter().any(|word| is_shell(word));
         let is_joined = JOINERS.contains(&program);
         let quotes = self.within("string").or(self.within("raw_string"));
         let content = match (word.map(|word| self.text(word)), quotes) {
@@ -158,8 +164,9 @@ impl<'a> Place<'a> {
             }
             (word, None) => {
                 // The grammar takes all the words after a redirection for its targets.
-                let target =
-                    self.within("file_redirect").and_then(|own| own.child_by_field_name("destination"));
+                let target = self
+                    .within("file_redirect")
+                    .and_then(|redirect| redirect.child_by_field_name("destination"));
                 let is_value = (self.within("variable_assignment").is_some()
                     && self.within("array").is_none())
                     || self.within("herestring_redirect").is_some()

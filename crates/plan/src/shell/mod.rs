@@ -17,7 +17,7 @@ fn children(node: Node<'_>) -> Vec<Node<'_>> {
 
 /// As one word, which is plain if it can be.
 pub fn quote(text: &str) -> String {
-    let is_plain = |own: char| own.is_ascii_alphanumeric() || "_-./:=,@+".contains(own);
+    let is_plain = |letter: char| letter.is_ascii_alphanumeric() || "_-./:=,@+".contains(letter);
     if !text.is_empty() && text.chars().all(is_plain) {
         return text.to_owned();
     }

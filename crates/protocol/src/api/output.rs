@@ -75,7 +75,8 @@ pub struct LogRequest {
     #[schemars(with = "Option<crate::TimeSchema>")]
     pub since: Option<Timestamp>,
     /// Gives NCCL's whole log, as the transport monitor read it, in place of the output.
-    pub backstage: bool,
+    #[serde(rename = "backstage")]
+    pub internal: bool,
     /// The attempt that `offsets` are in. By default, the latest.
     pub attempt: Option<u32>,
     /// Ends with that attempt, and does not go on to the next.

@@ -45,13 +45,13 @@ pub fn completed(mut cluster: Cluster) -> Result<Cluster, String> {
             if cluster.context.is_empty() {
                 cluster.context = kubeconfig.current_context.clone().unwrap_or_default();
             }
-            let names: Vec<_> = kubeconfig.contexts.iter().map(|own| own.name.as_str()).collect();
+            let names: Vec<_> = kubeconfig.contexts.iter().map(|named| named.name.as_str()).collect();
             let unknown = || {
                 format!("the kubeconfig has no context `{}`; it has: {}", cluster.context, names.join(", "))
             };
             let context =
-                kubeconfig.contexts.iter().find(|own| own.name == cluster.context).ok_or_else(unknown)?;
-            context.context.as_ref().and_then(|own| own.namespace.clone())
+                kubeconfig.contexts.iter().find(|named| named.name == cluster.context).ok_or_else(unknown)?;
+            context.context.as_ref().and_then(|context| context.namespace.clone())
         }
     };
     if cluster.namespace.is_empty() {

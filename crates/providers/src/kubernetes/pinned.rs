@@ -29,7 +29,7 @@ impl ServerCertVerifier for Pinned {
         _: &[u8],
         _: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        let is_pinned = self.certificates.iter().any(|own| own[..] == shown[..]);
+        let is_pinned = self.certificates.iter().any(|pinned| pinned[..] == shown[..]);
         is_pinned.then(ServerCertVerified::assertion).ok_or(CertificateError::UnknownIssuer.into())
     }
 

@@ -42,7 +42,7 @@ pub fn check_backend(caller: &Caller, config: &ServerConfig, backend: Backend, t
     let allow = "an administrator can set `allow_local_jobs: true` in the server's config.yml";
     let is_allowed =
         |name: &String| task.profile.regions.as_ref().is_none_or(|regions| regions.contains(name));
-    match (backend, config.backends().find(|own| own.backend() == backend)) {
+    match (backend, config.backends().find(|configured| configured.backend() == backend)) {
         (Backend::Local, _) => Err(forbidden(
             "this would run on the server's own machine, which is off for a team",
             format!("apply a fleet and run it there; or {allow}"),
@@ -51,8 +51,8 @@ pub fn check_backend(caller: &Caller, config: &ServerConfig, backend: Backend, t
             if slurm
                 .clusters
                 .iter()
-                .find(|own| is_allowed(&own.name))
-                .is_none_or(|own| own.hostname.is_some()) =>
+                .find(|cluster| is_allowed(&cluster.name))
+                .is_none_or(|cluster| cluster.hostname.is_some()) =>
         {
             Ok(())
         }

@@ -166,10 +166,10 @@ impl Directory {
             let user = self.known.borrow().users.get(name).copied();
             match (event.action.as_str(), user, serde_json::from_value(event.detail.as_str().into())) {
                 ("token.revoked", ..) => {
-                    self.revoke_where(|own| own.view.id.to_string() == event.detail, None, again).await?
+                    self.revoke_where(|token| token.view.id.to_string() == event.detail, None, again).await?
                 }
                 ("user.deleted", ..) => {
-                    self.revoke_where(|own| own.view.user == name, Some(name), again).await?
+                    self.revoke_where(|token| token.view.user == name, Some(name), again).await?
                 }
                 ("user.set", Some(user), Ok(role)) => {
                     self.save_user(name, UserRecord { role, ..user }, again).await?
@@ -231,7 +231,7 @@ impl Directory {
         let known = self.known.borrow();
         let is_shown = |token: &&TokenRecord| {
             !token.is_session
-                && known.caller(token).is_some_and(|own| caller.is_admin() || own.user == caller.user)
+                && known.caller(token).is_some_and(|owner| caller.is_admin() || owner.user == caller.user)
         };
         let mut tokens: Vec<_> =
             known.tokens.values().filter(is_shown).map(|token| token.view.clone()).collect();
@@ -316,7 +316,7 @@ impl Directory {
         event: AuditEvent,
     ) -> Result<()> {
         let ids = Vec::from_iter(
-            self.known.borrow().tokens.values().filter(|own| is_revoked(own)).map(|own| own.view.id),
+            self.known.borrow().tokens.values().filter(|token| is_revoked(token)).map(|token| token.view.id),
         );
         self.store.revoke(&ids, user, event).await?;
         self.known.send_modify(|known| {

@@ -67,7 +67,7 @@ fn identify(server: &Server, site: &Site, request: &Request, is_page: bool) -> R
     }
     let session = pages::session(server, site, headers).filter(|_| is_page);
     let credential = token.map(Credential::Token).or(session.as_deref().map(Credential::Session));
-    credential.and_then(|own| server.directory.identify(own)).map(Some).ok_or_else(no_token)
+    credential.and_then(|token| server.directory.identify(token)).map(Some).ok_or_else(no_token)
 }
 
 pub async fn admit(State(server): Shared, mut request: Request, next: Next) -> Response {

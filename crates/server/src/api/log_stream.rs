@@ -81,13 +81,13 @@ async fn stream(
         }
         cursors.iter_mut().try_for_each(Cursor::measure)?;
         // A finished run's state is sent after its output; any other state is sent before.
-        let is_news = shown.as_ref().is_none_or(|shown| !Arc::ptr_eq(shown, &run));
+        let has_changed = shown.as_ref().is_none_or(|shown| !Arc::ptr_eq(shown, &run));
         let state = || LogEvent::Run(Box::new((*run).clone()));
-        if is_news && !run.status.is_finished() {
+        if has_changed && !run.status.is_finished() {
             output.push(&state(), &[]);
         }
         let is_wanted =
-            |record: &Record<'_>| record.micros >= since && (record.source == INTERNAL) == request.backstage;
+            |record: &Record<'_>| record.micros >= since && (record.source == INTERNAL) == request.internal;
         merge(&mut cursors, is_wanted, output).await?;
         if is_past && !request.only_attempt {
             output.push(&LogEvent::Attempt(number + 1), &[]);

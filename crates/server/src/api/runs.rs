@@ -96,7 +96,7 @@ pub struct ListQuery {
 pub async fn list(State(server): Shared, Query(query): Query<ListQuery>) -> Reply<RunList> {
     let ListQuery { finished, limit, cursor, user, name, active, brief } = query;
     let is_paged =
-        limit.is_some() || active.is_some() || [&cursor, &user, &name].iter().any(|own| own.is_some());
+        limit.is_some() || active.is_some() || [&cursor, &user, &name].iter().any(|filter| filter.is_some());
     let page = RunPage {
         cursor: cursor.as_deref(),
         user: user.as_deref(),

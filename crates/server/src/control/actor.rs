@@ -89,7 +89,8 @@ fn unavailable(error: anyhow::Error) -> Refusal {
     })
 }
 
-/// Nothing here waits: slow work gets a task of its own, which answers with an event.
+/// Slow work gets a task of its own, which answers with an event. Only two rare changes to small files are
+/// made here, since later effects depend on them.
 fn run_effect(control: &Control, effect: Effect) {
     match effect {
         Effect::Execute(command) => control.executor.execute(command),

@@ -54,8 +54,11 @@ fn take_all_gpus(task: &mut Task, purpose: Purpose, most: Option<u32>) {
 /// The first of `known` that the task's `regions` allow.
 fn choose<T>(task: &Task, known: Vec<T>, name: impl Fn(&T) -> &str, kind: &str) -> Result<T, Problem> {
     let names = known.iter().map(&name).collect::<Vec<_>>().join(", ");
-    let is_allowed = |own: &T| {
-        task.profile.regions.as_ref().is_none_or(|regions| regions.iter().any(|region| region == name(own)))
+    let is_allowed = |candidate: &T| {
+        task.profile
+            .regions
+            .as_ref()
+            .is_none_or(|regions| regions.iter().any(|region| region == name(candidate)))
     };
     let message = format!("`regions` names no {kind} that is configured");
     let unknown = || Problem::new(message, format!("use one of: {names}")).at("regions");
@@ -84,8 +87,12 @@ fn kubernetes_cluster(config: &ServerConfig, submission: &Submission) -> Result<
         Some(file) => vec![file.into()],
         None => submission.scheduler_env.kubeconfig.iter().map(PathBuf::from).collect(),
     };
-    let namespace =
-        task.kubernetes.as_ref().and_then(|own| own.namespace.clone()).or(namespace).unwrap_or_default();
+    let namespace = task
+        .kubernetes
+        .as_ref()
+        .and_then(|options| options.namespace.clone())
+        .or(namespace)
+        .unwrap_or_default();
     let cluster = Cluster { files, data: kubeconfig.data.map(|data| data.0), context, namespace };
     let fix = "set KUBECONFIG as for kubectl, or `kubeconfig` and `contexts` in the server's config.yml";
     fabrun_providers::kubernetes::completed(cluster).map_err(|why| Problem::new(why, fix))
@@ -170,7 +177,7 @@ impl Handles {
         };
         let login_agent = self.executor.login_agents.at(&from);
         let (site, facts) = login_agent.survey(&submission.task).await.map_err(unreachable)?;
-        let partition = submission.task.slurm.as_ref().and_then(|own| own.partition.clone());
+        let partition = submission.task.slurm.as_ref().and_then(|options| options.partition.clone());
         let kinds = facts.kinds.iter().filter(|kind| {
             partition.as_ref().is_none_or(|names| names.split(',').any(|name| name == kind.partition))
         });

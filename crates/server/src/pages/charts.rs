@@ -45,7 +45,11 @@ pub struct Chart {
 /// The least of 1, 2 and 5 times a power of ten that is as large.
 fn round_up(value: f64) -> f64 {
     let power = 10_f64.powf(value.log10().floor());
-    [1.0, 2.0, 5.0].into_iter().map(|factor| factor * power).find(|own| *own >= value).unwrap_or(10.0 * power)
+    [1.0, 2.0, 5.0]
+        .into_iter()
+        .map(|factor| factor * power)
+        .find(|bound| *bound >= value)
+        .unwrap_or(10.0 * power)
 }
 
 impl Axis {

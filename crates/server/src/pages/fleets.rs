@@ -21,7 +21,7 @@ fn health(host: &HostView) -> String {
     match host.status {
         HostStatus::Busy if host.cordon.is_some() => HostStatus::Cordoned.to_string(),
         HostStatus::Busy | HostStatus::Idle
-            if host.findings.iter().any(|own| own.severity == Severity::Error) =>
+            if host.findings.iter().any(|finding| finding.severity == Severity::Error) =>
         {
             "degraded".into()
         }
@@ -33,12 +33,12 @@ fn health(host: &HostView) -> String {
 fn troubles(fleet: &FleetView) -> BTreeMap<(&'static str, String), Vec<&str>> {
     let mut troubles = BTreeMap::<_, Vec<_>>::new();
     for host in &fleet.nodes {
-        let findings = host.findings.iter().map(|own| {
-            let kind = if own.severity == Severity::Error { "degraded" } else { "warning" };
-            (kind, format!("{}; {}", own.message, own.fix))
+        let findings = host.findings.iter().map(|finding| {
+            let kind = if finding.severity == Severity::Error { "degraded" } else { "warning" };
+            (kind, format!("{}; {}", finding.message, finding.fix))
         });
         let error = host.error.clone().map(|error| ("failed", error));
-        let cordon = host.cordon.as_ref().map(|own| ("cordoned", own.reason.clone()));
+        let cordon = host.cordon.as_ref().map(|cordon| ("cordoned", cordon.reason.clone()));
         for trouble in findings.chain(error).chain(cordon) {
             troubles.entry(trouble).or_default().push(host.hostname.as_str());
         }
@@ -66,14 +66,15 @@ fn tally(fleet: &FleetView) -> Markup {
 }
 
 fn tile(host: &HostView) -> Markup {
-    let (health, gpus) = (health(host), host.inventory.as_ref().and_then(|own| describe_gpus(&own.gpus)));
+    let (health, gpus) =
+        (health(host), host.inventory.as_ref().and_then(|inventory| describe_gpus(&inventory.gpus)));
     html! {
         li.tile.(tone(&health)) {
             strong title=(host.hostname) { (host.hostname) }
             span.state { (health) @if let Some(run) = &host.run {
                 " · " @if fabrun_spec::check_name(run).is_ok() { a href={ "/runs/" (run) } { (run) } } @else { (run) }
             } }
-            span.muted { (gpus.or(host.inventory.as_ref().map(|own| format!("{} CPUs", own.cpus))).unwrap_or_default()) }
+            span.muted { (gpus.or(host.inventory.as_ref().map(|inventory| format!("{} CPUs", inventory.cpus))).unwrap_or_default()) }
         }
     }
 }

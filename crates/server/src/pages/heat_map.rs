@@ -49,7 +49,7 @@ pub fn of(report: &CheckReport) -> Markup {
     }
     let best = cells.values().filter_map(|pair| pair.busbw).fold(f64::MIN_POSITIVE, f64::max);
     let class = |pair: &PairResult| {
-        BANDS.iter().find(|(least, ..)| pair.busbw >= Some(best * least)).map_or(FAILED, |own| own.1)
+        BANDS.iter().find(|(least, ..)| pair.busbw >= Some(best * least)).map_or(FAILED, |band| band.1)
     };
     let cell = (SIDE / report.nodes.len() as f64).min(LARGEST_CELL);
     let (has_labels, has_figures, gap) = (cell >= 12.0, cell >= 34.0, if cell >= 12.0 { 2.0 } else { 0.0 });

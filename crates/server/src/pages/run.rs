@@ -80,7 +80,7 @@ fn stop_button(run: &RunView) -> Markup {
 }
 
 fn summary(run: &RunView) -> Markup {
-    let job = run.scheduler.as_ref().and_then(|own| own.id.as_ref());
+    let job = run.scheduler.as_ref().and_then(|scheduler| scheduler.id.as_ref());
     html! {
         section.card {
             (facts([
@@ -132,18 +132,20 @@ fn usage(run: &RunView, samples: &[UsageSample]) -> Markup {
             Some((sample.at.duration_since(start).as_secs_f64().max(0.0), value(sample)?))
         };
         let attempts = samples.chunk_by(|one, next| one.attempt == next.attempt);
-        let lines = attempts.map(|own| own.iter().filter_map(point).collect()).collect();
+        let lines = attempts.map(|samples| samples.iter().filter_map(point).collect()).collect();
         Series { name: name.into(), class, lines }
     };
     let has_gpus = samples.iter().any(|sample| sample.gpu_percent.is_some());
     let load = if has_gpus {
-        let mean = series("Mean", "first", |own| own.gpu_percent);
-        vec![mean, series("Least busy GPU", "second", |own| own.lowest_gpu_percent)]
+        let mean = series("Mean", "first", |sample| sample.gpu_percent);
+        vec![mean, series("Least busy GPU", "second", |sample| sample.lowest_gpu_percent)]
     } else {
-        vec![series("CPU", "first", |own| own.cpu_percent)]
+        vec![series("CPU", "first", |sample| sample.cpu_percent)]
     };
-    let traffic =
-        vec![series("RDMA", "first", |own| own.rdma_gbps), series("TCP", "second", |own| own.tcp_gbps)];
+    let traffic = vec![
+        series("RDMA", "first", |sample| sample.rdma_gbps),
+        series("TCP", "second", |sample| sample.tcp_gbps),
+    ];
     let has_had_gpus = has_gpus || run.jobs.iter().any(|job| job.gpus.is_some()) && samples.is_empty();
     let load_title = if has_had_gpus { "GPU use" } else { "CPU use" };
     let charts = [
@@ -160,7 +162,7 @@ fn usage(run: &RunView, samples: &[UsageSample]) -> Markup {
             section.card {
                 h2 { (title) span.muted { " in " (chart.unit.trim()) @if index == 1 { ", sent by each node" } } }
                 @if chart.is_empty() { (empty_state("Nothing measured", html! { p { (advice) } })) }
-                @else { (chart.draw(title, |own| format!("{}{}", figure((own * 1000.0).round() / 1000.0), chart.unit))) }
+                @else { (chart.draw(title, |value| format!("{}{}", figure((value * 1000.0).round() / 1000.0), chart.unit))) }
             }
         }
     }

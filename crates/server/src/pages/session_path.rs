@@ -36,9 +36,10 @@ pub async fn unwrap(mut request: Request, next: Next) -> Response {
     *request.uri_mut() = rest;
     request.extensions_mut().insert(SessionPath(path.clone()));
     let (mut head, body) = next.run(request).await.into_parts();
-    let location = head.headers.get(header::LOCATION).and_then(|own| own.to_str().ok());
-    let moved =
-        location.filter(|own| split(own).is_none()).map(|own| HeaderValue::try_from(format!("{path}{own}")));
+    let location = head.headers.get(header::LOCATION).and_then(|value| value.to_str().ok());
+    let moved = location
+        .filter(|target| split(target).is_none())
+        .map(|target| HeaderValue::try_from(format!("{path}{target}")));
     if let Some(Ok(location)) = moved {
         head.headers.insert(header::LOCATION, location);
     }

@@ -36,8 +36,9 @@ pub fn of(run: &RunView) -> Markup {
             }
         }
     };
-    let starts =
-        [run.submitted_at].into_iter().chain(run.history.iter().map(|own| own.ended_at.unwrap_or(end)));
+    let starts = [run.submitted_at]
+        .into_iter()
+        .chain(run.history.iter().map(|attempt| attempt.ended_at.unwrap_or(end)));
     let hidden = run.history.len().saturating_sub(MOST_ATTEMPTS);
     html! {
         ol.timeline {

@@ -169,7 +169,10 @@ async fn keeps_a_team(store: &Store) {
     assert_eq!(store.events_before(first + 3, 1).await.unwrap(), events[1..2]);
     for position in [Some(1), Some(2), None] {
         store.set_webhook_position("hook", position).await.unwrap();
-        assert_eq!(store.webhook_positions().await.unwrap().first().map(|(_, own)| *own), position);
+        assert_eq!(
+            store.webhook_positions().await.unwrap().first().map(|(_, last_event)| *last_event),
+            position
+        );
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use fabrun_plan::recovery::peer_heartbeat::{Follower, Leader, NEVER, lease_left};
 use fabrun_protocol::Millis;
-use fabrun_protocol::agent::BEAT;
+use fabrun_protocol::agent::BUSY_HEARTBEAT;
 use fabrun_protocol::job::JobId;
 use fabrun_protocol::watchdog::PeerHeartbeat;
 use tokio::sync::{mpsc, oneshot, watch};
@@ -20,7 +20,7 @@ use crate::supervisor::cleanup;
 const CHECK_INTERVAL: Duration = Duration::from_millis(200);
 const LEAVE_TIMEOUT: Duration = Duration::from_secs(2);
 /// A missing peer often fails a job well before the timeout, so the final report uses a shorter one.
-const FINAL_REPORT_TIMEOUT: Millis = 3 * BEAT;
+const FINAL_REPORT_TIMEOUT: Millis = 3 * BUSY_HEARTBEAT;
 
 enum Role {
     Leader(Leader),
@@ -69,7 +69,8 @@ impl LeaseManager {
             is_suspended: false,
             status: publisher.borrow().clone(),
         };
-        let [mut beats, mut checks] = [Duration::from_millis(BEAT as u64), CHECK_INTERVAL].map(interval);
+        let [mut beats, mut checks] =
+            [Duration::from_millis(BUSY_HEARTBEAT as u64), CHECK_INTERVAL].map(interval);
         beats.set_missed_tick_behavior(MissedTickBehavior::Delay);
         checks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let exit_kind = loop {
@@ -216,7 +217,7 @@ impl LeaseManager {
             Role::Follower(follower) => follower.lease_end(),
         });
         let left = self.lease_end - since_boot();
-        self.status.may_start = !self.config.is_leased || left > 2 * BEAT;
+        self.status.may_start = !self.config.is_leased || left > 2 * BUSY_HEARTBEAT;
         self.status.has_expired |= self.is_armed && left <= 0;
         self.status.unheard = self.unheard_for(self.config.timeout);
     }
@@ -226,7 +227,7 @@ impl LeaseManager {
     async fn leave(&mut self, exit_kind: ExitKind, arrivals: &mut mpsc::UnboundedReceiver<Event>) {
         match &mut self.role {
             Role::Leader(leader) => leader.is_leaving = exit_kind == ExitKind::Success,
-            Role::Follower(follower) => follower.is_excused |= exit_kind == ExitKind::Success,
+            Role::Follower(follower) => follower.has_left |= exit_kind == ExitKind::Success,
         }
         self.send_heartbeats();
         let awaits = |manager: &Self, rank| match &manager.role {

@@ -125,7 +125,7 @@ impl Namespace {
                     Err(error) if has_code(&error, &[403]) && *object != objects.workload => {}
                     Err(error)
                         if has_code(&error, &[403])
-                            && answered(api.get_opt(name)).await.is_ok_and(|own| own.is_none()) => {}
+                            && answered(api.get_opt(name)).await.is_ok_and(|found| found.is_none()) => {}
                     Err(error) if !has_code(&error, &[404]) => return Err(failure(error)),
                     _ => {}
                 }

@@ -20,8 +20,8 @@ pub async fn why_pending(namespace: &Namespace, uid: &str) -> Result<Option<Stri
                 .iter()
                 .filter_map(|workload| workload.data["status"]["conditions"].as_array())
                 .flatten()
-                .find(|own| own["type"] == "QuotaReserved" && own["status"] == "False");
-            return Ok(unreserved.and_then(|own| own["message"].as_str()).map(str::to_owned));
+                .find(|condition| condition["type"] == "QuotaReserved" && condition["status"] == "False");
+            return Ok(unreserved.and_then(|condition| condition["message"].as_str()).map(str::to_owned));
         }
     }
     Ok(None)

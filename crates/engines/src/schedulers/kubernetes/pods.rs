@@ -39,11 +39,17 @@ pub struct Reading<'a>(pub &'a Pod);
 impl<'a> Reading<'a> {
     fn condition(&self, kind: &str, status: &str) -> Option<&'a PodCondition> {
         let conditions = self.0.status.as_ref()?.conditions.as_ref()?;
-        conditions.iter().find(|own| own.type_ == kind && own.status == status)
+        conditions.iter().find(|condition| condition.type_ == kind && condition.status == status)
     }
 
     fn container(&self) -> Option<&'a ContainerStatus> {
-        self.0.status.as_ref()?.container_statuses.as_ref()?.iter().find(|own| own.name == CONTAINER)
+        self.0
+            .status
+            .as_ref()?
+            .container_statuses
+            .as_ref()?
+            .iter()
+            .find(|container| container.name == CONTAINER)
     }
 
     fn termination(&self) -> Option<&'a ContainerStateTerminated> {
@@ -71,7 +77,7 @@ impl<'a> Reading<'a> {
     /// The node controller marks the pod, while only a kubelet would mark its container.
     fn has_lost_its_node(&self) -> bool {
         self.condition("Ready", "False").is_some()
-            && self.container().is_some_and(|own| own.ready)
+            && self.container().is_some_and(|container| container.ready)
             && self.condition("ContainersReady", "True").is_some()
     }
 
@@ -99,7 +105,8 @@ impl<'a> Reading<'a> {
         let status = self.0.status.as_ref()?;
         let end = self.termination().filter(|end| end.exit_code != 0);
         let disruption = self.condition("DisruptionTarget", "True");
-        let message = status.message.as_deref().or(disruption.and_then(|own| own.message.as_deref()));
+        let message =
+            status.message.as_deref().or(disruption.and_then(|condition| condition.message.as_deref()));
         let words = message.unwrap_or_default().trim();
         let (kind, what) = if self.has_lost_its_node() && self.is_gone(is_gang_ending) {
             (EvictionKind::NodeLost, "is on a node that has stopped answering Kubernetes".to_owned())
@@ -134,7 +141,8 @@ impl<'a> Reading<'a> {
 
     pub fn delay(&self) -> Delay {
         if self.node().is_none() {
-            let said = self.condition("PodScheduled", "False").and_then(|own| own.message.as_deref());
+            let said =
+                self.condition("PodScheduled", "False").and_then(|condition| condition.message.as_deref());
             // Drop the part about preemption, which only repeats the reason.
             let said = said.map(|said| {
                 let said = said.split(" preemption:").next().unwrap_or(said);
@@ -144,27 +152,31 @@ impl<'a> Reading<'a> {
         }
         let status = self.0.status.iter();
         let containers = status
-            .flat_map(|own| own.init_container_statuses.iter().chain(&own.container_statuses))
+            .flat_map(|status| status.init_container_statuses.iter().chain(&status.container_statuses))
             .flatten();
-        let delay = containers.filter_map(|own| own.state.as_ref()?.waiting.as_ref()).find_map(|waiting| {
-            let (reason, said) = (waiting.reason.as_deref()?, waiting.message.as_deref().unwrap_or_default());
-            let pull =
-                || format!("its image cannot be pulled: {said}; correct `image`, or give `registry_auth`");
-            match reason {
-                "InvalidImageName" | "ErrImageNeverPull" => Some(Delay::Hopeless(pull())),
-                "ErrImagePull" | "ImagePullBackOff"
-                    if LASTING_PULL_FAILURES.iter().any(|sign| said.to_lowercase().contains(sign)) =>
-                {
-                    Some(Delay::Hopeless(pull()))
+        let delay = containers.filter_map(|container| container.state.as_ref()?.waiting.as_ref()).find_map(
+            |waiting| {
+                let (reason, said) =
+                    (waiting.reason.as_deref()?, waiting.message.as_deref().unwrap_or_default());
+                let pull = || {
+                    format!("its image cannot be pulled: {said}; correct `image`, or give `registry_auth`")
+                };
+                match reason {
+                    "InvalidImageName" | "ErrImageNeverPull" => Some(Delay::Hopeless(pull())),
+                    "ErrImagePull" | "ImagePullBackOff"
+                        if LASTING_PULL_FAILURES.iter().any(|sign| said.to_lowercase().contains(sign)) =>
+                    {
+                        Some(Delay::Hopeless(pull()))
+                    }
+                    "ErrImagePull" | "ImagePullBackOff" => Some(Delay::Troubled(pull())),
+                    "CreateContainerConfigError" if said.contains("not found") => {
+                        Some(Delay::Hopeless(format!("{said}; correct `kubernetes.secrets`")))
+                    }
+                    "ContainerCreating" | "PodInitializing" => None,
+                    _ => Some(Delay::Troubled(format!("{reason}: {said}"))),
                 }
-                "ErrImagePull" | "ImagePullBackOff" => Some(Delay::Troubled(pull())),
-                "CreateContainerConfigError" if said.contains("not found") => {
-                    Some(Delay::Hopeless(format!("{said}; correct `kubernetes.secrets`")))
-                }
-                "ContainerCreating" | "PodInitializing" => None,
-                _ => Some(Delay::Troubled(format!("{reason}: {said}"))),
-            }
-        });
+            },
+        );
         delay.unwrap_or(Delay::Starting)
     }
 }

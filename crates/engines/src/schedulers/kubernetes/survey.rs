@@ -39,7 +39,7 @@ async fn is_allowed(
     (group, resource, verb): (&str, &str, &str),
 ) -> Result<bool, ConnectError> {
     let (resource, subresource) =
-        resource.split_once('/').map_or((resource, None), |(own, part)| (own, Some(part.into())));
+        resource.split_once('/').map_or((resource, None), |(whole, part)| (whole, Some(part.into())));
     let attributes = ResourceAttributes {
         namespace: Some(client.default_namespace().into()),
         group: Some(group.into()),
@@ -125,7 +125,7 @@ pub async fn keeps_ray_token(
 ) -> Result<bool, ConnectError> {
     let taken = judged(Namespace::new(client.clone(), id).create(&ray_job.workload, true).await)?;
     // A refusal is explained when the whole request is tried.
-    Ok(taken.ok().is_none_or(|own| own.data["spec"]["rayClusterSpec"]["authOptions"].is_object()))
+    Ok(taken.ok().is_none_or(|taken| taken.data["spec"]["rayClusterSpec"]["authOptions"].is_object()))
 }
 
 /// Has the API server judge the objects, and the user's rights. The inner error is its refusal.

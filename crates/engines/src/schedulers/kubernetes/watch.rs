@@ -169,7 +169,8 @@ impl Watch<'_> {
         pods: &BTreeMap<String, Pod>,
     ) -> Result<Option<Outcome>, ConnectError> {
         let (gang, desired, title) = (self.pods_by_node(pods), self.worker.desired(), title(self.objects));
-        let Some(workload) = workload.filter(|own| own.metadata.deletion_timestamp.is_none()) else {
+        let Some(workload) = workload.filter(|workload| workload.metadata.deletion_timestamp.is_none())
+        else {
             self.evict(Eviction::new(EvictionKind::Cancelled, format!("{title} was deleted")));
             return self.report_losses(&gang, &Value::Null).await.map(|()| None);
         };
@@ -286,7 +287,7 @@ impl Watch<'_> {
             };
             let why = eviction
                 .as_ref()
-                .map_or("its pod ended while the server was away".into(), |own| own.reason.clone());
+                .map_or("its pod ended while the server was away".into(), |eviction| eviction.reason.clone());
             if let Some(eviction) = eviction {
                 self.evict(Eviction { rank: Some(node as u32), ..eviction });
             }
@@ -337,7 +338,7 @@ impl Watch<'_> {
     }
 
     fn word_on(&self, object: &str) -> Option<String> {
-        self.warning.as_ref().filter(|(own, _)| own == object).map(|(_, said)| said.clone())
+        self.warning.as_ref().filter(|(about, _)| about == object).map(|(_, said)| said.clone())
     }
 
     async fn explain_suspension(

@@ -78,8 +78,8 @@ impl Job {
         let (mut observed, mut pace) = (Observed::default(), Pace::eager());
         let path = self.path(if self.request.order.is_some() { GANG_STATUS } else { NODE_LIST });
         let (mut obeyed, mut changed_at, mut is_silent) = (DesiredAllocation::Placed, Instant::now(), false);
-        let mut news = Some(login_agent.read(path.clone()).await?.unwrap_or_default());
-        if news.as_ref().is_some_and(Bytes::is_empty) {
+        let mut unread = Some(login_agent.read(path.clone()).await?.unwrap_or_default());
+        if unread.as_ref().is_some_and(Bytes::is_empty) {
             self.report_wait(format!("Slurm has queued it as job {number}"));
         }
         // Kept across loop iterations, so that a slow slurmctld does not delay the logs.
@@ -87,7 +87,7 @@ impl Job {
         loop {
             let (was_silent, was_cut_short) = (is_silent, observed.gang.is_cut_short);
             let had_started = !observed.file.is_empty();
-            if let Some(file) = news.take() {
+            if let Some(file) = unread.take() {
                 // A gang coordinator that has stopped writing its status may have died with its node.
                 is_silent = file == observed.file
                     && had_started
@@ -136,7 +136,7 @@ impl Job {
                 () = self.worker.desired_changed() => continue,
                 answer = &mut query => answer,
                 file = next_file => {
-                    news = Some(file?.unwrap_or_default());
+                    unread = Some(file?.unwrap_or_default());
                     continue;
                 }
             };

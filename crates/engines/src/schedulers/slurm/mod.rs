@@ -67,8 +67,11 @@ impl LoginAgent {
 
 /// `sbatch`'s options, `srun`'s words and those of Pyxis.
 pub fn words(task: &Task, planned: &planned::Request, site: &Site) -> Result<[Vec<String>; 3], Problem> {
-    if let Some(index) =
-        task.slurm.iter().flat_map(|own| &own.directives).position(|own| own.starts_with("--sig"))
+    if let Some(index) = task
+        .slurm
+        .iter()
+        .flat_map(|options| &options.directives)
+        .position(|directive| directive.starts_with("--sig"))
     {
         let message = "Slurm would send this signal to fabrun's supervisors, and end the job";
         let fix = "remove it; with restarts on, the job gets SIGTERM `stop_duration` before its time limit";

@@ -43,7 +43,7 @@ pub struct Facts {
 
 impl Facts {
     pub fn has(&self, api_group: &str) -> bool {
-        self.api_groups.iter().any(|own| own == api_group)
+        self.api_groups.iter().any(|group| group == api_group)
     }
 }
 
@@ -140,7 +140,7 @@ impl Needs {
         );
         let fits = |node: &&KnownNode| {
             let is_allowed = |(label, values): (&String, &Vec<String>)| {
-                node.labels.get(label).is_some_and(|own| values.contains(own))
+                node.labels.get(label).is_some_and(|value| values.contains(value))
             };
             own.node_selector.iter().all(|(label, value)| node.labels.get(label) == Some(value))
                 && needs.choices.iter().all(is_allowed)
@@ -164,8 +164,9 @@ impl Needs {
             && task.fabric != Some(FabricPolicy::Off)
             && (needs.gpus > 0 || task.fabric == Some(FabricPolicy::Require));
         needs.take_named_claims(&own, facts)?;
-        let roce_nics =
-            machine.filter(|own| wants_fabric && own.fabric == Some(Fabric::Roce)).map(|own| own.nics);
+        let roce_nics = machine
+            .filter(|machine| wants_fabric && machine.fabric == Some(Fabric::Roce))
+            .map(|machine| machine.nics);
         match (&own.rdma_networks, roce_nics) {
             (Some(networks), _) => needs.rdma_networks.clone_from(networks),
             (None, Some(nics)) => needs.take_gke_nics(&own, facts, &fitting, nics),
@@ -197,7 +198,7 @@ impl Needs {
         if wants_fabric
             && needs.fabric.is_none()
             && !claims_nics
-            && (fitting.is_empty() || machine.is_some_and(|own| own.fabric.is_some()))
+            && (fitting.is_empty() || machine.is_some_and(|machine| machine.fabric.is_some()))
         {
             needs.notes.push(match (fitting.is_empty(), machine) {
                 (true, None) => "the pods ask for no RDMA device, since no node that fits can be looked at; name the machine in `instance_types`, or its devices under `kubernetes.resources`",
@@ -300,7 +301,9 @@ impl Needs {
             amounts.sort_unstable_by(|first, second| second.cmp(first));
             amounts.get(node_count - 1).or(amounts.last()).copied()
         };
-        let by_table = machine.filter(|own| own.fabric == Some(Fabric::Efa)).map(|own| u64::from(own.nics));
+        let by_table = machine
+            .filter(|machine| machine.fabric == Some(Fabric::Efa))
+            .map(|machine| u64::from(machine.nics));
         if let Some(efas) = offered(EFA).or(by_table).filter(|count| *count > 0) {
             let is_safe = !WITHOUT_HUGE_PAGES.iter().any(|group| facts.has(group));
             let pages = offered(HUGE_PAGES).filter(|_| is_safe).unwrap_or(0).min(HUGE_PAGE_BYTES);

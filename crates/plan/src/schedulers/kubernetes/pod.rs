@@ -99,10 +99,10 @@ impl Pod<'_> {
                 "envFrom": own.secrets.iter().map(|name| json!({"secretRef": {"name": name}})).collect::<Vec<_>>(),
                 "resources": self.resources(&claims),
                 "securityContext": self.security()?,
-                "volumeMounts": volumes.iter().map(|own| json!({"name": own.name, "mountPath": own.path})).collect::<Vec<_>>(),
+                "volumeMounts": volumes.iter().map(|volume| json!({"name": volume.name, "mountPath": volume.path})).collect::<Vec<_>>(),
             }),
         );
-        let mut tolerations: Vec<_> = own.tolerations.iter().map(|own| json!(own)).collect();
+        let mut tolerations: Vec<_> = own.tolerations.iter().map(|toleration| json!(toleration)).collect();
         if self.needs.gpus > 0 {
             tolerations.push(json!({"key": GPU, "operator": "Exists", "effect": "NoSchedule"}));
         }
@@ -121,7 +121,7 @@ impl Pod<'_> {
             json!({
                 "restartPolicy": "Never",
                 "containers": [container],
-                "volumes": volumes.iter().map(|own| json!({"name": own.name, own.kind: own.source})).collect::<Vec<_>>(),
+                "volumes": volumes.iter().map(|volume| json!({"name": volume.name, volume.kind: volume.source})).collect::<Vec<_>>(),
                 "resourceClaims": claims.iter().map(|(name, template)| json!({"name": name, "resourceClaimTemplateName": template})).collect::<Vec<_>>(),
                 "affinity": self.affinity(own.host_network),
                 "nodeSelector": node_selector,
@@ -151,7 +151,7 @@ impl Pod<'_> {
         }
         // NCCL fails to start where it finds NVLink between nodes and cannot use it.
         defaults.extend(self.needs.lacks_imex.then_some(("NCCL_MNNVL_ENABLE", "0")));
-        defaults.retain(|(name, _)| self.env.iter().all(|own| own["name"] != *name));
+        defaults.retain(|(name, _)| self.env.iter().all(|variable| variable["name"] != *name));
         let defaults = defaults.into_iter().map(|(name, value)| variable(name, value));
         self.env.iter().cloned().chain(defaults).collect()
     }
@@ -240,7 +240,7 @@ impl Pod<'_> {
                     Volume::new(&name, path, "persistentVolumeClaim", json!({"claimName": claims.first()}))
                 }
             };
-            volumes.retain(|own| own.path != volume.path);
+            volumes.retain(|earlier| earlier.path != volume.path);
             volumes.push(volume);
         }
         volumes.extend(self.volumes.iter().cloned());

@@ -13,14 +13,14 @@ const RAY_AGENT_PORT: u16 = 52365;
 
 impl Pod<'_> {
     pub fn metadata(&self, name: &str) -> Value {
-        let namespace = self.task.kubernetes.as_ref().and_then(|own| own.namespace.as_ref());
+        let namespace = self.task.kubernetes.as_ref().and_then(|options| options.namespace.as_ref());
         compact(json!({"name": name, "namespace": namespace, "labels": self.all_labels()}))
     }
 
     /// With a queue, it is suspended until Kueue admits it.
     fn workload(&self, api_version: &str, kind: &str, name: &str, mut spec: Value) -> Value {
         let mut metadata = self.metadata(name);
-        if let Some(queue) = self.task.kubernetes.as_ref().and_then(|own| own.queue.as_ref()) {
+        if let Some(queue) = self.task.kubernetes.as_ref().and_then(|options| options.queue.as_ref()) {
             metadata["labels"][QUEUE_LABEL] = json!(queue);
             spec["suspend"] = json!(true);
         }

@@ -119,8 +119,10 @@ pub fn request(task: &Task, cluster: &SlurmCluster, facts: &Facts) -> Result<Req
     options.extend(is_exclusive.then(|| "--exclusive".into()));
     // Login nodes often have a low limit on locked memory, which RDMA would inherit.
     options.push("--propagate=NONE".into());
-    let is_taken = |own: &String| own == pyxis::AS_ONESELF || (gres.is_some() && own.starts_with("--gres="));
-    options.extend(own.directives.iter().filter(|own| !is_taken(own)).cloned());
+    let is_taken = |directive: &String| {
+        directive == pyxis::AS_ONESELF || (gres.is_some() && directive.starts_with("--gres="))
+    };
+    options.extend(own.directives.iter().filter(|directive| !is_taken(directive)).cloned());
     Ok(Request { gpus, options })
 }
 
@@ -130,7 +132,7 @@ impl Request {
         const OPTION: &str = "--exclude=";
         let mut names: Vec<_> = nodes.collect();
         if !names.is_empty() {
-            names.extend(self.options.iter().rev().find_map(|own| own.strip_prefix(OPTION)));
+            names.extend(self.options.iter().rev().find_map(|option| option.strip_prefix(OPTION)));
             self.options.push(format!("{OPTION}{}", names.join(",")));
         }
     }

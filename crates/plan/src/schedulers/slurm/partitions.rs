@@ -57,8 +57,9 @@ pub struct Choice {
 /// What config.yml says, as dstack reads it.
 fn configured(task: &Task, cluster: &SlurmCluster) -> Result<Option<String>, Problem> {
     let Some(listed) = cluster.gpu_partitions.as_ref().filter(|_| gpus(task) > 0) else {
-        let for_cpus = cluster.cpu_partitions.as_ref().filter(|own| gpus(task) == 0 && !own.is_empty());
-        return Ok(for_cpus.map(|own| own.join(",")));
+        let for_cpus =
+            cluster.cpu_partitions.as_ref().filter(|partitions| gpus(task) == 0 && !partitions.is_empty());
+        return Ok(for_cpus.map(|partitions| partitions.join(",")));
     };
     let names = gpu_names(task);
     let fits = |written: &str| {
@@ -96,8 +97,9 @@ pub fn choose(task: &Task, cluster: &SlurmCluster, kinds: &[NodeKind]) -> Result
     if wanted == 0 || chosen.is_empty() || gpu_option == GpuOption::None {
         return Ok(Choice { partitions, gpu_option, gpu_type: None, gpus_on_node: None });
     }
-    let is_model =
-        |kind: &NodeKind| names.is_empty() || kind.gpu_type.as_ref().is_none_or(|own| is_named(own, names));
+    let is_model = |kind: &NodeKind| {
+        names.is_empty() || kind.gpu_type.as_ref().is_none_or(|model| is_named(model, names))
+    };
     // A site may call its GPUs anything, such as `tesla`. Then config.yml knows better.
     let trusts_config = cluster.gpu_partitions.is_some() && !chosen.iter().any(|kind| is_model(kind));
     let mut fitting = chosen.clone();

@@ -27,7 +27,7 @@ pub fn image_uri(image: &str) -> String {
 
 fn mount(source: &str, target: &str) -> Result<String, Problem> {
     // Pyxis splits the list, and enroot passes each line through a shell and splits it at spaces.
-    let is_special = |own: char| ",:$`\"\\".contains(own) || own.is_whitespace();
+    let is_special = |letter: char| ",:$`\"\\".contains(letter) || letter.is_whitespace();
     if source.contains(is_special) || target.contains(is_special) {
         let fix = "use paths with no space, and none of , : $ ` \" \\";
         return Err(Problem::new(format!("Pyxis cannot mount {source:?} on {target:?}"), fix));
@@ -61,7 +61,8 @@ pub fn options(task: &Task, own_folder: Option<&str>, names: &[&str]) -> Result<
     options.extend(
         ["--container-writable", "--no-container-mount-home", "--no-container-entrypoint"].map(String::from),
     );
-    let is_oneself = task.slurm.iter().flat_map(|own| &own.directives).any(|own| own == AS_ONESELF);
+    let is_oneself =
+        task.slurm.iter().flat_map(|options| &options.directives).any(|directive| directive == AS_ONESELF);
     options.push(if is_oneself { AS_ONESELF } else { "--container-remap-root" }.into());
     Ok(options)
 }

@@ -38,7 +38,7 @@ pub fn explain_rejection(task: &Task, said: &str) -> Problem {
     let words =
         lines.filter(|line| !line.is_empty() && !line.starts_with("Try \"")).collect::<Vec<_>>().join("; ");
     let lowered = words.to_lowercase();
-    let has_directives = task.slurm.as_ref().is_some_and(|own| !own.directives.is_empty());
+    let has_directives = task.slurm.as_ref().is_some_and(|options| !options.directives.is_empty());
     let otherwise =
         if has_directives { CAUSES[0] } else { ("", "slurm", "give what it asks for under `slurm`") };
     let (_, key, fix) = CAUSES.into_iter().find(|(sign, ..)| lowered.contains(sign)).unwrap_or(otherwise);

@@ -67,7 +67,8 @@ impl Assembler {
 
     /// The lines that will never have an end.
     pub fn finish(&mut self) -> Vec<LogLine> {
-        let rest = std::mem::take(&mut self.unfinished).into_iter().filter(|(_, own)| !own.bytes.is_empty());
+        let rest =
+            std::mem::take(&mut self.unfinished).into_iter().filter(|(_, partial)| !partial.bytes.is_empty());
         rest.map(|(key, own)| line(self.attempt, key, &own.bytes)).collect()
     }
 }

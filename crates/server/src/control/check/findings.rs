@@ -96,7 +96,7 @@ impl Inspection {
         for node in self.remaining.clone() {
             let (before, after) = (&observed.ports_before[node], ports_of(self, node));
             let devices = &gang.members[&node].placed.rdma_devices;
-            let moved = if silent.iter().any(|(own, _)| *own == node) {
+            let moved = if silent.iter().any(|(silent_node, _)| *silent_node == node) {
                 Traffic::default()
             } else {
                 Traffic::of(after, devices).since(Traffic::of(before, devices))
@@ -128,7 +128,7 @@ impl Inspection {
             let allowed = |device: &&String| {
                 setting(settings::HCA).is_none_or(|list| settings::hca_allows(list, device))
             };
-            let given = self.inventory(*node).map(|own| own.hardware.rdma_device_nodes);
+            let given = self.inventory(*node).map(|inventory| inventory.hardware.rdma_device_nodes);
             let nics =
                 (placed.rdma_devices.iter().filter(allowed).count() as u32).min(given.unwrap_or(u32::MAX));
             let needs_gpudirect = needs_gpudirect && setting("NCCL_NET_GDR_LEVEL") != Some("LOC");

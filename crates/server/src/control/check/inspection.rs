@@ -107,7 +107,8 @@ impl Inspection {
         self.inspect_inventories().await;
         let has_partners = self.is_cluster && self.remaining.len() > 1;
         let needs_partner = self.is_cluster && self.hosts.len() > 1;
-        let has_gpus_to_join = |node: &usize| self.inventory(*node).is_some_and(|own| own.gpus.len() > 1);
+        let has_gpus_to_join =
+            |node: &usize| self.inventory(*node).is_some_and(|inventory| inventory.gpus.len() > 1);
         if !self.is_cluster && self.hosts.len() > 1 {
             self.note("the fleet has no `placement: cluster`, so only each host's inventory was checked");
         } else if (has_partners || self.remaining.iter().any(has_gpus_to_join))
@@ -136,7 +137,7 @@ impl Inspection {
     }
 
     pub fn node_on(&self, host: HostId) -> Option<usize> {
-        self.hosts.iter().position(|own| *own == host)
+        self.hosts.iter().position(|checked| *checked == host)
     }
 
     pub fn inventory(&self, node: usize) -> Option<&Inventory> {
@@ -234,9 +235,11 @@ impl Inspection {
             }
         }
         let hardware = || self.report.nodes.iter().filter_map(|node| node.inventory.as_ref());
-        let has_rdma = hardware()
-            .any(|own| own.has_rdma || fabrun_fabric::ports::kind(&own.hardware.rdma_ports).is_some());
-        let hides_xids = hardware().any(|own| !own.gpus.is_empty() && own.hardware.xids.is_none());
+        let has_rdma = hardware().any(|inventory| {
+            inventory.has_rdma || fabrun_fabric::ports::kind(&inventory.hardware.rdma_ports).is_some()
+        });
+        let hides_xids =
+            hardware().any(|inventory| !inventory.gpus.is_empty() && inventory.hardware.xids.is_none());
         if has_rdma || hardware().next().is_none() {
             self.report.evidence.push("no all-reduce with NCCL has run between nodes".into());
         } else {

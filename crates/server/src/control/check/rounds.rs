@@ -88,7 +88,7 @@ impl Trial<'_> {
             return Err(format!("{wrong} values of the sum came out wrong"));
         }
         if let Some(Output { text, failure: Some(failure) }) =
-            outputs.iter().find(|own| own.failure.is_some())
+            outputs.iter().find(|output| output.failure.is_some())
         {
             let last =
                 text.lines().rfind(|line| line.contains(char::is_alphabetic) && !line.contains("NCCL INFO"));
@@ -272,7 +272,7 @@ impl Inspection {
             (Err(why), _) => format!("with {partner}, {why}"),
             (_, busbw) => format!("{} with {partner}", bandwidth(busbw.unwrap_or(0.0))),
         };
-        for (node, standing) in nodes.iter().copied().zip(&results) {
+        for (node, judged) in nodes.iter().copied().zip(&results) {
             let own: Vec<_> = outcomes.iter().filter(|(pair, _)| pair.contains(&node)).collect();
             let best = own.iter().filter_map(|(_, outcome)| outcome.busbw()).reduce(f64::max);
             let mut told = Vec::new();
@@ -283,12 +283,12 @@ impl Inspection {
                 told.push(result);
             }
             let (status, evidence) = match best {
-                Some(_) if *standing == NodeResult::Good => (NodeStatus::Ok, told.join("; ")),
+                Some(_) if *judged == NodeResult::Good => (NodeStatus::Ok, told.join("; ")),
                 Some(_) => (NodeStatus::Slow, format!("{}, where {baseline}", told.join("; "))),
                 None => (NodeStatus::Failed, told.last().cloned().unwrap_or_default()),
             };
             self.report.nodes[node].busbw = best;
-            match standing {
+            match judged {
                 NodeResult::SingledOut => self.single_out(node, status, evidence),
                 NodeResult::Untested => {}
                 // With good nodes in the fleet, it was only never paired with one.
