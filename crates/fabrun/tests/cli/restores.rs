@@ -66,6 +66,7 @@ fn a_job_that_the_backup_does_not_know_goes_on_and_can_be_stopped() {
     user.task("name: over\ncommands: [exit 3]").exits(3);
     restore(&user);
     assert_eq!(user.describe("over")["exit_code"], 3);
+    user.run(&["attach", "over"]).exits(3).says("from a backup");
     for name in ["kept", "unwanted"] {
         assert!(user.wait_for_status(name, "running")["reason"].text().contains("no record"));
     }
